@@ -1,0 +1,1 @@
+//! kvlodge's Kubernetes resources, and the settings that they resolve to.

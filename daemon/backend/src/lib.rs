@@ -1,0 +1,1 @@
+//! What the kvlodge engine asks of whatever computes a step.

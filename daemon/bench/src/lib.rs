@@ -1,0 +1,1 @@
+//! Measures the prefix cache of any OpenAI-compatible server.

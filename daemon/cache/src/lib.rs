@@ -1,0 +1,1 @@
+//! kvlodge's prefix cache: keys, the block tree, tenants' budgets and eviction.

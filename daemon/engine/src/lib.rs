@@ -1,0 +1,1 @@
+//! kvlodge's scheduler, sampling and step loop.

@@ -1,0 +1,1 @@
+//! kvlodge's CPU kernels.

@@ -1,0 +1,1 @@
+//! kvlodge's decoder, its weights and its adapters.

@@ -1,0 +1,1 @@
+//! kvlodge's tokenizing, chat templates, tool calls and grammars.

@@ -1,0 +1,1 @@
+//! kvlodge's image decoding and vision tower.

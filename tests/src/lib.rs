@@ -1,0 +1,1 @@
+//! Tests of kvlodge on a Kubernetes cluster.
