@@ -1,1 +1,97 @@
-//! What the kvlodge engine asks of whatever computes a step.
+//! What the engine asks of a model: run tokens over a paged KV pool.
+
+use std::any::Any;
+use std::sync::Arc;
+use std::task::{Poll, Waker};
+
+pub type Token = u32;
+/// An index into the KV pool.
+pub type BlockId = u32;
+pub type Digest = [u8; 32];
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Shape {
+    /// The length of a row of logits.
+    pub vocabulary: usize,
+    pub blocks: usize,
+    /// Tokens in a block.
+    pub block_size: usize,
+}
+
+/// A loaded adapter. Only the back end that loaded it can read `weights`.
+pub struct Adapter {
+    /// Covers everything that changes the adapter's output, and not its name.
+    pub digest: Digest,
+    /// Activated LoRA starts at the prompt's last occurrence of these tokens. Plain LoRA has none.
+    pub invocation: Option<Vec<Token>>,
+    pub weights: Box<dyn Any + Send + Sync>,
+}
+
+/// Prompt positions whose input rows come from an image, not from the token table.
+#[derive(Clone)]
+pub struct Media {
+    pub start: usize,
+    pub len: usize,
+    /// Covers everything that changes the rows: pixels, size, preprocessing and which tile this is.
+    pub identity: Digest,
+    pub embedder: Arc<dyn Embedder>,
+}
+
+/// Computes a [`Media`]'s rows on first demand, so that a cached image costs nothing.
+pub trait Embedder: Send + Sync {
+    /// Never blocks: starts the work elsewhere and wakes `waker` once `len` rows of the hidden size are ready.
+    fn poll(&self, waker: &Waker) -> Poll<Result<Arc<[f32]>, String>>;
+}
+
+/// Input rows for the positions from `start` on. They may begin before a run and end after it.
+#[derive(Clone)]
+pub struct Embedded {
+    pub start: usize,
+    pub rows: Arc<[f32]>,
+}
+
+/// Consecutive tokens of one sequence. The KV of all earlier positions is already in `blocks`.
+#[derive(Clone, Default)]
+pub struct Run {
+    pub tokens: Vec<Token>,
+    /// The position of `tokens[0]`.
+    pub start: usize,
+    /// Position `p` is slot `p % block_size` of `blocks[p / block_size]`. Runs may share leading whole blocks, but no
+    /// run reads a block that another run of the same step writes.
+    pub blocks: Vec<BlockId>,
+    pub adapter: Option<Arc<Adapter>>,
+    /// The first position that `adapter` applies to.
+    pub adapter_from: usize,
+    pub embedded: Vec<Embedded>,
+    /// How many of the last tokens need logits.
+    pub logit_rows: usize,
+}
+
+/// Takes a run's index, a position, and the logits of the token after that position.
+pub type LogitSink<'a> = dyn FnMut(usize, usize, &[f32]) + 'a;
+
+/// The back end can no longer be trusted to give right answers.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub struct BackendError(pub String);
+
+/// On the CPU, a position's KV and logits have the same bits however its sequence is cut into runs, whichever runs
+/// share its step, and whichever blocks hold it. Slots past a sequence's end hold leftovers that must not matter.
+pub trait Backend: Send {
+    fn shape(&self) -> Shape;
+
+    /// Copies the first `slots` slots of a block, in every layer.
+    fn copy(&mut self, from: BlockId, to: BlockId, slots: usize) -> Result<(), BackendError>;
+
+    /// Writes the runs' KV, and gives each run's logits in order of position.
+    fn forward(&mut self, runs: &[Run], logits: &mut LogitSink) -> Result<(), BackendError>;
+}
+
+/// Limits which tokens one choice may generate.
+pub trait Constraint: Send {
+    /// Sets the logit of each token that may not come next to negative infinity.
+    fn mask(&mut self, logits: &mut [f32]) -> Result<(), String>;
+
+    /// Takes the chosen token, and says whether the output is complete.
+    fn accept(&mut self, token: Token) -> Result<bool, String>;
+}

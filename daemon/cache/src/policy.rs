@@ -1,0 +1,46 @@
+//! The policy as the cache enforces it: sizes in blocks, salts as digests, prefixes as tokens.
+
+use std::time::Duration;
+
+use kvlodge_backend::{Digest, Token};
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub enum Tenant {
+    Listed(String),
+    /// Named by a trusted gateway, and not in the policy's list.
+    Unlisted(String),
+}
+
+#[derive(Clone, Default)]
+pub struct Policy {
+    pub tenants: Vec<(String, Terms)>,
+    /// Applies to each unlisted tenant on its own. Its guarantee is ignored.
+    pub unlisted: Option<Terms>,
+    pub shared_prefixes: Vec<SharedPrefix>,
+    /// The adapters that are loaded. Blocks made with any other are forgotten.
+    pub adapters: Vec<Digest>,
+}
+
+#[derive(Clone)]
+pub struct Terms {
+    /// A change forgets the tenant's blocks.
+    pub salt: Digest,
+    pub guaranteed_blocks: usize,
+    pub limit_blocks: usize,
+    pub ttl: Option<Duration>,
+}
+
+#[derive(Clone)]
+pub struct SharedPrefix {
+    pub tokens: Vec<Token>,
+    /// `None` is every tenant, unlisted ones too.
+    pub tenants: Option<Vec<String>>,
+}
+
+#[derive(Debug, PartialEq, Eq, thiserror::Error)]
+pub enum PolicyError {
+    #[error("guarantees of {guaranteed} blocks and {pinned} pinned blocks exceed the pool of {pool} blocks")]
+    Overcommitted { guaranteed: usize, pinned: usize, pool: usize },
+    #[error("shared prefix {index} has {tokens} tokens, more than the context of {context}")]
+    PrefixTooLong { index: usize, tokens: usize, context: usize },
+}

@@ -1,0 +1,92 @@
+//! What the cache tells about itself. Nothing here holds a token, a key or a salt.
+
+use crate::Tenant;
+
+/// Why a prompt's remaining tokens were not reused, in order of precedence.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub enum MissReason {
+    Scored,
+    None,
+    Expired,
+    Limit,
+    Evicted,
+    Adapter,
+    Media,
+    PrefixChanged,
+    New,
+}
+
+impl MissReason {
+    pub fn as_str(self) -> &'static str {
+        match self {
+            Self::Scored => "scored",
+            Self::None => "none",
+            Self::Expired => "expired",
+            Self::Limit => "limit",
+            Self::Evicted => "evicted",
+            Self::Adapter => "adapter",
+            Self::Media => "media",
+            Self::PrefixChanged => "prefix_changed",
+            Self::New => "new",
+        }
+    }
+}
+
+/// Why a block left.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub enum Departure {
+    Expired,
+    Limit,
+    Evicted,
+    /// Its salt, tenant, adapter or shared prefix is gone.
+    Forgotten,
+}
+
+impl Departure {
+    pub const ALL: [Self; 4] = [Self::Expired, Self::Limit, Self::Evicted, Self::Forgotten];
+
+    pub fn as_str(self) -> &'static str {
+        match self {
+            Self::Expired => "expired",
+            Self::Limit => "limit",
+            Self::Evicted => "evicted",
+            Self::Forgotten => "forgotten",
+        }
+    }
+}
+
+/// Sizes are in blocks.
+#[derive(Clone, Debug, Default)]
+pub struct CacheReport {
+    pub capacity: usize,
+    pub free: usize,
+    pub pinned: usize,
+    /// The memory that recent traffic needed, over the pool's size.
+    pub pressure: f64,
+    /// The reuse that recent traffic would have had with other pool sizes, smallest first.
+    pub curve: Vec<CurvePoint>,
+    /// Every listed tenant, and every unlisted one that is active.
+    pub tenants: Vec<TenantReport>,
+    /// As [`TenantReport::departed`], summed over all unlisted tenants, past ones too.
+    pub unlisted_departed: [u64; 4],
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct CurvePoint {
+    pub blocks: usize,
+    /// Reused tokens over prompt tokens.
+    pub reuse: f64,
+}
+
+#[derive(Clone, Debug)]
+pub struct TenantReport {
+    pub tenant: Tenant,
+    pub guaranteed: usize,
+    pub limit: usize,
+    pub running: usize,
+    pub retained: usize,
+    /// The memory that this tenant's recent traffic needed, over its limit.
+    pub pressure: f64,
+    /// Blocks that have left, in the order of [`Departure::ALL`].
+    pub departed: [u64; 4],
+}
