@@ -1,1 +1,5 @@
-//! Tests of kvlodge on a Kubernetes cluster.
+//! What the workspace's tests share.
+
+mod models;
+
+pub use models::model;
