@@ -1,0 +1,56 @@
+//! The CustomResourceDefinitions, generated from the Rust types.
+
+use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition;
+use kube::CustomResourceExt;
+use serde_json::{Value, json};
+
+use crate::resources::{CachePolicy, InferenceModel, MODEL_NAME, MODEL_NAME_RULE};
+
+pub(crate) const SCHEMA: &str = "/spec/versions/0/schema/openAPIV3Schema";
+
+/// The definitions of InferenceModel and CachePolicy, in that order.
+pub fn definitions() -> [Value; 2] {
+    let [mut model, policy] = [InferenceModel::crd(), CachePolicy::crd()].map(tidied);
+    let schema = model.pointer_mut(SCHEMA).expect("a derived definition has a schema");
+    schema["x-kubernetes-validations"] = json!([
+        {"rule": format!("self.metadata.name.matches('{MODEL_NAME}')"), "message": MODEL_NAME_RULE},
+        {
+            "rule": "!has(self.spec.adapters) || self.spec.adapters.all(a, a.name != self.metadata.name)",
+            "message": "an adapter cannot have the model's name"
+        }
+    ]);
+    // Kubernetes' own descriptions would take the definition past the size that `kubectl apply` can record.
+    let pod = schema.pointer_mut("/properties/spec/properties/pod").expect("the spec has a pod");
+    for field in children(pod) {
+        children(field).for_each(|child| visit(child, &|node| _ = node.shift_remove("description")));
+    }
+    [model, policy]
+}
+
+fn tidied(definition: CustomResourceDefinition) -> Value {
+    let mut definition = json!(definition);
+    visit(definition.pointer_mut(SCHEMA).expect("a derived definition has a schema"), &|node| {
+        // Without `nullable` the API server drops a null, so an empty `key:` means the same as no key.
+        node.shift_remove("nullable");
+        node.shift_remove("title");
+        if let Some(Value::String(text)) = node.get_mut("description") {
+            *text = text.replace('\n', " ");
+        }
+    });
+    definition
+}
+
+fn visit(schema: &mut Value, change: &dyn Fn(&mut serde_json::Map<String, Value>)) {
+    if let Some(node) = schema.as_object_mut() {
+        change(node);
+    }
+    children(schema).for_each(|child| visit(child, change));
+}
+
+fn children(schema: &mut Value) -> impl Iterator<Item = &mut Value> {
+    schema.as_object_mut().into_iter().flatten().flat_map(|(keyword, value)| match (keyword.as_str(), value) {
+        ("properties", Value::Object(properties)) => properties.values_mut().collect(),
+        ("items" | "additionalProperties", schema) => vec![schema],
+        _ => Vec::new(),
+    })
+}

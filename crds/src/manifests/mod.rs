@@ -1,0 +1,123 @@
+//! Reads the manifests of `serve -f` and `check -f`.
+
+mod documents;
+mod objects;
+mod schema;
+
+use std::path::{Path, PathBuf};
+
+use kube::ResourceExt;
+
+use self::objects::{Content, Id, Objects};
+use self::schema::Checker;
+use crate::resolve::resolve_unless;
+use crate::resources::{InferenceModel, MODEL_KIND, ROOT_SECRET_KEY, SecretRef};
+use crate::{Inputs, Problem, Resolved, Secrets, Settings, new_root_secret};
+
+/// Files and folders that together hold one InferenceModel, its CachePolicy and their Secrets.
+pub struct ManifestFiles {
+    paths: Vec<PathBuf>,
+    /// Stands in for a root Secret.
+    random_root: String,
+    texts: Vec<(PathBuf, Result<String, String>)>,
+    /// The last readable form of each object, as an API server keeps it when it refuses an edit.
+    objects: Objects,
+}
+
+impl ManifestFiles {
+    pub fn new(paths: Vec<PathBuf>) -> Self {
+        Self { paths, random_root: new_root_secret(), texts: Vec::new(), objects: Objects::default() }
+    }
+
+    /// Whether the files differ from what [`load`](Self::load) last read. Cheap enough to poll.
+    pub fn changed(&self) -> bool {
+        self.read() != self.texts
+    }
+
+    /// Reads and resolves the files. With `previous`, a fault gives [`Resolved::invalid`] and never an error.
+    pub fn load(&mut self, previous: Option<&Settings>) -> Result<Resolved, Problem> {
+        self.texts = self.read();
+        let mut checker = Checker::default();
+        let mut fresh = Objects::default();
+        let refusal = self.parse_into(&mut fresh, &mut checker).or_else(|| self.only_model(&fresh).err());
+        if refusal.is_some() {
+            fresh = self.objects.clone();
+            self.parse_into(&mut fresh, &mut checker);
+            // An edit that renames or adds a model while it is refused must not leave two.
+            fresh.0.retain(|id, _| id.kind != MODEL_KIND || self.objects.0.contains_key(id));
+        }
+        self.objects = fresh;
+        self.resolve(refusal, previous)
+    }
+
+    fn read(&self) -> Vec<(PathBuf, Result<String, String>)> {
+        let files = self.paths.iter().flat_map(|path| documents::files_at(path));
+        files.map(|file| (file.clone(), documents::read_text(&file))).collect()
+    }
+
+    /// Adds every object that can be read, and returns the first fault.
+    fn parse_into(&self, objects: &mut Objects, checker: &mut Checker) -> Option<Problem> {
+        let mut first = None;
+        for (file, text) in &self.texts {
+            let (documents, unreadable) = match text {
+                Ok(text) => documents::objects(text),
+                Err(message) => (Vec::new(), Some(message.clone())),
+            };
+            let mut fault = unreadable.map(|message| Problem::at("", message));
+            for document in documents {
+                fault = fault.or(objects.add(file, document, checker).err());
+            }
+            first = first.or(fault.map(|problem| Problem { file: Some(file.clone()), ..problem }));
+        }
+        first
+    }
+
+    fn only_model<'a>(&self, objects: &'a Objects) -> Result<&'a InferenceModel, Problem> {
+        let models = objects.0.values().filter_map(|(_, content)| match content {
+            Content::Model(model) => Some(&**model),
+            _ => None,
+        });
+        match models.collect::<Vec<_>>()[..] {
+            [model] => Ok(model),
+            ref models => {
+                let paths: Vec<_> = self.paths.iter().map(|path| path.display().to_string()).collect();
+                let (paths, count) = (paths.join(", "), models.len());
+                Err(Problem::at("", format!("{paths}: exactly one {MODEL_KIND} is needed, and there are {count}")))
+            }
+        }
+    }
+
+    fn resolve(&self, refusal: Option<Problem>, previous: Option<&Settings>) -> Result<Resolved, Problem> {
+        let model = self.only_model(&self.objects).map_err(|problem| refusal.clone().unwrap_or(problem))?;
+        // An object without a namespace goes wherever `kubectl apply` is pointed, which is taken to be the model's.
+        let is_near =
+            |id: &Id| id.namespace.is_none() || model.namespace().is_none() || id.namespace == model.namespace();
+        let near = || self.objects.0.iter().filter(|(id, _)| is_near(id));
+        let wanted = model.spec.cache_policy_ref.as_ref().map(|reference| &reference.name);
+        let (mut policy, mut secrets) = (None, Secrets::default());
+        for (id, (_, content)) in near() {
+            match content {
+                Content::Policy(found) if Some(&id.name) == wanted => policy = Some(&**found),
+                Content::Secret(entries) => _ = secrets.0.insert(id.name.clone(), entries.clone()),
+                _ => {}
+            }
+        }
+        let root = SecretRef { name: model.root_secret_name(), key: ROOT_SECRET_KEY.into() };
+        let (root_secret, refusal) = match secrets.value(&root) {
+            Ok(value) => (value, refusal),
+            Err(message) => {
+                let unusable = secrets.0.contains_key(&root.name).then(|| Problem::at("", message));
+                (self.random_root.as_bytes(), refusal.or(unusable.map(|problem| problem.of("Secret", &root.name))))
+            }
+        };
+        let file_of = |problem: &Problem| -> Option<&Path> {
+            let (kind, name) = problem.object.as_ref()?;
+            near().find(|(id, _)| id.kind == *kind && id.name == *name).map(|(_, (file, _))| file.as_path())
+        };
+        let locate =
+            |problem: Problem| Problem { file: problem.file.clone().or(file_of(&problem).map(Into::into)), ..problem };
+        let inputs = Inputs { model, policy, secrets: &secrets, root_secret };
+        let Resolved { settings, invalid, degraded } = resolve_unless(refusal, &inputs, previous).map_err(locate)?;
+        Ok(Resolved { settings, invalid: invalid.map(locate), degraded: degraded.into_iter().map(locate).collect() })
+    }
+}

@@ -1,0 +1,94 @@
+//! Validates an InferenceModel and fills in its defaults.
+
+use std::sync::LazyLock;
+use std::time::Duration;
+
+use kube::ResourceExt;
+use regex::Regex;
+
+use super::{Secrets, require};
+use crate::Problem;
+use crate::resources::{self, Forwarding, InferenceModel, MODEL_NAME, MODEL_NAME_RULE, Period, Placement, Size};
+use crate::settings::{Adapter, DEFAULT_BLOCK_SIZE, DEFAULT_PRESSURE_WINDOW, Model, Settings, Source, Spill, Token};
+
+static NAME: LazyLock<Regex> = LazyLock::new(|| Regex::new(MODEL_NAME).expect("the pattern is valid"));
+
+/// The model's settings, with no policy yet.
+pub(super) fn settings(
+    resource: &InferenceModel,
+    secrets: &Secrets,
+    degraded: &mut Vec<Problem>,
+) -> Result<Settings, Problem> {
+    let (name, spec) = (resource.name_any(), &resource.spec);
+    require(NAME.is_match(&name), "metadata.name", MODEL_NAME_RULE)?;
+    if let Some(autoscaling) = &spec.autoscaling {
+        let field = "spec.autoscaling";
+        require(spec.placement != Placement::PerNode, field, "autoscaling cannot be used with placement: PerNode")?;
+        require(autoscaling.min_replicas <= autoscaling.max_replicas, field, "minReplicas cannot exceed maxReplicas")?;
+        duration(&autoscaling.scale_down_delay, "spec.autoscaling.scaleDownDelay")?;
+    }
+    duration(&spec.rollout.surge_timeout, "spec.rollout.surgeTimeout")?;
+    let pressure_window = duration(&spec.pressure_window, "spec.pressureWindow")?.unwrap_or(DEFAULT_PRESSURE_WINDOW);
+    require(pressure_window.as_secs() >= 1, "spec.pressureWindow", "must be at least 1s")?;
+
+    let cache = &spec.kv_cache;
+    let pool_bytes = cache.memory.as_ref().map(|size| bytes(size, "spec.kvCache.memory")).transpose()?;
+    require(pool_bytes != Some(0), "spec.kvCache.memory", "must be more than 0")?;
+    let spill = cache.spill.as_ref().map(|spill| {
+        bytes(&spill.size, "spec.kvCache.spill.size").map(|bytes| Spill { path: spill.path.clone().into(), bytes })
+    });
+    let model = Model {
+        name,
+        source: source(&spec.source, "spec.source")?,
+        device: spec.device,
+        quantization: spec.quantization,
+        max_context: spec.max_context.map(|tokens| tokens as usize),
+        pool_bytes,
+        block_size: cache.block_size.map_or(DEFAULT_BLOCK_SIZE, |tokens| tokens as usize),
+        spill: spill.transpose()?,
+        adapter_bytes: spec.adapter_memory.as_ref().map(|size| bytes(size, "spec.adapterMemory")).transpose()?,
+        pressure_window,
+    };
+    let hub_token = token(&spec.source, secrets).unwrap_or_else(|message| {
+        degraded.push(Problem::at("spec.source.huggingFace.tokenSecretRef", message));
+        None
+    });
+
+    let mut adapters = Vec::new();
+    for (index, adapter) in spec.adapters.iter().enumerate() {
+        let (name, field) = (adapter.name.clone(), |rest| format!("spec.adapters[{index}].{rest}"));
+        let distinct = name != model.name && !spec.served_names.contains(&name);
+        require(distinct, &field("name"), "an adapter cannot have the model's name or one of its servedNames")?;
+        let source = source(&adapter.source, &field("source"))?;
+        match token(&adapter.source, secrets) {
+            Ok(hub_token) => adapters.push(Adapter { name, source, hub_token, generation: adapter.generation }),
+            Err(message) => degraded.push(Problem::at(
+                field("source.huggingFace.tokenSecretRef"),
+                format!("adapter {name} is not served: {message}"),
+            )),
+        }
+    }
+    let (served_names, forwarding) = (spec.served_names.clone(), spec.routing.forwarding == Forwarding::Enabled);
+    Ok(Settings { model, hub_token, served_names, adapters, forwarding, policy: None, fallback: None })
+}
+
+fn source(source: &resources::Source, field: &str) -> Result<Source, Problem> {
+    match (&source.hugging_face, &source.path) {
+        (Some(hub), None) => Ok(Source::Hub { repo: hub.repo.clone(), revision: hub.revision.clone() }),
+        (None, Some(path)) => Ok(Source::Path(path.into())),
+        _ => Err(Problem::at(field, "set exactly one of huggingFace and path")),
+    }
+}
+
+fn token(source: &resources::Source, secrets: &Secrets) -> Result<Option<Token>, String> {
+    let reference = source.hugging_face.as_ref().and_then(|hub| hub.token_secret_ref.as_ref());
+    reference.map(|reference| Ok(Token(String::from_utf8_lossy(secrets.value(reference)?).into()))).transpose()
+}
+
+fn bytes(size: &Size, field: &str) -> Result<u64, Problem> {
+    size.bytes().map_err(|message| Problem::at(field, message))
+}
+
+pub(super) fn duration(period: &Option<Period>, field: &str) -> Result<Option<Duration>, Problem> {
+    period.as_ref().map(Period::duration).transpose().map_err(|message| Problem::at(field, message))
+}

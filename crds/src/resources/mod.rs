@@ -1,0 +1,36 @@
+//! The two custom resources. Doc comments here become `kubectl explain` and the field reference.
+//!
+//! Each `x-kubernetes-validations` rule has its twin in [`resolve`](crate::resolve()), since files meet no API server.
+
+mod model;
+mod pod;
+mod policy;
+mod status;
+
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+pub use self::{model::*, pod::*, policy::*, status::*};
+pub use crate::units::{Period, Size, SizeOrShare};
+
+pub const MODEL_KIND: &str = "InferenceModel";
+pub const POLICY_KIND: &str = "CachePolicy";
+/// The key of the root secret in the Secret that [`InferenceModel::root_secret_name`] names.
+pub const ROOT_SECRET_KEY: &str = "secret";
+
+const OBJECT_NAME: &str = r"^[a-z0-9]([-.a-z0-9]*[a-z0-9])?$";
+const PRINTABLE: &str = r"^[^\x00-\x20\x7f]([^\x00-\x1f\x7f]*[^\x00-\x20\x7f])?$";
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct SecretRef {
+    /// A Secret in the same namespace.
+    #[schemars(length(max = 253), pattern(OBJECT_NAME))]
+    pub name: String,
+    /// The entry of that Secret.
+    #[schemars(length(max = 253), pattern(r"^[-._a-zA-Z0-9]+$"))]
+    pub key: String,
+}
+
+fn is_default<T: Default + PartialEq>(value: &T) -> bool {
+    *value == T::default()
+}

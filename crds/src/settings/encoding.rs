@@ -1,0 +1,118 @@
+//! Settings as bytes: gzipped JSON with a version, small enough for a Secret.
+
+use std::io::{Read, Write};
+use std::path::Path;
+
+use flate2::Compression;
+use flate2::read::GzDecoder;
+use flate2::write::GzEncoder;
+use serde::Deserialize;
+use serde_json::{Value, json};
+
+use super::Settings;
+
+/// Rises with any change that an older daemon would misread.
+const VERSION: u32 = 1;
+const MOST_ENCODED: usize = 1 << 20;
+const MOST_DECODED: usize = 64 << 20;
+
+/// Holds a pod's own [`Model`](super::Model) as JSON. Being part of the pod's template, it changes exactly when pods
+/// must be replaced, and an old pod that restarts during a rollout loads what it loaded before.
+pub const MODEL_VARIABLE: &str = "KVLODGE_POD_MODEL";
+
+#[derive(Debug, thiserror::Error)]
+pub enum SettingsError {
+    #[error("the settings have version {0}, from a newer operator; this program knows version {VERSION}")]
+    NewerVersion(u32),
+    #[error("the settings take {0} bytes, over the limit of 1 MiB compressed (one Secret) and 64 MiB uncompressed")]
+    TooLarge(usize),
+    #[error("cannot read the settings: {0}")]
+    Unreadable(#[from] std::io::Error),
+    /// Gives only the place, since serde's own message may quote a value.
+    #[error("the settings are malformed at byte {0}")]
+    Malformed(usize),
+}
+
+impl From<serde_json::Error> for SettingsError {
+    fn from(error: serde_json::Error) -> Self {
+        Self::Malformed(error.column())
+    }
+}
+
+impl Settings {
+    pub fn encode(&self) -> Result<Vec<u8>, SettingsError> {
+        let mut document = serde_json::to_value(self)?;
+        document["version"] = VERSION.into();
+        let text = document.to_string();
+        let mut encoder = GzEncoder::new(Vec::new(), Compression::default());
+        encoder.write_all(text.as_bytes())?;
+        match encoder.finish()? {
+            _ if text.len() > MOST_DECODED => Err(SettingsError::TooLarge(text.len())),
+            bytes if bytes.len() > MOST_ENCODED => Err(SettingsError::TooLarge(bytes.len())),
+            bytes => Ok(bytes),
+        }
+    }
+
+    pub fn decode(bytes: &[u8]) -> Result<Self, SettingsError> {
+        #[derive(Deserialize)]
+        struct Header {
+            version: u32,
+        }
+        let mut text = Vec::new();
+        GzDecoder::new(bytes).take(MOST_DECODED as u64 + 1).read_to_end(&mut text)?;
+        if text.len() > MOST_DECODED {
+            return Err(SettingsError::TooLarge(text.len()));
+        }
+        match serde_json::from_slice::<Header>(&text)?.version {
+            ..=VERSION => Ok(serde_json::from_slice(&text)?),
+            newer => Err(SettingsError::NewerVersion(newer)),
+        }
+    }
+
+    /// Reads the file that the operator mounts, with the model of [`MODEL_VARIABLE`] if that is set.
+    pub fn read_mounted(path: &Path) -> Result<Self, SettingsError> {
+        let mut settings = Self::decode(&std::fs::read(path)?)?;
+        if let Ok(model) = std::env::var(MODEL_VARIABLE) {
+            settings.model = serde_json::from_str(&model)?;
+        }
+        Ok(settings)
+    }
+
+    /// Identifies what a running daemon can change, so it leaves out `model`, and `fallback`, which follows from the
+    /// rest. It is safe to publish, because the salts in it derive from the root secret.
+    pub fn hash(&self) -> String {
+        let Self { model: _, hub_token, served_names, adapters, forwarding, policy, fallback: _ } = self;
+        let live = json!([hub_token, served_names, adapters, forwarding, policy]);
+        hex::encode(&blake3::hash(live.to_string().as_bytes()).as_bytes()[..16])
+    }
+
+    /// These settings for a person to read: no salts or tokens, and keys only counted.
+    pub fn redacted(&self) -> Value {
+        fn redact(value: &mut Value) {
+            match value {
+                Value::Array(items) => items.iter_mut().for_each(redact),
+                Value::Object(fields) => fields.retain(|name, value| {
+                    match (name.as_str(), &*value) {
+                        ("salt" | "fallback", _) | (_, Value::Null) => return false,
+                        ("hubToken", _) => *value = "(hidden)".into(),
+                        ("keys" | "gatewayKeys", Value::Array(keys)) => *value = keys.len().into(),
+                        ("ttl" | "pressureWindow", duration) => {
+                            let duration = std::time::Duration::deserialize(duration).unwrap_or_default();
+                            *value = humantime::format_duration(duration).to_string().into();
+                        }
+                        ("guaranteed" | "limit", amount) => {
+                            let share = amount["millionths"].as_f64().map(|share| format!("{}%", share / 1e4));
+                            *value = share.map_or_else(|| amount["bytes"].clone(), Value::from);
+                        }
+                        _ => redact(value),
+                    }
+                    true
+                }),
+                _ => {}
+            }
+        }
+        let mut value = json!(self);
+        redact(&mut value);
+        value
+    }
+}

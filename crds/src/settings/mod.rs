@@ -1,0 +1,118 @@
+//! Everything that a daemon is told, with references followed and defaults filled in.
+
+mod encoding;
+mod policy;
+
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+pub use self::encoding::{MODEL_VARIABLE, SettingsError};
+pub use self::policy::*;
+use crate::resources::main_branch;
+pub use crate::resources::{Device, Message, Quantization};
+
+/// The pool of a CPU replica that states none, if its container's limit allows.
+pub const DEFAULT_POOL_BYTES: u64 = 1 << 30;
+pub(crate) const DEFAULT_BLOCK_SIZE: usize = 16;
+pub(crate) const DEFAULT_PRESSURE_WINDOW: Duration = Duration::from_secs(300);
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Settings {
+    /// Fixed for the life of a daemon. All other fields change while it runs.
+    pub model: Model,
+    /// The access token for `model.source`.
+    pub hub_token: Option<Token>,
+    /// Values of a request's `model` that mean the base model, besides `model.name`.
+    pub served_names: Vec<String>,
+    pub adapters: Vec<Adapter>,
+    pub forwarding: bool,
+    /// With none, requests get 503.
+    pub policy: Option<Policy>,
+    /// What to enforce if `policy` does not fit this replica: the last policy that did, less the keys and tenants that
+    /// are no longer named. Whoever sees `policy` accepted clears this before passing the settings to `resolve` again.
+    pub fallback: Option<Policy>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Model {
+    pub name: String,
+    pub source: Source,
+    pub device: Device,
+    pub quantization: Quantization,
+    pub max_context: Option<usize>,
+    /// With none, [`DEFAULT_POOL_BYTES`] or what the container's limit leaves; on CUDA, what is free.
+    pub pool_bytes: Option<u64>,
+    pub block_size: usize,
+    pub spill: Option<Spill>,
+    pub adapter_bytes: Option<u64>,
+    pub pressure_window: Duration,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub enum Source {
+    Hub { repo: String, revision: String },
+    Path(PathBuf),
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Spill {
+    pub path: PathBuf,
+    pub bytes: u64,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Adapter {
+    pub name: String,
+    pub source: Source,
+    pub hub_token: Option<Token>,
+    /// A change means that the files must be read again.
+    pub generation: i64,
+}
+
+/// A hub's access token, which `Debug` does not show.
+#[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Token(pub String);
+
+impl std::fmt::Debug for Token {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str("Token(..)")
+    }
+}
+
+impl Settings {
+    /// The settings of `serve --model X`: a folder if `X` is one or is spelt like a path, or else a hub repository.
+    pub fn for_model(name: &str) -> Self {
+        let is_path = Path::new(name).is_dir() || Path::new(name).is_absolute() || name.starts_with('.');
+        let source = if is_path {
+            Source::Path(name.into())
+        } else {
+            Source::Hub { repo: name.into(), revision: main_branch() }
+        };
+        Self {
+            model: Model {
+                name: name.into(),
+                source,
+                device: Device::default(),
+                quantization: Quantization::default(),
+                max_context: None,
+                pool_bytes: None,
+                block_size: DEFAULT_BLOCK_SIZE,
+                spill: None,
+                adapter_bytes: None,
+                pressure_window: DEFAULT_PRESSURE_WINDOW,
+            },
+            hub_token: None,
+            served_names: Vec::new(),
+            adapters: Vec::new(),
+            forwarding: true,
+            policy: Some(Policy::open(crate::new_root_secret().as_bytes())),
+            fallback: None,
+        }
+    }
+}

@@ -1,0 +1,186 @@
+//! A policy with its keys as digests and its salts derived.
+
+use std::collections::{HashMap, HashSet};
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use super::Message;
+
+pub const DEFAULT_TENANT: &str = "default";
+/// The `tenant` label that all unlisted tenants share.
+pub const UNLISTED_LABEL: &str = "_unlisted";
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Policy {
+    /// No key is asked for, and every request belongs to the one tenant, [`DEFAULT_TENANT`].
+    pub open: bool,
+    pub tenants: Vec<Tenant>,
+    pub trusted_header: Option<TrustedHeader>,
+    /// Applies to each unlisted tenant on its own. The cache mixes the tenant's name into the salt.
+    pub unlisted: Option<Terms>,
+    pub shared_prefixes: Vec<SharedPrefix>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Tenant {
+    pub name: String,
+    /// Each is [`Digest::of_key`]. No key appears twice in a policy.
+    pub keys: Vec<Digest>,
+    /// One of its Secrets is missing: it has no keys, and the trusted header must not admit its name either.
+    pub locked_out: bool,
+    pub terms: Terms,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Terms {
+    pub salt: Digest,
+    pub budget: Budget,
+    pub ttl: Option<Duration>,
+    /// Names, or `*`. See [`Terms::allows_adapter`].
+    pub adapters: Vec<String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct TrustedHeader {
+    /// In lower case.
+    pub name: String,
+    pub gateway_keys: Vec<Digest>,
+    pub allow_unauthenticated: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct SharedPrefix {
+    pub name: String,
+    pub content: PrefixContent,
+    /// `None` is every tenant, unlisted ones too.
+    pub tenants: Option<Vec<String>>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub enum PrefixContent {
+    Messages(Vec<Message>),
+    Text(String),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Budget {
+    pub guaranteed: Amount,
+    pub limit: Amount,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub enum Amount {
+    Bytes(u64),
+    /// A share of the pool.
+    Millionths(u32),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct BlockBudget {
+    pub guaranteed: usize,
+    pub limit: usize,
+}
+
+/// A salt, or a key's digest. `Debug` does not show it.
+#[derive(Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Digest(#[serde(with = "hex::serde")] pub [u8; 32]);
+
+impl Digest {
+    pub fn of_key(key: &[u8]) -> Self {
+        Self(blake3::derive_key("kvlodge.dev v1 API key", key))
+    }
+
+    pub(crate) fn salt(root: &[u8], parts: &[&[u8]]) -> Self {
+        let mut hasher = blake3::Hasher::new_derive_key("kvlodge.dev v1 tenant salt");
+        for part in [root].iter().chain(parts) {
+            hasher.update(&(part.len() as u64).to_le_bytes()).update(part);
+        }
+        Self(hasher.finalize().into())
+    }
+}
+
+impl std::fmt::Debug for Digest {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str("Digest(..)")
+    }
+}
+
+impl Amount {
+    pub(crate) const WHOLE: u32 = 1_000_000;
+
+    /// This amount in whole units, of which the pool has `pool`.
+    pub(crate) fn units(self, pool: u64, unit_bytes: u64) -> u64 {
+        match self {
+            Self::Bytes(bytes) => bytes / unit_bytes.max(1),
+            Self::Millionths(share) => (u128::from(pool) * u128::from(share) / u128::from(Self::WHOLE)) as u64,
+        }
+    }
+}
+
+impl Default for Budget {
+    fn default() -> Self {
+        Self { guaranteed: Amount::Bytes(0), limit: Amount::Millionths(Amount::WHOLE) }
+    }
+}
+
+impl Budget {
+    /// Rounds down to whole blocks. The limit is at most the pool. A guarantee above the pool stays above it, for the
+    /// cache to refuse.
+    pub fn blocks(self, pool_blocks: usize, block_bytes: u64) -> BlockBudget {
+        let blocks = |amount: Amount| amount.units(pool_blocks as u64, block_bytes) as usize;
+        let (guaranteed, limit) = (blocks(self.guaranteed), blocks(self.limit).min(pool_blocks));
+        BlockBudget { guaranteed: if guaranteed > pool_blocks { guaranteed } else { guaranteed.min(limit) }, limit }
+    }
+}
+
+impl Terms {
+    pub fn allows_adapter(&self, name: &str) -> bool {
+        self.adapters.iter().any(|allowed| allowed == "*" || allowed == name)
+    }
+}
+
+impl Policy {
+    pub(crate) fn open(root: &[u8]) -> Self {
+        let salt = Digest::salt(root, &[b"open"]);
+        let terms = Terms { salt, budget: Budget::default(), ttl: None, adapters: vec!["*".into()] };
+        let tenant = Tenant { name: DEFAULT_TENANT.into(), keys: Vec::new(), locked_out: false, terms };
+        Self { open: true, tenants: vec![tenant], trusted_header: None, unlisted: None, shared_prefixes: Vec::new() }
+    }
+
+    /// This policy, admitting nobody whom `edit` does not admit too.
+    pub(crate) fn restricted_to(&self, edit: &Self) -> Option<Self> {
+        match (self.open, edit.open) {
+            (true, false) => return None,
+            (_, true) => return Some(self.clone()),
+            (false, false) => {}
+        }
+        let common = |old: &mut Vec<Digest>, new: &[Digest]| {
+            let new: HashSet<_> = new.iter().collect();
+            old.retain(|key| new.contains(key));
+        };
+        let named: HashMap<_, _> = edit.tenants.iter().map(|tenant| (&tenant.name, tenant)).collect();
+        let mut kept = self.clone();
+        kept.tenants.retain_mut(|tenant| {
+            let Some(edited) = named.get(&tenant.name) else { return false };
+            common(&mut tenant.keys, &edited.keys);
+            tenant.locked_out |= edited.locked_out;
+            true
+        });
+        kept.trusted_header = kept.trusted_header.zip(edit.trusted_header.as_ref()).map(|(mut header, edited)| {
+            common(&mut header.gateway_keys, &edited.gateway_keys);
+            header.allow_unauthenticated &= edited.allow_unauthenticated;
+            header
+        });
+        kept.unlisted = kept.unlisted.filter(|_| edit.unlisted.is_some());
+        for tenants in kept.shared_prefixes.iter_mut().filter_map(|prefix| prefix.tenants.as_mut()) {
+            tenants.retain(|name| named.contains_key(name));
+        }
+        Some(kept)
+    }
+}

@@ -1,0 +1,122 @@
+//! Sizes, shares and durations as manifests spell them.
+
+use std::borrow::Cow;
+use std::time::Duration;
+
+use k8s_openapi::apimachinery::pkg::api::resource::Quantity;
+use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
+use serde::{Deserialize, Serialize};
+
+use crate::settings::Amount;
+
+const NUMBER: &str = r"\+?([0-9]+(\.[0-9]*)?|\.[0-9]+)";
+const SUFFIX: &str = r"[KMGTPE]i|[numkMGTPE]|[eE][+-]?[0-9]{1,2}";
+const DURATION: &str = r"^(0|([0-9]+(\.[0-9]+)?(ms|s|m|h|d))+)$";
+/// Keeps every sum of a time and a duration in range.
+const LONGEST: Duration = Duration::from_secs(10 * 366 * 24 * 3600);
+
+/// A Kubernetes quantity of bytes.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(transparent)]
+pub struct Size(pub Quantity);
+
+/// A [`Size`], or a percentage of the pool.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(transparent)]
+pub struct SizeOrShare(pub Quantity);
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(transparent)]
+pub struct Period(pub String);
+
+impl Size {
+    /// Rounds up, as Kubernetes does.
+    pub fn bytes(&self) -> Result<u64, String> {
+        bytes(&self.0.0)
+    }
+}
+
+impl SizeOrShare {
+    pub(crate) fn amount(&self) -> Result<Amount, String> {
+        let text = &self.0.0;
+        let Some(percent) = text.strip_suffix('%') else { return bytes(text).map(Amount::Bytes) };
+        match scaled(percent, 1, 4).and_then(|millionths| u32::try_from(millionths).ok()) {
+            Some(millionths @ ..=Amount::WHOLE) => Ok(Amount::Millionths(millionths)),
+            _ => Err(format!("{text} is not a share from 0% to 100%")),
+        }
+    }
+}
+
+impl Period {
+    pub fn duration(&self) -> Result<Duration, String> {
+        match humantime::parse_duration(&self.0) {
+            Ok(duration) if duration <= LONGEST => Ok(duration),
+            Ok(_) => Err(format!("{} is longer than ten years", self.0)),
+            Err(error) => Err(format!("{} is not a duration: {error}", self.0)),
+        }
+    }
+}
+
+fn bytes(text: &str) -> Result<u64, String> {
+    let end = text.find(|c: char| !c.is_ascii_digit() && c != '.' && c != '+').unwrap_or(text.len());
+    let (number, suffix) = text.split_at(end);
+    let rank = |letters: [&str; 6], letter: &str| letters.iter().position(|&l| l == letter).map(|i| i as i32 + 1);
+    let scale = match suffix {
+        "" => Some((1, 0)),
+        "m" => Some((1, -3)),
+        "u" => Some((1, -6)),
+        "n" => Some((1, -9)),
+        _ => None
+            .or_else(|| rank(["Ki", "Mi", "Gi", "Ti", "Pi", "Ei"], suffix).map(|rank| (1 << (10 * rank), 0)))
+            .or_else(|| rank(["k", "M", "G", "T", "P", "E"], suffix).map(|rank| (1, 3 * rank)))
+            .or_else(|| Some((1, suffix.strip_prefix(['e', 'E'])?.parse::<i8>().ok()?.into()))),
+    };
+    let value = scale.and_then(|(factor, exponent)| scaled(number, factor, exponent));
+    match value.and_then(|value| i64::try_from(value).ok()) {
+        Some(1..1024) if suffix == "m" => Err(format!("{text} is thousandths of a byte; mebibytes are {number}Mi")),
+        Some(value) => Ok(value.unsigned_abs()),
+        None => Err(format!("{text} is not a size below 8Ei, such as 512Mi or 2G")),
+    }
+}
+
+/// `number * factor * 10^exponent`, exactly and rounded up.
+fn scaled(number: &str, factor: u128, exponent: i32) -> Option<u128> {
+    let (whole, fraction) = number.split_once('.').unwrap_or((number, ""));
+    let value = format!("{whole}{fraction}").parse::<u128>().ok()?.checked_mul(factor)?;
+    let exponent = exponent - i32::try_from(fraction.len()).ok()?;
+    let power = 10u128.checked_pow(exponent.unsigned_abs())?;
+    if exponent < 0 { Some(value.div_ceil(power)) } else { value.checked_mul(power) }
+}
+
+/// What a value that fails one of this module's patterns should look like.
+pub(crate) fn example_for(pattern: &str) -> Option<&'static str> {
+    match pattern {
+        DURATION => Some("a duration such as 90s, 10m or 1h30m"),
+        _ if !pattern.contains(SUFFIX) => None,
+        _ if pattern.contains('%') => Some("a size such as 512Mi or 2G, or a share such as 25%"),
+        _ => Some("a size such as 512Mi or 2G"),
+    }
+}
+
+fn quantity_schema(suffix: &str) -> Schema {
+    let pattern = format!("^{NUMBER}({suffix})?$");
+    json_schema!({ "x-kubernetes-int-or-string": true, "pattern": pattern, "maxLength": 32, "minimum": 0 })
+}
+
+macro_rules! schema {
+    ($type:ident, $schema:expr) => {
+        impl JsonSchema for $type {
+            fn schema_name() -> Cow<'static, str> {
+                stringify!($type).into()
+            }
+
+            fn json_schema(_: &mut SchemaGenerator) -> Schema {
+                $schema
+            }
+        }
+    };
+}
+
+schema!(Size, quantity_schema(SUFFIX));
+schema!(SizeOrShare, quantity_schema(&format!("%|{SUFFIX}")));
+schema!(Period, json_schema!({ "type": "string", "pattern": DURATION, "maxLength": 32 }));
