@@ -1,1 +1,74 @@
-//! kvlodge's tokenizing, chat templates, tool calls and grammars.
+//! The two ends of a request: a conversation becomes tokens, and generated tokens become an answer.
+
+mod answer;
+mod calls;
+mod conversation;
+mod files;
+mod grammar;
+mod memo;
+mod messages;
+mod parser;
+mod processor;
+mod python;
+mod stops;
+mod style;
+mod template;
+mod tokenizer;
+mod utf8;
+mod vocabulary;
+
+use std::path::{Path, PathBuf};
+
+pub use answer::{Answer, Event, Reader};
+pub use conversation::{Conversation, Ending, Message, Part, ResponseFormat, Role, Tool, ToolCall, ToolChoice};
+pub use files::processor_files;
+pub use processor::{Decoded, Processor, Prompt};
+pub use stops::Stops;
+
+/// Whom a text is tokenized for.
+#[derive(Clone, Copy)]
+pub struct Scope<'a> {
+    /// Work is remembered for equal owners only, so that its timing tells nobody else what was sent.
+    pub owner: &'a [&'a [u8]],
+    /// The largest request, in tokens. Text that is far longer is refused before all of it is tokenized.
+    pub context: usize,
+}
+
+impl Scope<'_> {
+    /// A prompt that is somewhat too long is still counted, so that its refusal can give the exact figure.
+    fn token_limit(&self) -> usize {
+        self.context.saturating_add(self.context.max(1024))
+    }
+
+    fn too_long(&self) -> Error {
+        Error::TooLong { context: self.context, at_least: self.token_limit() }
+    }
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error("{}: {cause}", path.display())]
+    File { path: PathBuf, cause: String },
+    #[error(transparent)]
+    Tower(#[from] kvlodge_vision::Error),
+    #[error("the maximum context length for this tenant is {context} tokens, but the prompt has more than {at_least}")]
+    TooLong { context: usize, at_least: usize },
+    #[error("the model's chat template refused the conversation: {0}")]
+    Template(String),
+    #[error("image {number} cannot be used: {cause}")]
+    Image { number: usize, cause: kvlodge_vision::Error },
+    #[error("invalid JSON schema: {0}")]
+    Schema(String),
+    #[error("{0}")]
+    Invalid(String),
+}
+
+impl Error {
+    fn file(path: &Path, cause: impl ToString) -> Self {
+        Self::File { path: path.to_owned(), cause: cause.to_string() }
+    }
+
+    fn invalid(cause: impl ToString) -> Self {
+        Self::Invalid(cause.to_string())
+    }
+}

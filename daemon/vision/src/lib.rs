@@ -1,1 +1,146 @@
-//! kvlodge's image decoding and vision tower.
+//! Turns an image into the rows that stand for it in a prompt, for Idefics3 models such as SmolVLM.
+//!
+//! Opening an image reads only its header and hashes its file. Pixels are resized and the tower runs only when the
+//! engine asks for a tile that the cache does not hold.
+
+mod picture;
+mod tiling;
+mod tower;
+mod worker;
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use kvlodge_backend::{Digest, Embedder, Token};
+use serde::Deserialize;
+use serde::de::DeserializeOwned;
+use serde_json::Value;
+
+use crate::picture::Picture;
+use crate::tiling::{Preprocessing, Tiling};
+use crate::tower::Tower;
+use crate::worker::Worker;
+
+/// The token that a chat template writes for an image, and that fills each of its tiles.
+pub const IMAGE_TOKEN: &str = "<image>";
+
+/// What [`Vision::load`] reads, besides the model's `config.json` and weights.
+pub const FILES: [&str; 2] = ["preprocessor_config.json", "processor_config.json"];
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error("{}: {cause}", path.display())]
+    File { path: PathBuf, cause: String },
+    #[error("it is not a data URL. The server fetches nothing: send the file as data:image/png;base64,...")]
+    NotDataUrl,
+    #[error("its data URL is not valid base64: {0}")]
+    Base64(String),
+    #[error("it is not a PNG, JPEG or WebP file")]
+    Format,
+    #[error("it has {width}x{height} pixels, over the limit of {} megapixels", picture::MAX_PIXELS / 1_000_000)]
+    TooLarge { width: u32, height: u32 },
+    #[error("it is corrupt: {0}")]
+    Corrupt(String),
+}
+
+impl Error {
+    fn file(path: &Path, cause: impl ToString) -> Self {
+        Self::File { path: path.to_owned(), cause: cause.to_string() }
+    }
+}
+
+pub struct Vision {
+    preprocessing: Preprocessing,
+    image_token: Token,
+    rows_per_tile: usize,
+    worker: Worker,
+}
+
+#[derive(Deserialize)]
+struct Config {
+    image_token_id: Token,
+    #[serde(flatten)]
+    tower: tower::Config,
+}
+
+impl Vision {
+    /// Gives `None` for a model that takes no images.
+    pub fn load(folder: &Path) -> Result<Option<Self>, Error> {
+        let path = folder.join("config.json");
+        let config: Value = read_json(&path)?;
+        if config["model_type"] != "idefics3" && config["model_type"] != "smolvlm" {
+            return Ok(None);
+        }
+        let config = Config::deserialize(config).map_err(|cause| Error::file(&path, cause))?;
+        let preprocessing = Preprocessing::load(folder, config.tower.tile_size())?;
+        let tower = Tower::load(folder, &config.tower)?;
+        Ok(Some(Self {
+            image_token: config.image_token_id,
+            rows_per_tile: config.tower.rows_per_tile(),
+            worker: Worker::start(tower).map_err(|cause| Error::file(folder, cause))?,
+            preprocessing,
+        }))
+    }
+
+    pub fn image_token(&self) -> Token {
+        self.image_token
+    }
+
+    pub fn rows_per_tile(&self) -> usize {
+        self.rows_per_tile
+    }
+
+    /// Checks the format and the size, and decodes no pixel. In low detail, the whole picture is a single tile.
+    pub fn open(&self, url: &str, low_detail: bool) -> Result<Image, Error> {
+        let picture = Arc::new(Picture::from_data_url(url)?);
+        let preprocessing = if low_detail { self.preprocessing.unsplit() } else { self.preprocessing };
+        let tiling = preprocessing.tiling(picture.size());
+        let digest: Digest = blake3::keyed_hash(&preprocessing.digest(), picture.file()).into();
+        let tile = |index: usize| Tile {
+            identity: blake3::keyed_hash(&digest, &(index as u64).to_le_bytes()).into(),
+            embedder: self.worker.embedder(picture.clone(), preprocessing, index),
+        };
+        let tiles = (0..tiling.tiles()).map(tile).collect();
+        Ok(Image { digest, layout: layout(&tiling, self.rows_per_tile), tiles, picture })
+    }
+}
+
+pub struct Image {
+    /// Covers the file, which fixes pixels, size and rotation, and the preprocessing.
+    pub digest: Digest,
+    /// The prompt text that replaces the template's image token. It has one run of image tokens for each tile.
+    pub layout: String,
+    pub tiles: Vec<Tile>,
+    picture: Arc<Picture>,
+}
+
+impl Image {
+    /// Decodes the file and keeps nothing, to refuse a corrupt one before its request starts.
+    pub fn verify(&self) -> Result<(), Error> {
+        self.picture.with_pixels(drop)
+    }
+}
+
+pub struct Tile {
+    pub identity: Digest,
+    pub embedder: Arc<dyn Embedder>,
+}
+
+fn layout(tiling: &Tiling, rows_per_tile: usize) -> String {
+    const EDGE: &str = "<fake_token_around_image>";
+    let tile = IMAGE_TOKEN.repeat(rows_per_tile);
+    let mut text = String::new();
+    if let Some((rows, columns)) = tiling.grid() {
+        for row in 1..=rows {
+            text.extend((1..=columns).map(|column| format!("{EDGE}<row_{row}_col_{column}>{tile}")));
+            text.push('\n');
+        }
+        text.push('\n');
+    }
+    text + &format!("{EDGE}<global-img>{tile}{EDGE}")
+}
+
+fn read_json<T: DeserializeOwned>(path: &Path) -> Result<T, Error> {
+    let text = std::fs::read_to_string(path).map_err(|cause| Error::file(path, cause))?;
+    serde_json::from_str(text.trim_start_matches('\u{feff}')).map_err(|cause| Error::file(path, cause))
+}

@@ -1,0 +1,104 @@
+//! Generated tokens to events: bytes, then characters, then stop strings, then reasoning and tool calls.
+
+use std::sync::Arc;
+
+use kvlodge_backend::{Constraint, Token};
+
+use crate::grammar::Grammar;
+use crate::parser::{Parser, Rules};
+use crate::stops::{StopFinder, Stops};
+use crate::utf8::Utf8;
+use crate::vocabulary::Vocabulary;
+
+/// No text is empty, and an unstreamed answer is the sum of its events.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Event {
+    Content(String),
+    Reasoning(String),
+    ToolCall {
+        index: usize,
+        name: String,
+    },
+    /// More of the JSON text of the latest call's arguments.
+    Arguments {
+        index: usize,
+        text: String,
+    },
+}
+
+/// How each choice of one request is generated and read.
+#[derive(Clone)]
+pub struct Answer {
+    vocabulary: Arc<Vocabulary>,
+    rules: Arc<Rules>,
+    /// The control tokens that the parser must see. The others leave no text.
+    markers: Vec<Token>,
+    grammar: Option<Arc<Grammar>>,
+}
+
+impl Answer {
+    pub(crate) fn new(vocabulary: Arc<Vocabulary>, rules: Rules, grammar: Option<Grammar>) -> Self {
+        let markers = rules.markers().filter_map(|marker| vocabulary.added(marker)).collect();
+        Self { vocabulary, rules: Arc::new(rules), markers, grammar: grammar.map(Arc::new) }
+    }
+
+    pub fn constraint(&self) -> Option<Box<dyn Constraint>> {
+        self.grammar.as_ref().map(|grammar| grammar.start())
+    }
+
+    pub fn reader(&self, stops: &Stops) -> Reader {
+        Reader {
+            vocabulary: self.vocabulary.clone(),
+            markers: self.markers.clone(),
+            utf8: Utf8::default(),
+            stops: StopFinder::new(stops),
+            parser: Parser::new(self.rules.clone()),
+        }
+    }
+}
+
+/// Reads one choice.
+pub struct Reader {
+    vocabulary: Arc<Vocabulary>,
+    markers: Vec<Token>,
+    utf8: Utf8,
+    stops: StopFinder,
+    parser: Parser,
+}
+
+impl Reader {
+    pub fn push(&mut self, token: Token) -> Vec<Event> {
+        let silent = self.vocabulary.is_control(token) || self.vocabulary.end_tokens().contains(&token);
+        if self.is_done() || (silent && !self.markers.contains(&token)) {
+            return Vec::new();
+        }
+        let text = self.utf8.push(self.vocabulary.bytes(token));
+        self.parser.push(&self.stops.push(&text), false)
+    }
+
+    /// Gives what was held back.
+    pub fn finish(&mut self) -> Vec<Event> {
+        let rest =
+            if self.is_done() { String::new() } else { self.stops.push(self.utf8.finish()) + &self.stops.finish() };
+        self.parser.push(&rest, true)
+    }
+
+    /// A stop string came, or the only tool call that was allowed is complete.
+    pub fn is_done(&self) -> bool {
+        self.stops.found().is_some() || self.parser.is_done()
+    }
+
+    pub fn stop_string(&self) -> Option<&str> {
+        self.stops.found()
+    }
+
+    /// How many calls have begun.
+    pub fn tool_calls(&self) -> usize {
+        self.parser.tool_calls()
+    }
+
+    /// Where the next token starts in the generated text, in characters.
+    pub fn offset(&self) -> usize {
+        self.utf8.characters()
+    }
+}

@@ -1,0 +1,248 @@
+//! A model's tokenizer, templates and image processing, as one.
+
+use std::path::Path;
+
+use kvlodge_backend::{Media, Token};
+use kvlodge_vision::{IMAGE_TOKEN, Image, Vision};
+
+use crate::files::{Settings, Source};
+use crate::grammar::{Demand, Grammars};
+use crate::memo::{Memo, Work};
+use crate::messages::Variables;
+use crate::parser::{CallRules, Rules, Thinking};
+use crate::style::Style;
+use crate::template::Template;
+use crate::tokenizer::{Controls, Tokenizer};
+use crate::utf8::Utf8;
+use crate::{Answer, Conversation, Ending, Error, Part, ResponseFormat, Scope, ToolChoice};
+
+const MAX_IMAGES: usize = 16;
+
+pub struct Processor {
+    tokenizer: Tokenizer,
+    memo: Memo,
+    grammars: Grammars,
+    default_template: Option<(Template, Style)>,
+    tool_template: Option<(Template, Style)>,
+    vision: Option<Vision>,
+    longest_token: usize,
+}
+
+pub struct Prompt {
+    pub tokens: Vec<Token>,
+    pub media: Vec<Media>,
+    pub answer: Answer,
+}
+
+pub struct Decoded {
+    pub text: String,
+    /// Where each token starts in `text`, in characters.
+    pub offsets: Vec<usize>,
+}
+
+impl Processor {
+    /// `end_tokens` are those of the model's configuration.
+    pub fn load(folder: &Path, end_tokens: &[Token]) -> Result<Self, Error> {
+        let settings = Settings::load(folder)?;
+        let tokenizer = Tokenizer::load(folder, &settings, end_tokens)?;
+        let vision = Vision::load(folder)?;
+        let compile = |source: Source| {
+            let template = Template::new(&source, &settings, &tokenizer)?;
+            let style = Style::of(&template, &source.text);
+            Ok::<_, Error>((template, style))
+        };
+        let [default, tool] = settings.templates(vision.is_some())?.map(|source| source.map(compile).transpose());
+        Ok(Self {
+            default_template: default?,
+            tool_template: tool?,
+            longest_token: tokenizer.vocabulary.iter().map(|(_, bytes)| bytes.len()).fold(1, usize::max),
+            grammars: Grammars::new(tokenizer.vocabulary.clone()),
+            memo: Memo::default(),
+            tokenizer,
+            vision,
+        })
+    }
+
+    /// The model's end tokens and the tokenizer's.
+    pub fn end_tokens(&self) -> &[Token] {
+        self.tokenizer.vocabulary.end_tokens()
+    }
+
+    /// A control token is spelled out, and an unknown one is empty.
+    pub fn token_bytes(&self, token: Token) -> &[u8] {
+        self.tokenizer.vocabulary.bytes(token)
+    }
+
+    /// Tokenizes a raw prompt, in which control tokens count.
+    pub fn encode(&self, text: &str, add_special_tokens: bool, scope: Scope) -> Result<Vec<Token>, Error> {
+        self.check_bytes(text.len(), scope)?;
+        let tokens = self.tokenizer.encode(text, Controls::All, scope, &self.memo.of(scope))?;
+        let [before, after] = &self.tokenizer.frame;
+        Ok(if add_special_tokens { [&before[..], &tokens, after].concat() } else { tokens })
+    }
+
+    /// Spells out control tokens.
+    pub fn decode(&self, tokens: &[Token]) -> Decoded {
+        let (mut utf8, mut text, mut offsets) = (Utf8::default(), String::new(), Vec::new());
+        for &token in tokens {
+            offsets.push(utf8.characters());
+            text += &utf8.push(self.token_bytes(token));
+        }
+        Decoded { text: text + utf8.finish(), offsets }
+    }
+
+    /// How to generate and read the continuation of a raw prompt.
+    pub fn completion(&self, format: &ResponseFormat) -> Result<Answer, Error> {
+        let grammar = self.grammars.compile(&Demand { format, calls: None, may_answer: true, thinking: None })?;
+        Ok(Answer::new(self.tokenizer.vocabulary.clone(), Rules::default(), grammar))
+    }
+
+    pub fn chat(&self, conversation: &Conversation, scope: Scope) -> Result<Prompt, Error> {
+        self.check(conversation, scope)?;
+        let for_tools = self.tool_template.as_ref().filter(|_| !conversation.tools.is_empty());
+        let (template, style) = for_tools.or(self.default_template.as_ref()).ok_or_else(|| {
+            Error::invalid("this model has no chat template, so it takes raw prompts only: use /v1/completions")
+        })?;
+        let images = self.open_images(conversation)?;
+        let text = self.lay_out(self.render(conversation, template, style)?, &images)?;
+        let memo = self.memo.of(scope);
+        let tokens = self.tokenizer.encode(&text, Controls::Marked, scope, &memo)?;
+        // The engine refuses a prompt that is longer, so its images need no decoding.
+        if tokens.len() <= scope.context {
+            for (image, number) in images.iter().zip(1..) {
+                memo.get_or(Work::ImageCheck, &image.digest, || image.verify().map(|()| Vec::new()))
+                    .map_err(|cause| Error::Image { number, cause })?;
+            }
+        }
+        let answer = self.answer(conversation, style, &text)?;
+        Ok(Prompt { media: self.place(images, &tokens)?, tokens, answer })
+    }
+
+    fn check_bytes(&self, bytes: usize, scope: Scope) -> Result<(), Error> {
+        if bytes / self.longest_token > scope.token_limit() { Err(scope.too_long()) } else { Ok(()) }
+    }
+
+    fn check(&self, conversation: &Conversation, scope: Scope) -> Result<(), Error> {
+        let Conversation { messages, tools, tool_choice, .. } = conversation;
+        if messages.is_empty() {
+            return Err(Error::invalid("`messages` is empty"));
+        }
+        if messages.len() + tools.len() > scope.token_limit() {
+            return Err(scope.too_long());
+        }
+        let parts = messages.iter().flat_map(|message| &message.content);
+        self.check_bytes(parts.map(|part| if let Part::Text(text) = part { text.len() } else { 0 }).sum(), scope)?;
+        // Templates put a name between quotes as it is.
+        let breaks_quotes = |character: char| character.is_control() || matches!(character, '"' | '\\');
+        if let Some(index) = tools.iter().position(|tool| tool.name.is_empty() || tool.name.contains(breaks_quotes)) {
+            return Err(Error::invalid(format!(
+                "the name of `tools[{index}]` is empty, or has a quote, a backslash or a control character"
+            )));
+        }
+        match tool_choice {
+            ToolChoice::Required if tools.is_empty() => Err(Error::invalid("`tool_choice` needs `tools`")),
+            ToolChoice::Named(name) if tools.iter().all(|tool| tool.name != *name) => {
+                Err(Error::invalid(format!("`tool_choice` names `{name:.64}`, which is not one of `tools`")))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    fn render(&self, conversation: &Conversation, template: &Template, style: &Style) -> Result<String, Error> {
+        let mut variables = Variables::new(conversation, style);
+        let render = |variables: &Variables| {
+            let opens_turn = conversation.ending == Ending::GenerationPrompt;
+            template.render(&variables.messages, variables.tools.as_deref(), opens_turn, &conversation.template_kwargs)
+        };
+        if conversation.ending != Ending::ContinueFinal {
+            return render(&variables);
+        }
+        // The space after the tag shows whether the template trims messages, in which case the prompt ends trimmed too.
+        let tag = format!("\u{fdd2}{}\u{fdd2}", rand::random::<u64>());
+        variables.append(&format!("{tag} "));
+        let text = render(&variables)?;
+        let (before, after) =
+            text.rsplit_once(&tag).ok_or_else(|| Error::Template("it leaves out the message to continue".into()))?;
+        Ok(if after.starts_with(' ') { before } else { before.trim_end() }.to_owned())
+    }
+
+    fn open_images(&self, conversation: &Conversation) -> Result<Vec<Image>, Error> {
+        let parts = conversation.messages.iter().flat_map(|message| &message.content);
+        let urls: Vec<_> = parts
+            .filter_map(|part| if let Part::Image { url, low_detail } = part { Some((url, *low_detail)) } else { None })
+            .collect();
+        if urls.len() > MAX_IMAGES {
+            return Err(Error::invalid(format!(
+                "the request has {} images, over the limit of {MAX_IMAGES}",
+                urls.len()
+            )));
+        }
+        let open = |((url, low_detail), number): ((&String, bool), usize)| {
+            let vision = self.vision.as_ref().ok_or_else(|| Error::invalid("this model does not take images"))?;
+            vision.open(url, low_detail).map_err(|cause| Error::Image { number, cause })
+        };
+        urls.into_iter().zip(1..).map(open).collect()
+    }
+
+    /// Replaces each image token of the template with that image's tiles.
+    fn lay_out(&self, text: String, images: &[Image]) -> Result<String, Error> {
+        if images.is_empty() {
+            return Ok(text);
+        }
+        let between: Vec<_> = text.split(&self.tokenizer.marked(IMAGE_TOKEN)).collect();
+        if between.len() != images.len() + 1 {
+            return Err(Error::Template(format!(
+                "it has a place for {} of {} images",
+                between.len() - 1,
+                images.len()
+            )));
+        }
+        let layouts = images.iter().map(|image| self.tokenizer.marked(&image.layout));
+        Ok(layouts.zip(&between[1..]).fold(between[0].to_owned(), |text, (layout, after)| text + &layout + after))
+    }
+
+    fn place(&self, images: Vec<Image>, tokens: &[Token]) -> Result<Vec<Media>, Error> {
+        let Some(vision) = &self.vision else { return Ok(Vec::new()) };
+        let len = vision.rows_per_tile();
+        let mut starts = (0..tokens.len()).filter(|&at| tokens[at] == vision.image_token()).step_by(len);
+        let tiles = images.into_iter().flat_map(|image| image.tiles);
+        let media = tiles
+            .map(|tile| Some(Media { start: starts.next()?, len, identity: tile.identity, embedder: tile.embedder }));
+        media.collect::<Option<_>>().ok_or_else(|| Error::invalid("the model's tokenizer has no token for images"))
+    }
+
+    fn answer(&self, conversation: &Conversation, style: &Style, prompt: &str) -> Result<Answer, Error> {
+        let vocabulary = &self.tokenizer.vocabulary;
+        let Conversation { tools, tool_choice, response_format, .. } = conversation;
+        let offered: Vec<_> = match tool_choice {
+            ToolChoice::None => Vec::new(),
+            ToolChoice::Named(name) => tools.iter().filter(|tool| tool.name == *name).take(1).collect(),
+            ToolChoice::Auto | ToolChoice::Required => tools.iter().collect(),
+        };
+        let may_answer = matches!(tool_choice, ToolChoice::Auto | ToolChoice::None);
+        // A model that was not trained on tools would repeat a forced call until it ran out of tokens.
+        let single = conversation.single_tool_call
+            || matches!(tool_choice, ToolChoice::Named(_))
+            || (!may_answer && style.calls.is_none());
+        let calls = (!offered.is_empty()).then(|| CallRules {
+            format: style.call_format(),
+            names: offered.iter().map(|tool| tool.name.clone()).collect(),
+            single,
+            // Under a grammar, an opener anywhere else is inside a JSON string.
+            only_at_start: *response_format != ResponseFormat::Text,
+        });
+        let continues = conversation.ending == Ending::ContinueFinal;
+        let mut thinking = Thinking::after(prompt, continues, vocabulary);
+        let grammar = self.grammars.compile(&Demand {
+            format: response_format,
+            calls: calls.as_ref().map(|rules| (rules, &offered[..])),
+            may_answer,
+            thinking,
+        })?;
+        if grammar.as_ref().is_some_and(|grammar| !grammar.allows_thinking()) {
+            thinking = None;
+        }
+        let rules = Rules { drop_space: style.space_before_answer && !continues, thinking, calls };
+        Ok(Answer::new(vocabulary.clone(), rules, grammar))
+    }
+}
