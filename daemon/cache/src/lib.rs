@@ -1,7 +1,22 @@
 //! The prefix cache: which block holds what, who pays for it, and which goes next. No tensors, I/O, threads or clock.
 
+mod cache;
+mod chain;
+mod edit;
+mod lease;
+mod ledger;
+mod memory;
 mod policy;
+mod pool;
+mod replay;
 mod report;
+mod tree;
 
+pub use cache::{Cache, CacheConfig, Holding, Refusal};
+pub use chain::{Chain, Content};
+pub use lease::{BlockCopy, Lease, Match, Shortage};
+pub use ledger::AccountId;
+pub use memory::Eviction;
 pub use policy::{Policy, PolicyError, SharedPrefix, Tenant, Terms};
+pub use replay::{Order, Replayed, TracedPrompt, replay};
 pub use report::{CacheReport, CurvePoint, Departure, MissReason, TenantReport};

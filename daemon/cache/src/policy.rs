@@ -37,6 +37,13 @@ pub struct SharedPrefix {
     pub tenants: Option<Vec<String>>,
 }
 
+impl SharedPrefix {
+    pub fn admits(&self, tenant: &Tenant) -> bool {
+        let Some(names) = &self.tenants else { return true };
+        matches!(tenant, Tenant::Listed(name) if names.contains(name))
+    }
+}
+
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
 pub enum PolicyError {
     #[error("guarantees of {guaranteed} blocks and {pinned} pinned blocks exceed the pool of {pool} blocks")]

@@ -89,4 +89,6 @@ pub struct TenantReport {
     pub pressure: f64,
     /// Blocks that have left, in the order of [`Departure::ALL`].
     pub departed: [u64; 4],
+    /// Blocks that another tenant's demand took from within the guarantee.
+    pub breaches: u64,
 }

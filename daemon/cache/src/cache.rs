@@ -1,0 +1,226 @@
+//! The cache's accounts and clock: which tenants it admits, and how large their requests may be.
+
+use std::time::Duration;
+
+use kvlodge_backend::{BlockId, Digest, Token};
+
+use crate::ledger::AccountId;
+use crate::memory::{Eviction, Memory};
+use crate::pool::Pool;
+use crate::tree::ROOT;
+use crate::{CacheReport, Chain, Content, SharedPrefix, Tenant, TenantReport, Terms};
+
+/// Every tenant's owner digest is a keyed hash, so none equals this.
+pub(crate) const SHARED_OWNER: Digest = [0; 32];
+const MAX_UNLISTED: usize = 2000;
+
+pub struct CacheConfig {
+    pub blocks: usize,
+    pub block_size: usize,
+    pub max_context: usize,
+    pub pressure_window: Duration,
+    pub eviction: Eviction,
+    /// Whether to remember what only miss reasons need.
+    pub explains_misses: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Refusal {
+    UnknownTenant,
+    TooManyUnlisted { limit: usize },
+}
+
+/// One block as the cache sees it, for checks from outside.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Holding {
+    pub block: BlockId,
+    pub parent: Option<BlockId>,
+    /// `None` for a shared prefix.
+    pub payer: Option<Tenant>,
+    pub tokens: usize,
+    pub leases: usize,
+}
+
+pub struct Cache {
+    pub(crate) pool: Pool,
+    pub(crate) block_size: usize,
+    pub(crate) max_context: usize,
+    pub(crate) unlisted: Option<Terms>,
+    pub(crate) shared_prefixes: Vec<SharedPrefix>,
+    /// What the shared prefixes take once all are computed.
+    pub(crate) pinned_blocks: usize,
+    pub(crate) adapters: Vec<Digest>,
+}
+
+impl Cache {
+    /// Admits nobody until it has a policy.
+    pub fn new(config: CacheConfig) -> Self {
+        Self {
+            block_size: config.block_size,
+            max_context: config.max_context,
+            pool: Pool::new(config.blocks, Memory::new(config)),
+            unlisted: None,
+            shared_prefixes: Vec::new(),
+            pinned_blocks: 0,
+            adapters: Vec::new(),
+        }
+    }
+
+    /// Moves the clock, and frees what has expired.
+    pub fn advance(&mut self, now: Duration) {
+        self.pool.now = self.pool.now.max(now);
+        self.pool.expire();
+    }
+
+    /// In tokens, prompt and answer together.
+    pub fn largest_request(&self, tenant: &Tenant) -> Result<usize, Refusal> {
+        let terms = match tenant {
+            Tenant::Listed(_) => self.pool.ledger.find(tenant).and_then(|id| self.pool.ledger[id].terms.as_ref()),
+            Tenant::Unlisted(_) => self.unlisted.as_ref(),
+        };
+        let terms = terms.ok_or(Refusal::UnknownTenant)?;
+        let promised_to_others = self.pinned_blocks + self.pool.ledger.guaranteed() - terms.guaranteed_blocks;
+        let blocks = terms.limit_blocks.min(self.pool.capacity - promised_to_others);
+        Ok(self.max_context.min(blocks * self.block_size))
+    }
+
+    /// Every chain must be closed again.
+    pub fn open(&mut self, tenant: &Tenant, cache_salt: Option<&str>, prompt: Content) -> Result<Chain, Refusal> {
+        let account = match self.pool.ledger.find(tenant) {
+            Some(account) => account,
+            None => self.open_unlisted(tenant)?,
+        };
+        let cache_salt = cache_salt.map_or([0; 32], |salt| blake3::hash(salt.as_bytes()).into());
+        let mut chain = self.new_chain(account, prompt, cache_salt);
+        match self.renew(&mut chain) {
+            Ok(()) => Ok(chain),
+            Err(refusal) => {
+                self.close(chain);
+                Err(refusal)
+            }
+        }
+    }
+
+    pub fn open_shared(&mut self, tokens: Vec<Token>) -> Chain {
+        self.new_chain(AccountId::SHARED, Content { tokens, ..Content::default() }, [0; 32])
+    }
+
+    /// Another choice for the same prompt, under the same terms.
+    pub fn fork(&mut self, chain: &Chain) -> Chain {
+        let mut prompt = chain.content.clone();
+        prompt.tokens.truncate(chain.prompt_len);
+        let fork = self.new_chain(chain.account, prompt, chain.cache_salt);
+        Chain { owner: chain.owner, epoch: chain.epoch, limit: chain.limit, ..fork }
+    }
+
+    fn new_chain(&mut self, account: AccountId, content: Content, cache_salt: Digest) -> Chain {
+        self.pool.ledger.update(account, |account| account.chains += 1);
+        let prompt_len = content.tokens.len();
+        Chain { content, prompt_len, account, cache_salt, owner: SHARED_OWNER, epoch: 0, limit: self.pool.capacity }
+    }
+
+    /// Puts a chain that has not been admitted yet under its tenant's current salt and limit.
+    pub fn renew(&self, chain: &mut Chain) -> Result<(), Refusal> {
+        let account = &self.pool.ledger[chain.account];
+        let (Some(tenant), Some(terms)) = (&account.tenant, &account.terms) else { return Err(Refusal::UnknownTenant) };
+        let (kind, name) = match tenant {
+            Tenant::Listed(name) => (b"L", name),
+            Tenant::Unlisted(name) => (b"U", name),
+        };
+        // Only the last part varies in length, so no two inputs run together.
+        let mut owner = blake3::Hasher::new_keyed(&terms.salt);
+        owner.update(b"kvlodge owner").update(kind).update(&chain.cache_salt).update(name.as_bytes());
+        (chain.owner, chain.epoch, chain.limit) = (owner.finalize().into(), account.epoch, terms.limit_blocks);
+        Ok(())
+    }
+
+    pub fn close(&mut self, chain: Chain) {
+        self.pool.ledger.update(chain.account, |account| account.chains -= 1);
+        self.close_if_abandoned(chain.account);
+    }
+
+    pub(crate) fn close_if_abandoned(&mut self, id: AccountId) {
+        let account = &self.pool.ledger[id];
+        if account.tenant.is_some() && account.terms.is_none() && !account.is_active() {
+            self.close_account(id);
+        }
+    }
+
+    fn close_account(&mut self, id: AccountId) {
+        self.pool.ledger.close(id);
+        self.pool.memory.erase(id);
+    }
+
+    fn open_unlisted(&mut self, tenant: &Tenant) -> Result<AccountId, Refusal> {
+        let (Tenant::Unlisted(_), Some(terms)) = (tenant, self.unlisted.clone()) else {
+            return Err(Refusal::UnknownTenant);
+        };
+        let unlisted = || self.pool.ledger.tenants().filter(|(.., account)| account.is_unlisted());
+        // An idle account keeps its history until its place is needed.
+        if unlisted().count() >= MAX_UNLISTED {
+            let idle = unlisted().filter(|(.., account)| !account.is_active()).map(|(_, id, _)| id).min();
+            self.close_account(idle.ok_or(Refusal::TooManyUnlisted { limit: MAX_UNLISTED })?);
+        }
+        Ok(self.pool.ledger.open(tenant.clone(), terms))
+    }
+
+    pub(crate) fn is_stale(&self, chain: &Chain) -> bool {
+        chain.epoch != self.pool.ledger[chain.account].epoch
+    }
+
+    /// Whether the account's limit is now too low for a request of this many tokens.
+    pub fn exceeds_limit(&self, account: AccountId, tokens: usize) -> bool {
+        tokens.div_ceil(self.block_size) > self.pool.ledger[account].limit()
+    }
+
+    /// Whether the account may use less than the whole pool.
+    pub fn is_limited(&self, account: AccountId) -> bool {
+        self.pool.ledger[account].limit() < self.pool.capacity
+    }
+
+    /// Whether the account's running blocks alone exceed its guarantee.
+    pub fn is_borrowing(&self, account: AccountId) -> bool {
+        self.pool.ledger[account].running > self.pool.ledger[account].guaranteed()
+    }
+
+    /// The most tokens that any one sequence could hold beside the shared prefixes.
+    pub fn unpinned_tokens(&self) -> usize {
+        (self.pool.capacity - self.pinned_blocks) * self.block_size
+    }
+
+    pub fn report(&self) -> CacheReport {
+        let Pool { ledger, memory, tree, capacity, now, .. } = &self.pool;
+        let pinned = ledger[AccountId::SHARED].held();
+        let (pressure, curve) = memory.pool_pressure(ledger, pinned, *now);
+        let shown = ledger.tenants().filter(|(.., account)| account.is_active() || !account.is_unlisted());
+        let tenants = shown.map(|(tenant, id, account)| TenantReport {
+            tenant: tenant.clone(),
+            guaranteed: account.guaranteed(),
+            limit: account.limit(),
+            running: account.running,
+            retained: account.retained,
+            pressure: memory.tenant_pressure(id, account.limit(), *now),
+            departed: account.departed,
+            breaches: account.breaches,
+        });
+        CacheReport {
+            capacity: *capacity,
+            free: tree.free(),
+            pinned,
+            pressure,
+            curve,
+            tenants: tenants.collect(),
+            unlisted_departed: ledger.unlisted_departed(),
+        }
+    }
+
+    pub fn holdings(&self) -> impl Iterator<Item = Holding> {
+        self.pool.tree.iter().map(|(block, node)| Holding {
+            block,
+            parent: (node.parent != ROOT).then_some(node.parent),
+            payer: self.pool.ledger[node.account].tenant.clone(),
+            tokens: node.len,
+            leases: node.leases,
+        })
+    }
+}

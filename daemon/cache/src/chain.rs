@@ -1,0 +1,109 @@
+//! Everything that decides whether two sequences have the same attention state.
+
+use std::ops::Range;
+
+use kvlodge_backend::{Digest, Token};
+
+use crate::ledger::AccountId;
+
+/// In a block's words, these announce a digest that takes effect at the next token. No vocabulary is this large.
+const ADAPTER_MARK: u32 = u32::MAX;
+const IMAGE_MARK: u32 = u32::MAX - 1;
+const MARK_WORDS: usize = 9;
+
+/// What the model computes on. The owner is not part of it.
+#[derive(Clone, Default)]
+pub struct Content {
+    pub tokens: Vec<Token>,
+    /// The adapter's content, and the first position that it applies to.
+    pub adapter: Option<(usize, Digest)>,
+    /// In order of position.
+    pub images: Vec<(Range<usize>, Digest)>,
+}
+
+impl Content {
+    /// Spells out the positions in `span`, so that equal words after an equal beginning mean equal state.
+    pub(crate) fn spell(&self, span: Range<usize>, words: &mut Vec<u32>) {
+        let mut marks: Vec<_> = self.marks().filter(|(position, ..)| span.contains(position)).collect();
+        marks.sort_unstable();
+        let mut next = span.start;
+        for (position, mark, digest) in marks {
+            words.extend_from_slice(&self.tokens[next..position]);
+            words.push(mark);
+            words.extend_from_slice(&digest_words(digest));
+            next = position;
+        }
+        words.extend_from_slice(&self.tokens[next..span.end]);
+    }
+
+    fn marks(&self) -> impl Iterator<Item = (usize, u32, &Digest)> {
+        let adapter = self.adapter.iter().map(|(from, digest)| (*from, ADAPTER_MARK, digest));
+        adapter.chain(self.images.iter().map(|(span, digest)| (span.start, IMAGE_MARK, digest)))
+    }
+
+    /// How many leading positions have the same state in both.
+    pub(crate) fn common(&self, other: &Self) -> usize {
+        let unmatched = |a: &Self, b: &Self| {
+            a.marks().filter(|mark| b.marks().all(|theirs| theirs != *mark)).map(|(position, ..)| position).min()
+        };
+        let differences = [unmatched(self, other), unmatched(other, self)];
+        differences.into_iter().flatten().fold(common_len(&self.tokens, &other.tokens), usize::min)
+    }
+}
+
+/// One sequence of one tenant. Only [`Cache::open`](crate::Cache::open) makes one, so none lacks an owner.
+pub struct Chain {
+    pub(crate) content: Content,
+    pub(crate) prompt_len: usize,
+    pub(crate) account: AccountId,
+    pub(crate) cache_salt: Digest,
+    /// Binds the tenant, its salt and the request's salt.
+    pub(crate) owner: Digest,
+    /// The account's epoch and limit when the request was admitted.
+    pub(crate) epoch: u64,
+    pub(crate) limit: usize,
+}
+
+impl Chain {
+    pub fn tokens(&self) -> &[Token] {
+        &self.content.tokens
+    }
+
+    pub fn prompt_len(&self) -> usize {
+        self.prompt_len
+    }
+
+    pub fn account(&self) -> AccountId {
+        self.account
+    }
+
+    pub fn push(&mut self, token: Token) {
+        self.content.tokens.push(token);
+    }
+}
+
+pub(crate) fn digest_words(digest: &Digest) -> [u32; 8] {
+    bytemuck::cast(*digest)
+}
+
+pub(crate) fn common_len(a: &[u32], b: &[u32]) -> usize {
+    a.iter().zip(b).take_while(|(a, b)| a == b).count()
+}
+
+/// Each token and each mark in spelled words. A mark that was cut short is its own last item.
+fn items(mut words: &[u32]) -> impl Iterator<Item = &[u32]> {
+    std::iter::from_fn(move || {
+        let len = if *words.first()? >= IMAGE_MARK { MARK_WORDS.min(words.len()) } else { 1 };
+        words.split_off(..len)
+    })
+}
+
+pub(crate) fn count_tokens(words: &[u32]) -> usize {
+    items(words).filter(|item| item[0] < IMAGE_MARK).count()
+}
+
+/// The adapter that starts within these words.
+pub(crate) fn adapter_in(words: &[u32]) -> Option<Digest> {
+    let mark = items(words).find(|item| item[0] == ADAPTER_MARK)?;
+    <[u32; 8]>::try_from(&mark[1..]).ok().map(bytemuck::cast)
+}

@@ -1,0 +1,258 @@
+//! A sequence's use of blocks: find what is held, lease it, compute more, and give it back.
+
+use kvlodge_backend::{BlockId, Digest};
+
+use crate::cache::SHARED_OWNER;
+use crate::chain::{adapter_in, common_len};
+use crate::ledger::AccountId;
+use crate::tree::{ROOT, start_key};
+use crate::{Cache, Chain, MissReason};
+
+/// The longest held beginning of a chain. Valid until the cache next changes.
+#[derive(Default)]
+pub struct Match {
+    whole: Vec<BlockId>,
+    partial: Option<(BlockId, usize)>,
+    tokens: usize,
+}
+
+impl Match {
+    pub fn tokens(&self) -> usize {
+        self.tokens
+    }
+}
+
+/// Blocks in use by one chain. Whole blocks may be shared; the rest are its alone.
+pub struct Lease {
+    blocks: Vec<BlockId>,
+    computed: usize,
+}
+
+impl Lease {
+    pub fn blocks(&self) -> &[BlockId] {
+        &self.blocks
+    }
+
+    pub fn computed(&self) -> usize {
+        self.computed
+    }
+}
+
+/// Copies must be made in the order they were given out, before any token is computed: the source may be free by now.
+#[derive(Clone, Copy, Debug)]
+pub struct BlockCopy {
+    pub from: BlockId,
+    pub to: BlockId,
+    pub slots: usize,
+}
+
+/// What evicting retained blocks cannot make up for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Shortage {
+    /// The tenant's own running blocks are in the way.
+    Limit,
+    /// Running blocks and others' guarantees are in the way.
+    Pool { within_guarantee: bool },
+}
+
+impl Cache {
+    pub fn find(&self, chain: &Chain, at_most: usize) -> Match {
+        let shared = self.descend(chain, &SHARED_OWNER, &[], at_most.min(self.shared_len(chain)));
+        // The tenant's own blocks may branch off at any depth: they can be older than the shared prefix.
+        let mut best = (0, self.descend(chain, &chain.owner, &[], at_most));
+        for depth in 1..=shared.whole.len() {
+            let own = self.descend(chain, &chain.owner, &shared.whole[..depth], at_most);
+            if own.tokens >= best.1.tokens {
+                best = (depth, own);
+            }
+        }
+        let (depth, mut own) = best;
+        if shared.tokens > own.tokens {
+            return shared;
+        }
+        own.whole.splice(..0, shared.whole[..depth].iter().copied());
+        own
+    }
+
+    /// Follows one owner's blocks below `path`, which the result's blocks leave out and its tokens count.
+    fn descend(&self, chain: &Chain, owner: &Digest, path: &[BlockId], at_most: usize) -> Match {
+        let mut found = Match { tokens: path.len() * self.block_size, ..Match::default() };
+        while found.tokens < at_most && found.partial.is_none() {
+            let mut key = start_key(*found.whole.last().or(path.last()).unwrap_or(&ROOT), owner);
+            chain.content.spell(found.tokens..at_most.min(found.tokens + self.block_size), &mut key);
+            let Some((block, tokens)) = self.pool.tree.closest(&key, ROOT) else { break };
+            found.tokens += tokens;
+            if tokens == self.block_size {
+                found.whole.push(block);
+            } else {
+                found.partial = Some((block, tokens));
+            }
+        }
+        found
+    }
+
+    /// How far the chain follows a shared prefix that its tenant may use.
+    fn shared_len(&self, chain: &Chain) -> usize {
+        let Some(tenant) = &self.pool.ledger[chain.account].tenant else { return 0 };
+        let visible = self.shared_prefixes.iter().filter(|prefix| prefix.admits(tenant));
+        visible.map(|prefix| common_len(&prefix.tokens, chain.tokens())).max().unwrap_or(0)
+    }
+
+    /// How many of `chain`'s tokens it could reuse once `other` has computed all of its own.
+    pub fn reusable_from(&self, chain: &Chain, other: &Chain) -> usize {
+        if other.account == AccountId::SHARED {
+            chain.content.common(&other.content).min(self.shared_len(chain))
+        } else if other.owner == chain.owner && !self.is_stale(other) {
+            chain.content.common(&other.content)
+        } else {
+            0
+        }
+    }
+
+    /// Why no more than `cached` tokens of the prompt are held, from its own tenant's history alone.
+    pub fn explain(&self, chain: &Chain, cached: usize) -> MissReason {
+        if cached + 1 >= chain.prompt_len { MissReason::None } else { self.pool.memory.explain(chain, cached) }
+    }
+
+    /// Leases the match and empty blocks for the rest of the chain, or changes nothing.
+    pub fn acquire(&mut self, chain: &Chain, found: Match) -> Result<(Lease, Option<BlockCopy>), Shortage> {
+        let wanted = chain.tokens().len().div_ceil(self.block_size);
+        let revived = found.whole.iter().filter(|id| self.pool.tree[**id].leases == 0).count();
+        self.check_room(chain, wanted - found.whole.len(), revived)?;
+
+        found.whole.iter().for_each(|id| self.pool.hold(*id));
+        let whole = found.whole.len();
+        // A retained block with nothing beyond the match is taken over, not copied.
+        let taken_over = found.partial.filter(|(id, tokens)| {
+            let node = &self.pool.tree[*id];
+            node.leases == 0 && node.len == *tokens
+        });
+        let checkpoints = taken_over.map(|(id, _)| self.pool.discard(id));
+        let mut lease = Lease { blocks: found.whole, computed: whole * self.block_size };
+        lease.blocks.extend((whole..wanted).map(|_| self.pool.take(chain.account)));
+        if let Some(checkpoints) = checkpoints {
+            self.pool.tree[lease.blocks[whole]].checkpoints = checkpoints;
+        }
+        let copy = found.partial.map(|(from, slots)| BlockCopy { from, to: lease.blocks[whole], slots });
+        self.commit(chain, &mut lease, found.tokens);
+        Ok((lease, copy.filter(|copy| copy.from != copy.to)))
+    }
+
+    /// Makes room for `tokens` positions in all, or changes nothing.
+    pub fn grow(&mut self, chain: &Chain, lease: &mut Lease, tokens: usize) -> Result<(), Shortage> {
+        let more = tokens.div_ceil(self.block_size).saturating_sub(lease.blocks.len());
+        if more > 0 {
+            self.check_room(chain, more, 0)?;
+            lease.blocks.extend((0..more).map(|_| self.pool.take(chain.account)));
+        }
+        Ok(())
+    }
+
+    fn check_room(&self, chain: &Chain, new: usize, revived: usize) -> Result<(), Shortage> {
+        let account = &self.pool.ledger[chain.account];
+        let running = account.running + revived + new;
+        if running > account.limit().max(chain.limit) {
+            Err(Shortage::Limit)
+        } else if new + revived > self.pool.tree.free() + self.pool.ledger.evictable_by(chain.account) {
+            let within_guarantee = running <= account.guaranteed() || chain.account == AccountId::SHARED;
+            Err(Shortage::Pool { within_guarantee })
+        } else {
+            Ok(())
+        }
+    }
+
+    /// Evicts one block whatever its tenant's guarantee, for a request that is older than that guarantee.
+    pub fn evict_guaranteed(&mut self, taker: AccountId) -> bool {
+        let others = self.pool.ledger.tenants().filter(|(_, id, account)| *id != taker && account.reclaimable() == 0);
+        let leaf = others.filter_map(|(.., account)| account.leaves.first().copied()).min();
+        let leaf = leaf.map(|(_, id)| id).or_else(|| self.pool.ledger.victim_for(taker));
+        leaf.map(|id| self.pool.evict_for(taker, id)).is_some()
+    }
+
+    /// Makes the first `computed` positions matchable.
+    pub fn commit(&mut self, chain: &Chain, lease: &mut Lease, computed: usize) {
+        while lease.computed < computed {
+            let index = lease.computed / self.block_size;
+            let span = index * self.block_size..computed.min((index + 1) * self.block_size);
+            let (id, parent) = (lease.blocks[index], index.checked_sub(1).map_or(ROOT, |up| lease.blocks[up]));
+            let mut key = start_key(parent, &chain.owner);
+            let header = key.len();
+            chain.content.spell(span.clone(), &mut key);
+            let stale = self.is_stale(chain)
+                || adapter_in(&key[header..]).is_some_and(|adapter| !self.adapters.contains(&adapter))
+                || [parent, id].iter().any(|id| self.pool.tree.get(*id).is_some_and(|node| node.stale));
+
+            let tree = &mut self.pool.tree;
+            if tree[id].len == 0 {
+                tree.attach(id, parent);
+            }
+            (tree[id].len, tree[id].stale) = (span.len(), stale);
+            tree.set_key(id, (!stale).then(|| key.into()));
+            if span.len() == self.block_size {
+                lease.blocks[index] = self.share_whole(id);
+            }
+            lease.computed = span.end;
+        }
+    }
+
+    /// Swaps a block that has just been filled for an equal one, if there is one.
+    fn share_whole(&mut self, id: BlockId) -> BlockId {
+        self.absorb_shorter(id);
+        let Some(twin) = self.pool.tree.covering(id) else { return id };
+        self.pool.hold(twin);
+        self.pool.let_go(id);
+        if self.pool.tree.get(id).is_some() {
+            self.pool.merge(id, twin);
+        }
+        twin
+    }
+
+    fn absorb_shorter(&mut self, id: BlockId) {
+        if let Some(shorter) = self.pool.tree.covered(id).filter(|shorter| self.pool.tree[*shorter].leases == 0) {
+            self.pool.merge(shorter, id);
+        }
+    }
+
+    /// Gives the blocks back for good, and adds the chain to its tenant's history.
+    pub fn release(&mut self, chain: &Chain, lease: Lease) {
+        if chain.account != AccountId::SHARED && !self.is_stale(chain) {
+            let tree = &self.pool.tree;
+            let pinned = lease.blocks.iter().take_while(|id| tree[**id].account == AccountId::SHARED).count();
+            let account = &self.pool.ledger[chain.account];
+            let verdicts =
+                self.pool.memory.record(chain, pinned..lease.blocks.len(), lease.computed, account, self.pool.now);
+            for (id, verdict) in lease.blocks[pinned..].iter().zip(verdicts) {
+                let node = &mut self.pool.tree[*id];
+                node.rank = verdict.rank;
+                for checkpoint in verdict.checkpoints {
+                    if !node.checkpoints.contains(&checkpoint) {
+                        node.checkpoints.push(checkpoint);
+                    }
+                }
+            }
+        }
+        self.let_go(chain, lease);
+    }
+
+    /// Gives the blocks back for now. Resuming later does not count as reuse.
+    pub fn pause(&mut self, chain: &Chain, lease: Lease) {
+        for id in &lease.blocks {
+            let node = &mut self.pool.tree[*id];
+            node.rank = node.rank.max(self.pool.memory.rank_now());
+        }
+        self.let_go(chain, lease);
+    }
+
+    fn let_go(&mut self, chain: &Chain, lease: Lease) {
+        let is_partial = !lease.computed.is_multiple_of(self.block_size);
+        let partial = is_partial.then(|| lease.blocks[lease.computed / self.block_size]);
+        lease.blocks.iter().rev().for_each(|id| self.pool.let_go(*id));
+        if let Some(id) = partial.filter(|id| self.pool.tree.get(*id).is_some()) {
+            self.absorb_shorter(id);
+            if let Some(longer) = self.pool.tree.covering(id) {
+                self.pool.merge(id, longer);
+            }
+        }
+        self.pool.trim_to_limit(chain.account);
+    }
+}

@@ -1,0 +1,182 @@
+//! Who pays for how many blocks, and so whose block goes next.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Index;
+
+use kvlodge_backend::BlockId;
+use rustc_hash::FxHashMap;
+
+use crate::{Tenant, Terms};
+
+/// Never given out twice.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct AccountId(u64);
+
+impl AccountId {
+    /// Pays for shared prefixes.
+    pub(crate) const SHARED: Self = Self(0);
+}
+
+/// The lowest goes first.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct Rank {
+    pub deadline: u64,
+    /// Breaks ties by recency.
+    pub serial: u64,
+}
+
+pub(crate) type Leaf = (Rank, BlockId);
+
+#[derive(Default)]
+pub(crate) struct Account {
+    /// `None` for [`AccountId::SHARED`].
+    pub tenant: Option<Tenant>,
+    /// `None` once the policy no longer admits the tenant.
+    pub terms: Option<Terms>,
+    /// Counts how often the account's blocks were all forgotten.
+    pub epoch: u64,
+    pub chains: usize,
+    pub running: usize,
+    pub retained: usize,
+    /// The blocks that can be evicted now.
+    pub leaves: BTreeSet<Leaf>,
+    pub departed: [u64; 4],
+    pub breaches: u64,
+}
+
+impl Account {
+    pub fn held(&self) -> usize {
+        self.running + self.retained
+    }
+
+    pub fn guaranteed(&self) -> usize {
+        self.terms.as_ref().map_or(0, |terms| terms.guaranteed_blocks)
+    }
+
+    pub fn limit(&self) -> usize {
+        self.terms.as_ref().map_or(0, |terms| terms.limit_blocks)
+    }
+
+    pub fn is_active(&self) -> bool {
+        self.chains > 0 || self.held() > 0
+    }
+
+    pub fn is_unlisted(&self) -> bool {
+        matches!(self.tenant, Some(Tenant::Unlisted(_)))
+    }
+
+    /// How many blocks other tenants may evict.
+    pub fn reclaimable(&self) -> usize {
+        self.retained.min(self.held().saturating_sub(self.guaranteed()))
+    }
+
+    fn offer(&self) -> Option<Leaf> {
+        self.leaves.first().copied().filter(|_| self.reclaimable() > 0)
+    }
+}
+
+pub(crate) struct Ledger {
+    accounts: FxHashMap<AccountId, Account>,
+    by_tenant: BTreeMap<Tenant, AccountId>,
+    last_id: u64,
+    /// The first leaf of each account that is above its guarantee.
+    offers: BTreeSet<Leaf>,
+    reclaimable: usize,
+    guaranteed: usize,
+    /// Departures from unlisted accounts that have been closed.
+    closed_unlisted: [u64; 4],
+}
+
+impl Ledger {
+    pub fn new() -> Self {
+        Self {
+            accounts: [(AccountId::SHARED, Account::default())].into_iter().collect(),
+            by_tenant: BTreeMap::new(),
+            last_id: 0,
+            offers: BTreeSet::new(),
+            reclaimable: 0,
+            guaranteed: 0,
+            closed_unlisted: [0; 4],
+        }
+    }
+
+    pub fn find(&self, tenant: &Tenant) -> Option<AccountId> {
+        self.by_tenant.get(tenant).copied()
+    }
+
+    pub fn tenants(&self) -> impl Iterator<Item = (&Tenant, AccountId, &Account)> {
+        self.by_tenant.iter().map(|(tenant, id)| (tenant, *id, &self[*id]))
+    }
+
+    pub fn open(&mut self, tenant: Tenant, terms: Terms) -> AccountId {
+        self.last_id += 1;
+        let id = AccountId(self.last_id);
+        self.by_tenant.insert(tenant.clone(), id);
+        self.accounts.insert(id, Account { tenant: Some(tenant), ..Account::default() });
+        self.update(id, |account| account.terms = Some(terms));
+        id
+    }
+
+    pub fn close(&mut self, id: AccountId) {
+        self.update(id, |account| account.terms = None);
+        let account = self.accounts.remove(&id).expect("the account is open");
+        if account.is_unlisted() {
+            add_departures(&mut self.closed_unlisted, &account);
+        }
+        if let Some(tenant) = &account.tenant {
+            self.by_tenant.remove(tenant);
+        }
+    }
+
+    /// The only way to change an account, so that the totals cannot drift.
+    pub fn update(&mut self, id: AccountId, change: impl FnOnce(&mut Account)) {
+        let account = self.accounts.get_mut(&id).expect("the account is open");
+        let offer_before = account.offer();
+        self.reclaimable -= account.reclaimable();
+        self.guaranteed -= account.guaranteed();
+        change(account);
+        self.reclaimable += account.reclaimable();
+        self.guaranteed += account.guaranteed();
+        if account.offer() != offer_before {
+            if let Some(offer) = offer_before {
+                self.offers.remove(&offer);
+            }
+            self.offers.extend(account.offer());
+        }
+    }
+
+    pub fn guaranteed(&self) -> usize {
+        self.guaranteed
+    }
+
+    /// How many retained blocks this account may evict: its own, and what others hold above their guarantees.
+    pub fn evictable_by(&self, id: AccountId) -> usize {
+        self.reclaimable - self[id].reclaimable() + self[id].retained
+    }
+
+    /// The block that makes room for this account in a full pool.
+    pub fn victim_for(&self, id: AccountId) -> Option<BlockId> {
+        let (lent, own) = (self.offers.first(), self[id].leaves.first());
+        let takes_back = self[id].held() < self[id].guaranteed();
+        let leaf = if takes_back { lent.or(own) } else { lent.into_iter().chain(own).min() };
+        leaf.map(|(_, block)| *block)
+    }
+
+    pub fn unlisted_departed(&self) -> [u64; 4] {
+        let mut total = self.closed_unlisted;
+        self.accounts.values().filter(|account| account.is_unlisted()).for_each(|one| add_departures(&mut total, one));
+        total
+    }
+}
+
+fn add_departures(total: &mut [u64; 4], account: &Account) {
+    total.iter_mut().zip(account.departed).for_each(|(total, departed)| *total += departed);
+}
+
+impl Index<AccountId> for Ledger {
+    type Output = Account;
+
+    fn index(&self, id: AccountId) -> &Account {
+        &self.accounts[&id]
+    }
+}

@@ -1,0 +1,157 @@
+//! How long each kind of block is worth keeping, learned from when blocks of that kind came back.
+//!
+//! Time is counted in blocks taken from the pool, so LRU keeps a block for about one pool's worth of it. For each
+//! class this estimates the chance of reuse at each age, counting blocks that are still waiting as not yet reused.
+//! The pool is then divided among the classes where a block held for a unit of time buys the most reuse, which gives
+//! each class a lifetime. A block's rank is its last use plus its lifetime. With nothing learned, that is LRU.
+
+use super::hull::stretches;
+
+/// Ages are counted in slots.
+const SLOTS_PER_POOL: usize = 16;
+const AGES: usize = 256;
+const USE_CLASSES: usize = 5;
+const TURN_CLASSES: usize = 3;
+const SIZE_CLASSES: usize = 4;
+const CLASSES: usize = 1 + USE_CLASSES + TURN_CLASSES * SIZE_CLASSES;
+
+#[derive(Clone, Copy)]
+pub(super) struct Class(u8);
+
+impl Class {
+    pub fn new(uses: u8, turn: u8, added_blocks: usize, is_partial: bool) -> Self {
+        let index = if is_partial {
+            0
+        } else if uses > turn.saturating_add(1) {
+            (uses.ilog2() as usize).min(USE_CLASSES)
+        } else {
+            let size = (added_blocks.max(1).ilog2() as usize / 2).min(SIZE_CLASSES - 1);
+            1 + USE_CLASSES + usize::from(turn).min(TURN_CLASSES - 1) * SIZE_CLASSES + size
+        };
+        Self(index as u8)
+    }
+}
+
+/// One block's wait for its next use.
+#[derive(Clone, Copy)]
+pub(super) struct Wait {
+    class: Class,
+    since_slot: u32,
+}
+
+#[derive(Clone)]
+struct Record {
+    /// Blocks still waiting, by the slot in which they began, modulo [`AGES`].
+    waiting: [u32; AGES],
+    /// By age, with older evidence fading.
+    reached: [f64; AGES],
+    reused: [f64; AGES],
+    arrivals: f64,
+    lifetime: usize,
+}
+
+pub(super) struct Lifetimes {
+    records: Vec<Record>,
+    pool: usize,
+    slot_length: u64,
+    now: u64,
+    /// The slots that the evidence covers, fading as it does.
+    slots_seen: f64,
+}
+
+impl Lifetimes {
+    pub fn new(pool: usize) -> Self {
+        let record =
+            Record { waiting: [0; AGES], reached: [0.0; AGES], reused: [0.0; AGES], arrivals: 0.0, lifetime: 0 };
+        let slot_length = pool.div_ceil(SLOTS_PER_POOL).max(8) as u64;
+        Self { records: vec![record; CLASSES], pool, slot_length, now: 0, slots_seen: 0.0 }
+    }
+
+    pub fn now(&self) -> u64 {
+        self.now
+    }
+
+    /// Wraps, which only ages are taken from.
+    fn slot(&self) -> u32 {
+        (self.now / self.slot_length) as u32
+    }
+
+    pub fn deadline(&self, class: Class) -> u64 {
+        self.now + self.records[usize::from(class.0)].lifetime as u64 * self.slot_length
+    }
+
+    pub fn watch(&mut self, class: Class) -> Wait {
+        let since_slot = self.slot();
+        let record = &mut self.records[usize::from(class.0)];
+        record.waiting[since_slot as usize % AGES] += 1;
+        record.reached[0] += 1.0;
+        record.arrivals += 1.0;
+        Wait { class, since_slot }
+    }
+
+    pub fn reuse(&mut self, wait: Wait) {
+        if let Some(age) = self.stop_waiting(wait) {
+            self.records[usize::from(wait.class.0)].reused[age] += 1.0;
+        }
+    }
+
+    /// Ends a wait whose outcome will not be known.
+    pub fn lose(&mut self, wait: Wait) {
+        self.stop_waiting(wait);
+    }
+
+    fn stop_waiting(&mut self, wait: Wait) -> Option<usize> {
+        let age = Some(self.slot().wrapping_sub(wait.since_slot) as usize).filter(|age| *age < AGES)?;
+        let waiting = &mut self.records[usize::from(wait.class.0)].waiting[wait.since_slot as usize % AGES];
+        *waiting = waiting.saturating_sub(1);
+        Some(age)
+    }
+
+    pub fn tick(&mut self) {
+        self.now += 1;
+        if self.now.is_multiple_of(self.slot_length) {
+            self.slots_seen += 1.0;
+            self.divide_pool();
+            self.start_slot();
+        }
+    }
+
+    fn start_slot(&mut self) {
+        let slot = self.slot() as usize % AGES;
+        let fade = 1.0 - 1.0 / AGES as f64;
+        self.slots_seen *= fade;
+        for record in &mut self.records {
+            record.waiting[slot] = 0;
+            record.arrivals *= fade;
+            for age in 0..AGES {
+                record.reached[age] =
+                    record.reached[age] * fade + f64::from(record.waiting[(slot + AGES - age) % AGES]);
+                record.reused[age] *= fade;
+            }
+        }
+    }
+
+    fn divide_pool(&mut self) {
+        let mut offers = Vec::new();
+        for (class, record) in self.records.iter_mut().enumerate() {
+            record.lifetime = 0;
+            // Of the blocks that arrive in a slot, those that are still waiting at each age.
+            let mut waiting = record.arrivals / self.slots_seen;
+            let steps = (0..AGES).map(|age| {
+                let reused = waiting * (record.reused[age] / (record.reached[age] + 1.0)).min(1.0);
+                waiting -= reused;
+                (waiting + reused / 2.0, reused)
+            });
+            offers.extend(stretches(steps).into_iter().map(|stretch| (class, stretch)));
+        }
+        offers.sort_by(|(_, a), (_, b)| b.yield_rate().total_cmp(&a.yield_rate()));
+        let mut spare = self.pool as f64;
+        for (class, stretch) in offers {
+            self.records[class].lifetime = stretch.last_step + 1;
+            spare -= stretch.cost;
+            if spare <= 0.0 {
+                break;
+            }
+        }
+    }
+}

@@ -1,0 +1,191 @@
+//! What the cache remembers of past requests, and learns from them: miss reasons, eviction ranks and pressure.
+
+mod demand;
+mod explain;
+mod fingerprint;
+mod history;
+mod hull;
+mod lifetimes;
+mod pressure;
+mod recency;
+
+use std::ops::Range;
+use std::time::Duration;
+
+use kvlodge_backend::Token;
+use rustc_hash::FxHashMap;
+
+use self::demand::Demand;
+use self::fingerprint::Fingerprints;
+use self::history::{Entry, History};
+use self::lifetimes::{Class, Lifetimes};
+use self::recency::Recency;
+use crate::ledger::{Account, AccountId, Rank};
+use crate::{CacheConfig, Chain, Departure};
+
+/// A generation of history covers this many times a tenant's limit, so that reuse far beyond the pool is seen.
+const HISTORY_PER_BLOCK: usize = 16;
+/// Entries in a generation, for small pools: of one tenant at most, of all tenants together, and of one at least.
+const SMALL_HISTORY: usize = 8192;
+const SMALL_HISTORY_OF_ALL: usize = 131_072;
+const LEAST_HISTORY: usize = 64;
+
+/// Given a block's tokens, says when it is next needed.
+type NextUse = Box<dyn FnMut(&[Token]) -> u64 + Send>;
+
+/// The orders other than `Learned` are yardsticks for replaying traces.
+pub enum Eviction {
+    Learned,
+    Lru,
+    Foresight(NextUse),
+}
+
+/// What a finished request says about one of its blocks.
+pub(crate) struct Verdict {
+    pub rank: Rank,
+    pub checkpoints: Vec<u64>,
+}
+
+/// Nothing of one tenant's past is visible to another.
+#[derive(Default)]
+struct Past {
+    history: History,
+    recency: Recency,
+    demand: Demand,
+}
+
+pub(crate) struct Memory {
+    config: CacheConfig,
+    pasts: FxHashMap<AccountId, Past>,
+    lifetimes: Lifetimes,
+    serial: u64,
+}
+
+impl Memory {
+    pub fn new(config: CacheConfig) -> Self {
+        Self { lifetimes: Lifetimes::new(config.blocks), config, pasts: FxHashMap::default(), serial: 0 }
+    }
+
+    pub fn count_taken_block(&mut self) {
+        self.lifetimes.tick();
+    }
+
+    pub fn note_running(&mut self, account: AccountId, blocks: usize, now: Duration) {
+        if account != AccountId::SHARED {
+            self.pasts.entry(account).or_default().demand.set_running(blocks, now, self.config.pressure_window);
+        }
+    }
+
+    pub fn note_departure(&mut self, account: AccountId, checkpoints: &[u64], why: Departure) {
+        let Some(past) = self.pasts.get_mut(&account) else { return };
+        for checkpoint in checkpoints {
+            if let Some(entry) = past.history.get_mut(*checkpoint) {
+                entry.departure = Some(why);
+            }
+        }
+    }
+
+    pub fn erase(&mut self, account: AccountId) {
+        if let Some(past) = self.pasts.remove(&account) {
+            past.history
+                .into_entries()
+                .filter_map(|entry| entry.watch)
+                .for_each(|watch| self.lifetimes.lose(watch.wait));
+        }
+    }
+
+    /// The rank of a block about which nothing is known.
+    pub fn rank_now(&mut self) -> Rank {
+        self.serial += 1;
+        Rank { deadline: self.lifetimes.now(), serial: self.serial }
+    }
+
+    /// Remembers a finished chain's own `blocks`, and judges each one that holds any of the `computed` tokens.
+    pub fn record(
+        &mut self,
+        chain: &Chain,
+        blocks: Range<usize>,
+        computed: usize,
+        account: &Account,
+        now: Duration,
+    ) -> Vec<Verdict> {
+        let size = self.config.block_size;
+        let spans: Vec<_> = blocks
+            .map(|index| index * size..computed.min((index + 1) * size))
+            .filter(|span| !span.is_empty())
+            .collect();
+        let prints = Fingerprints::new(chain, computed);
+        let generation = self.generation_size(account.limit());
+        let Past { history, recency, demand } = self.pasts.entry(chain.account).or_default();
+
+        // First what an unbounded cache would have reused, while distances are as this request found them.
+        let ttl = account.terms.as_ref().and_then(|terms| terms.ttl);
+        let reuse = demand.count_request(chain.prompt_len, now, self.config.pressure_window);
+        let distances = recency.distances();
+        let mut earlier: Vec<Entry> = Vec::new();
+        for span in &spans {
+            let mut ends = (span.start + 1..=span.end).rev();
+            let is_watched = |end: &usize| history.get(prints.prefix(*end)).is_some_and(|entry| entry.watch.is_some());
+            let Some(end) = ends.find(is_watched) else { break };
+            let Some(entry) = history.get_mut(prints.prefix(end)) else { break };
+            let whole = end == span.end;
+            earlier.extend(whole.then_some(*entry));
+            let Some(watch) = entry.watch.take() else { break };
+            if span.start < chain.prompt_len && ttl.is_none_or(|ttl| now.saturating_sub(entry.last_used()) < ttl) {
+                reuse.add(distances.of(watch.place), end.min(chain.prompt_len) - span.start);
+                self.lifetimes.reuse(watch.wait);
+            } else {
+                self.lifetimes.lose(watch.wait);
+            }
+            recency.remove(watch.place);
+            if !whole {
+                break;
+            }
+        }
+
+        let turn = earlier.last().map_or(0, Entry::next_turn);
+        let added = spans.len() - earlier.len();
+        let mut verdicts = Vec::with_capacity(spans.len());
+        for (index, span) in spans.iter().enumerate() {
+            let uses = earlier.get(index).map_or(1, |entry| entry.uses.saturating_add(1));
+            let class = Class::new(uses, turn, added, span.len() < size);
+            let wait = self.lifetimes.watch(class);
+            let place = recency.push(account.limit());
+            let mut checkpoints = vec![prints.prefix(span.end)];
+            let entry = Entry::new(uses, turn, now);
+            let is_recent = history.is_recent(checkpoints[0]);
+            let replaced =
+                history.insert(checkpoints[0], Entry { watch: Some(history::Watch { wait, place }), ..entry });
+            if let Some(watch) = replaced.and_then(|entry| entry.watch) {
+                self.lifetimes.lose(watch.wait);
+                recency.remove(watch.place);
+            }
+            // A repeat of the prompt stops short of the answer, so the prompt's end is remembered too.
+            if span.start < chain.prompt_len && chain.prompt_len < span.end {
+                checkpoints.push(prints.prefix(chain.prompt_len));
+                history.touch(checkpoints[1], entry);
+            }
+            if self.config.explains_misses && !is_recent {
+                explain::leave_traces(history, chain, &prints, span.clone());
+            }
+            self.serial += 1;
+            let deadline = match &mut self.config.eviction {
+                Eviction::Learned => self.lifetimes.deadline(class),
+                Eviction::Lru => 0,
+                Eviction::Foresight(next_use) => u64::MAX - next_use(&chain.tokens()[span.clone()]),
+            };
+            verdicts.push(Verdict { rank: Rank { deadline, serial: self.serial }, checkpoints });
+        }
+
+        for watch in history.age(generation).filter_map(|entry| entry.watch) {
+            self.lifetimes.lose(watch.wait);
+            recency.remove(watch.place);
+        }
+        verdicts
+    }
+
+    fn generation_size(&self, limit: usize) -> usize {
+        let share = SMALL_HISTORY_OF_ALL.max(HISTORY_PER_BLOCK * self.config.blocks) / self.pasts.len().max(1);
+        SMALL_HISTORY.max(HISTORY_PER_BLOCK * limit).min(share).max(LEAST_HISTORY)
+    }
+}

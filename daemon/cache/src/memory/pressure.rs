@@ -1,0 +1,89 @@
+//! Cache pressure: the memory that recent traffic needed.
+
+use std::time::Duration;
+
+use super::Memory;
+use super::hull::{Stretch, stretches};
+use crate::CurvePoint;
+use crate::ledger::{AccountId, Ledger};
+
+/// The reuse that may be given up: of an unbounded cache's, or of all prompt tokens, whichever is more.
+const REUSE_TOLERANCE: f64 = 0.05;
+const PROMPT_TOLERANCE: f64 = 0.01;
+/// The curve's pool sizes, in eighths of the real one.
+const CURVE_EIGHTHS: [usize; 12] = [0, 1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 64];
+
+#[derive(Default)]
+struct Need {
+    prompt_tokens: f64,
+    running: f64,
+    /// Reused tokens for further blocks.
+    stretches: Vec<Stretch>,
+}
+
+impl Need {
+    fn blocks(&self) -> f64 {
+        let reusable: f64 = self.stretches.iter().map(|stretch| stretch.gain).sum();
+        let mut wanted = reusable - (reusable * REUSE_TOLERANCE).max(self.prompt_tokens * PROMPT_TOLERANCE);
+        let mut blocks = self.running;
+        for stretch in &self.stretches {
+            blocks += stretch.cost * (wanted / stretch.gain).clamp(0.0, 1.0);
+            wanted -= stretch.gain;
+        }
+        blocks
+    }
+
+    fn reuse_with(&self, blocks: f64) -> f64 {
+        let (mut spare, mut reused) = (blocks - self.running, 0.0);
+        for stretch in &self.stretches {
+            reused += stretch.gain * (spare / stretch.cost).clamp(0.0, 1.0);
+            spare -= stretch.cost;
+        }
+        reused / self.prompt_tokens.max(1.0)
+    }
+}
+
+impl Memory {
+    pub fn tenant_pressure(&self, account: AccountId, limit: usize, now: Duration) -> f64 {
+        self.need(account, f64::INFINITY, now).blocks() / limit.max(1) as f64
+    }
+
+    /// Each tenant's reuse depends on its own blocks alone, since eviction learns to drop what never returns.
+    pub fn pool_pressure(&self, ledger: &Ledger, pinned: usize, now: Duration) -> (f64, Vec<CurvePoint>) {
+        let capacity = self.config.blocks;
+        let mut total = Need { running: pinned as f64, ..Need::default() };
+        for (_, id, account) in ledger.tenants() {
+            let cap = if account.limit() < capacity { account.limit() as f64 } else { f64::INFINITY };
+            let need = self.need(id, cap, now);
+            total.prompt_tokens += need.prompt_tokens;
+            total.running += need.running;
+            total.stretches.extend(need.stretches);
+        }
+        total.stretches.sort_by(|a, b| b.yield_rate().total_cmp(&a.yield_rate()));
+        let sizes = CURVE_EIGHTHS.iter().map(|eighths| capacity * eighths / 8);
+        let curve = sizes.map(|blocks| CurvePoint { blocks, reuse: total.reuse_with(blocks as f64) });
+        (total.blocks() / capacity.max(1) as f64, curve.collect())
+    }
+
+    /// What a tenant needs within `cap` blocks.
+    fn need(&self, account: AccountId, cap: f64, now: Duration) -> Need {
+        let Some(past) = self.pasts.get(&account) else { return Need::default() };
+        let window = self.config.pressure_window;
+        let traffic = past.demand.traffic(now, window);
+        let running = (traffic.block_seconds / window.as_secs_f64().max(f64::MIN_POSITIVE)).min(cap);
+        let mut nearer = 0;
+        let steps =
+            traffic.reuse.0.iter().map(|(distance, tokens)| {
+                ((distance - std::mem::replace(&mut nearer, *distance)) as f64, *tokens as f64)
+            });
+        let mut stretches = stretches(steps);
+        let mut spare = cap - running;
+        stretches.retain_mut(|stretch| {
+            let share = (spare / stretch.cost).min(1.0);
+            spare -= stretch.cost;
+            (stretch.cost, stretch.gain) = (stretch.cost * share, stretch.gain * share);
+            share > 0.0
+        });
+        Need { prompt_tokens: traffic.prompt_tokens as f64, running, stretches }
+    }
+}

@@ -1,0 +1,181 @@
+//! A block's life: taken, running, retained, gone. Keeps the tree, the ledger and the expiry queue in step.
+
+use std::collections::BTreeSet;
+use std::time::Duration;
+
+use kvlodge_backend::BlockId;
+
+use crate::Departure;
+use crate::ledger::{AccountId, Ledger};
+use crate::memory::Memory;
+use crate::tree::{ROOT, Tree};
+
+pub(crate) struct Pool {
+    pub tree: Tree,
+    pub ledger: Ledger,
+    pub memory: Memory,
+    pub capacity: usize,
+    pub now: Duration,
+    /// Evictable blocks by when they expire. A parent is used whenever its child is, so it expires no earlier.
+    expiries: BTreeSet<(Duration, BlockId)>,
+}
+
+impl Pool {
+    pub fn new(capacity: usize, memory: Memory) -> Self {
+        let (tree, ledger) = (Tree::new(capacity), Ledger::new());
+        Self { tree, ledger, memory, capacity, now: Duration::ZERO, expiries: BTreeSet::new() }
+    }
+
+    /// Evicts if it must. The caller has checked that there is room.
+    pub fn take(&mut self, account: AccountId) -> BlockId {
+        let payer = &self.ledger[account];
+        if let Some(&(_, own)) = payer.leaves.first().filter(|_| payer.held() >= payer.limit()) {
+            self.evict(own, if payer.limit() < self.capacity { Departure::Limit } else { Departure::Evicted });
+        }
+        if self.tree.free() == 0 {
+            let victim = self.ledger.victim_for(account).expect("there is room");
+            self.evict_for(account, victim);
+        }
+        self.memory.count_taken_block();
+        self.count_running(account, 1, 0);
+        self.tree.add(account)
+    }
+
+    pub fn hold(&mut self, id: BlockId) {
+        self.change(id, |tree| tree[id].leases += 1);
+        if self.tree[id].leases == 1 {
+            self.count_running(self.tree[id].account, 1, -1);
+        }
+    }
+
+    /// Ends one lease. Children are let go before their parents.
+    pub fn let_go(&mut self, id: BlockId) {
+        let now = self.now;
+        self.change(id, |tree| {
+            tree[id].leases -= 1;
+            tree[id].last_used = now;
+        });
+        let node = &self.tree[id];
+        if node.leases > 0 {
+            return;
+        }
+        let (account, is_empty, is_stale) = (node.account, node.len == 0, node.stale);
+        self.count_running(account, -1, 1);
+        if is_empty {
+            self.discard(id);
+        } else if is_stale || account == AccountId::SHARED {
+            self.forget(id);
+        }
+    }
+
+    /// Removes a retained block because `heir` holds the same tokens.
+    pub fn merge(&mut self, id: BlockId, heir: BlockId) {
+        let (rank, last_used) = (self.tree[id].rank, self.tree[id].last_used);
+        let checkpoints = self.discard(id);
+        self.change(heir, |tree| {
+            let heir = &mut tree[heir];
+            heir.rank = heir.rank.max(rank);
+            heir.last_used = heir.last_used.max(last_used);
+            heir.checkpoints.extend(checkpoints);
+            heir.checkpoints.sort_unstable();
+            heir.checkpoints.dedup();
+        });
+    }
+
+    /// Removes an evictable block without counting it as lost, and returns its checkpoints.
+    pub fn discard(&mut self, id: BlockId) -> Vec<u64> {
+        self.set_queued(id, false);
+        let node = self.tree.remove(id);
+        self.ledger.update(node.account, |account| account.retained -= 1);
+        if node.parent != ROOT {
+            self.set_queued(node.parent, true);
+        }
+        node.checkpoints
+    }
+
+    pub fn evict(&mut self, id: BlockId, why: Departure) {
+        let account = self.tree[id].account;
+        let checkpoints = self.discard(id);
+        self.ledger.update(account, |account| account.departed[why as usize] += 1);
+        self.memory.note_departure(account, &checkpoints, why);
+    }
+
+    /// Evicts a block to make room for `taker`.
+    pub fn evict_for(&mut self, taker: AccountId, id: BlockId) {
+        let payer = self.tree[id].account;
+        if payer != taker && self.ledger[payer].held() <= self.ledger[payer].guaranteed() {
+            self.ledger.update(payer, |account| account.breaches += 1);
+        }
+        self.evict(id, Departure::Evicted);
+    }
+
+    /// A block and all below it match nothing from now on. Those in use go when their leases end.
+    pub fn forget(&mut self, top: BlockId) {
+        for id in self.tree.subtree(top).into_iter().rev() {
+            if self.tree[id].leases == 0 {
+                self.evict(id, Departure::Forgotten);
+            } else {
+                self.tree[id].stale = true;
+                self.tree.set_key(id, None);
+            }
+        }
+    }
+
+    pub fn trim_to_limit(&mut self, account: AccountId) {
+        while self.ledger[account].held() > self.ledger[account].limit()
+            && let Some(&(_, id)) = self.ledger[account].leaves.first()
+        {
+            self.evict(id, Departure::Limit);
+        }
+    }
+
+    pub fn expire(&mut self) {
+        while let Some(&(_, id)) = self.expiries.first().filter(|(at, _)| *at <= self.now) {
+            self.evict(id, Departure::Expired);
+        }
+    }
+
+    /// Needed after any `ttl` has changed.
+    pub fn requeue_expiries(&mut self) {
+        let evictable = self.tree.iter().filter(|(_, node)| node.is_evictable());
+        self.expiries = evictable.filter_map(|(id, _)| self.expiry(id)).collect();
+    }
+
+    fn expiry(&self, id: BlockId) -> Option<(Duration, BlockId)> {
+        let node = &self.tree[id];
+        Some((node.last_used.checked_add(self.ledger[node.account].terms.as_ref()?.ttl?)?, id))
+    }
+
+    /// Changes what a block is queued by.
+    fn change(&mut self, id: BlockId, change: impl FnOnce(&mut Tree)) {
+        self.set_queued(id, false);
+        change(&mut self.tree);
+        self.set_queued(id, true);
+    }
+
+    fn set_queued(&mut self, id: BlockId, queued: bool) {
+        fn set<T: Ord>(queue: &mut BTreeSet<T>, item: T, queued: bool) {
+            if queued {
+                queue.insert(item)
+            } else {
+                queue.remove(&item)
+            };
+        }
+        let node = &self.tree[id];
+        if !node.is_evictable() {
+            return;
+        }
+        self.ledger.update(node.account, |account| set(&mut account.leaves, (node.rank, id), queued));
+        if let Some(expiry) = self.expiry(id) {
+            set(&mut self.expiries, expiry, queued);
+        }
+    }
+
+    fn count_running(&mut self, id: AccountId, running: isize, retained: isize) {
+        self.ledger.update(id, |account| {
+            account.running = account.running.strict_add_signed(running);
+            account.retained = account.retained.strict_add_signed(retained);
+        });
+        self.memory.note_running(id, self.ledger[id].running, self.now);
+    }
+}

@@ -1,0 +1,56 @@
+use kvlodge_cache::{Order, Replayed, TracedPrompt, replay};
+
+use crate::traces::{BLOCK_TOKENS, Maker};
+
+fn cached(trace: &[TracedPrompt], blocks: usize, order: Order) -> f64 {
+    replay(trace, blocks, BLOCK_TOKENS, order).cached_tokens as f64
+}
+
+#[test]
+fn a_replay_counts_tokens_to_the_end_of_each_prompt() {
+    let prompt = |tokens, block_ids: &[u64]| TracedPrompt { tokens, block_ids: block_ids.to_vec() };
+    let trace = [
+        prompt(25, &[1, 2, 3]),
+        prompt(25, &[1, 2, 3]),
+        prompt(20, &[1, 4]),
+        prompt(40, &[1, 2, 5, 6]),
+        prompt(25, &[1, 2, 3]),
+        prompt(0, &[]),
+    ];
+    let lru = replay(&trace, 3, 10, Order::Lru);
+    assert_eq!(lru, Replayed { prompt_tokens: 135, cached_tokens: 24 + 10 + 20, refused: 1 });
+    assert_eq!(replay(&trace, 99, 10, Order::Lru).cached_tokens, 24 + 10 + 20 + 24);
+}
+
+#[test]
+fn learned_eviction_is_never_much_worse_than_lru() {
+    let mut maker = Maker::new(1);
+    let changing = [maker.conversations(0.2, 400.0), maker.recency(), maker.pairs(30), maker.library(300, 2)];
+    let traces = [
+        ("short chats", maker.conversations(0.4, 100.0)),
+        ("long chats", maker.conversations(0.9, 30.0)),
+        ("slow chats", maker.conversations(0.7, 400.0)),
+        ("a library", maker.library(1000, 1)),
+        ("a changing library", maker.library(200, 10)),
+        ("recency", maker.recency()),
+        ("pairs", maker.pairs(100)),
+        ("rounds", maker.rounds(100)),
+        ("changing traffic", changing.into_iter().flatten().collect()),
+    ];
+    let mut losses = Vec::new();
+    for (name, trace) in &traces {
+        for blocks in [100, 300, 1000, 3000] {
+            let [learned, lru] = [Order::Learned, Order::Lru].map(|order| cached(trace, blocks, order));
+            println!("{name}, {blocks} blocks: {:.3} times LRU", learned / lru);
+            losses.extend((learned < 0.98 * lru).then_some((name, blocks, learned / lru)));
+        }
+    }
+    assert_eq!(losses, []);
+}
+
+#[test]
+fn learned_eviction_keeps_more_of_a_small_pool_and_foresight_keeps_most() {
+    let trace = Maker::new(2).library(1000, 1);
+    let [lru, learned, optimal] = [Order::Lru, Order::Learned, Order::Optimal].map(|order| cached(&trace, 300, order));
+    assert!(1.15 * lru < learned && learned < optimal, "{lru} {learned} {optimal}");
+}
