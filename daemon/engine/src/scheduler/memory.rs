@@ -1,0 +1,227 @@
+//! Who gets blocks in this step: admission, growth and preemption, in order of age.
+//!
+//! The oldest sequence gets what it needs, by preempting if it must, and is never preempted. So it finishes, and in
+//! time every other becomes the oldest. A sequence that may not preempt keeps its blocks and sits the step out.
+
+use std::collections::BTreeMap;
+
+use kvlodge_cache::{AccountId, BlockCopy, MissReason, Shortage};
+
+use super::job::{Running, Sequence, Ticket};
+use super::{Scheduler, Source};
+use crate::Admission;
+
+/// A sequence that wants blocks, or with no account a shared prefix.
+#[derive(Clone, Copy)]
+struct Claim {
+    ticket: Ticket,
+    account: Option<AccountId>,
+    /// The first sequence that was served in this step.
+    oldest: Option<Ticket>,
+}
+
+/// What a tenant's running sequences mean for its waiting ones.
+#[derive(Default)]
+struct Load {
+    /// Those that have more than their latest token to compute.
+    prefilling: Vec<Ticket>,
+    prefill_tokens: usize,
+    /// Whether one was admitted with a size that the limit no longer allows.
+    outgrown: bool,
+}
+
+impl Scheduler {
+    pub(super) fn assign_memory(&mut self, copies: &mut Vec<BlockCopy>) {
+        self.start_pins(copies);
+        self.queues.retain(|_, queue| !queue.sequences.is_empty());
+        let mut loads: BTreeMap<AccountId, Load> = self.queues.keys().map(|id| (*id, Load::default())).collect();
+        for (ticket, running) in &self.running {
+            if let Some(load) = loads.get_mut(&running.account()) {
+                self.add_load(load, *ticket);
+            }
+        }
+        let mut turns: BTreeMap<Ticket, AccountId> = self.running.iter().map(|(t, one)| (*t, one.account())).collect();
+        for (account, load) in &loads {
+            turns.extend(self.next_waiting(*account, load).map(|ticket| (ticket, *account)));
+        }
+
+        let mut oldest = None;
+        while let Some((ticket, account)) = turns.pop_first() {
+            let claim = Claim { ticket, account: Some(account), oldest: Some(*oldest.get_or_insert(ticket)) };
+            if self.running.contains_key(&ticket) {
+                self.grow(claim);
+            } else if let Some(load) = loads.get_mut(&account)
+                && self.admit(claim, account, load, copies)
+            {
+                turns.extend(self.next_waiting(account, load).map(|ticket| (ticket, account)));
+            } else if oldest == Some(ticket) && !self.running.contains_key(&ticket) {
+                oldest = None;
+            }
+        }
+    }
+
+    fn add_load(&self, load: &mut Load, ticket: Ticket) {
+        let running = &self.running[&ticket];
+        if running.uncomputed() > 1 {
+            load.prefilling.push(ticket);
+            load.prefill_tokens += running.uncomputed();
+        }
+        load.outgrown |= self.cache.exceeds_limit(running.account(), self.jobs[&running.sequence.job].size);
+    }
+
+    /// Pinning more must not leave an admitted request without room to finish, so it waits for those.
+    fn start_pins(&mut self, copies: &mut Vec<BlockCopy>) {
+        let room = self.cache.unpinned_tokens();
+        if !self.pins.can_start() || self.jobs.values().any(|job| job.is_admitted && job.size > room) {
+            return;
+        }
+        let claim = Claim { ticket: 0, account: None, oldest: self.running.keys().next().copied() };
+        while self.pins.can_start() {
+            if let Err(shortage) = self.pins.start_next(&mut self.cache, copies)
+                && !self.relieve(claim, shortage)
+            {
+                return;
+            }
+        }
+    }
+
+    /// The ticket of the tenant's first waiting sequence that is not waiting for another's work.
+    fn next_waiting(&mut self, account: AccountId, load: &Load) -> Option<Ticket> {
+        // More prompts than a step can compute would only hold blocks that others could use.
+        if load.prefill_tokens >= self.step_tokens {
+            return None;
+        }
+        let sequences = &self.queues[&account].sequences;
+        let index = sequences.iter().position(|sequence| !self.is_awaiting(sequence))?;
+        if load.outgrown && !self.jobs[&sequences[index].job].is_admitted {
+            return None;
+        }
+        let fresh = self.next_serial();
+        Some(*self.queues.get_mut(&account)?.sequences[index].ticket.get_or_insert(fresh))
+    }
+
+    fn is_awaiting(&self, sequence: &Sequence) -> bool {
+        sequence.awaits.is_some_and(|(source, until)| {
+            let lease = match source {
+                Source::Pin => self.pins.computing().map(|pin| &pin.lease),
+                Source::Sequence(ticket) => self.running.get(&ticket).map(|running| &running.lease),
+            };
+            lease.is_some_and(|lease| lease.computed() < until)
+        })
+    }
+
+    /// The run in progress that will spare this sequence the most work, if that is a block or more.
+    fn worth_awaiting(&self, sequence: &Sequence, load: &Load, held: usize, at_most: usize) -> Option<(Source, usize)> {
+        let pin = self.pins.computing().map(|pin| (Source::Pin, &pin.chain, &pin.lease));
+        let own = load.prefilling.iter().filter_map(|ticket| {
+            self.running.get(ticket).map(|running| (Source::Sequence(*ticket), &running.sequence.chain, &running.lease))
+        });
+        let offers = pin.into_iter().chain(own).filter_map(|(source, chain, lease)| {
+            let until = self.cache.reusable_from(&sequence.chain, chain).min(at_most);
+            let least_gain = if source == Source::Pin { 1 } else { self.shape.block_size.min(at_most.div_ceil(2)) };
+            (until > lease.computed() && until >= held + least_gain.max(1)).then_some((source, until))
+        });
+        offers.max_by_key(|(_, until)| *until)
+    }
+
+    fn grow(&mut self, claim: Claim) {
+        while let Some(Running { sequence, lease }) = self.running.get_mut(&claim.ticket)
+            && let Err(shortage) = self.cache.grow(&sequence.chain, lease, sequence.chain.tokens().len())
+            && self.relieve(claim, shortage)
+        {}
+    }
+
+    /// Returns whether the tenant's next sequence may have a turn: this one now runs, or awaits another.
+    fn admit(&mut self, claim: Claim, account: AccountId, load: &mut Load, copies: &mut Vec<BlockCopy>) -> bool {
+        loop {
+            let sequences = &self.queues[&account].sequences;
+            let Some(index) = sequences.iter().position(|one| one.ticket == Some(claim.ticket)) else { return false };
+            let (sequence, job) = (&sequences[index], &self.jobs[&sequences[index].job]);
+            let at_most = job.first_logit(&sequence.chain);
+            let found = self.cache.find(&sequence.chain, at_most);
+            let cached = found.tokens();
+            if let Some(awaits) = self.worth_awaiting(sequence, load, cached, at_most) {
+                self.queues.get_mut(&account).expect("it was just read").sequences[index].awaits = Some(awaits);
+                return true;
+            }
+            // Judged before this request's own evictions change the history.
+            let miss_reason = (!job.is_admitted).then(|| self.miss_reason(sequence, cached));
+            let acquired = self.cache.acquire(&sequence.chain, found);
+            let queue = self.queues.get_mut(&account).expect("it was just read");
+            queue.at_limit = matches!(acquired, Err(Shortage::Limit)) && self.cache.is_limited(account);
+            match acquired {
+                Ok((lease, copy)) => {
+                    copies.extend(copy);
+                    let sequence = queue.sequences.remove(index).expect("it was just found");
+                    if let Some(miss_reason) = miss_reason {
+                        queue.unadmitted -= 1;
+                        let job = self.jobs.get_mut(&sequence.job).expect("a sequence has its job");
+                        job.is_admitted = true;
+                        let (prompt_tokens, queued) = (sequence.chain.prompt_len(), self.now - job.submitted);
+                        job.listener.admitted(Admission { prompt_tokens, cached_tokens: cached, miss_reason, queued });
+                    }
+                    self.running.insert(claim.ticket, Running { sequence, lease });
+                    self.add_load(load, claim.ticket);
+                    return true;
+                }
+                Err(shortage) => {
+                    // A newcomer does not displace its own tenant's work.
+                    let may_preempt =
+                        claim.oldest == Some(claim.ticket) || shortage == Shortage::Pool { within_guarantee: true };
+                    if !may_preempt || !self.relieve(claim, shortage) {
+                        return false;
+                    }
+                }
+            }
+        }
+    }
+
+    fn miss_reason(&self, sequence: &Sequence, cached: usize) -> MissReason {
+        let (chain, last) = (&sequence.chain, sequence.chain.prompt_len() - 1);
+        let is_scored = self.jobs[&sequence.job].first_logit(chain) < last;
+        if is_scored && self.cache.find(chain, last).tokens() > cached {
+            MissReason::Scored
+        } else {
+            self.cache.explain(chain, cached)
+        }
+    }
+
+    /// Preempts one sequence for the claim, if the policy allows any. Retained blocks have already been counted on.
+    fn relieve(&mut self, claim: Claim, shortage: Shortage) -> bool {
+        let is_oldest = claim.oldest == Some(claim.ticket);
+        let youngest = |allowed: &dyn Fn(Ticket, AccountId) -> bool| {
+            let others =
+                self.running.iter().rev().filter(|(t, _)| ![claim.oldest, Some(claim.ticket)].contains(&Some(**t)));
+            others.map(|(ticket, running)| (*ticket, running.account())).find(|(t, account)| allowed(*t, *account))
+        };
+        let own_younger = |ticket, account| claim.account == Some(account) && ticket > claim.ticket;
+        let borrower = |account| claim.account != Some(account) && self.cache.is_borrowing(account);
+        let victim = match shortage {
+            Shortage::Pool { within_guarantee: true } => youngest(&|_, account| borrower(account)),
+            Shortage::Pool { .. } if is_oldest => youngest(&|t, account| own_younger(t, account) || borrower(account)),
+            Shortage::Pool { .. } | Shortage::Limit => youngest(&own_younger),
+        };
+        // After a policy edit, what stands in the oldest's way can be a former shared prefix that others still read,
+        // or a guarantee that did not exist when it was admitted.
+        let is_stuck = is_oldest && shortage != Shortage::Limit;
+        let victim = victim.or_else(|| youngest(&|_, _| is_stuck));
+        if let Some((ticket, _)) = victim {
+            self.preempt(ticket);
+        }
+        victim.is_some() || (is_stuck && claim.account.is_some_and(|taker| self.cache.evict_guaranteed(taker)))
+    }
+
+    fn preempt(&mut self, ticket: Ticket) {
+        let Running { sequence, lease } = self.running.remove(&ticket).expect("the victim runs");
+        self.cache.pause(&sequence.chain, lease);
+        self.preemptions += 1;
+        self.requeue(sequence);
+    }
+
+    /// Puts a sequence of an admitted request ahead of all younger ones.
+    pub(super) fn requeue(&mut self, sequence: Sequence) {
+        let sequences = &mut self.queues.entry(sequence.chain.account()).or_default().sequences;
+        let is_behind = |other: &Sequence| !self.jobs[&other.job].is_admitted || other.ticket > sequence.ticket;
+        sequences.insert(sequences.iter().position(is_behind).unwrap_or(sequences.len()), sequence);
+    }
+}

@@ -1,0 +1,196 @@
+//! Requests in, one step's batch out. It has no thread and no clock, so a simulation can drive it.
+//!
+//! A step is [`Scheduler::plan`], then [`Scheduler::take_logits`] for each row, then [`Scheduler::complete`]. Requests
+//! and policies may arrive in between: neither touches a leased block.
+
+mod batch;
+mod intake;
+mod job;
+mod memory;
+mod output;
+mod pins;
+
+use std::collections::{BTreeMap, VecDeque};
+use std::task::Waker;
+use std::time::Duration;
+
+use kvlodge_backend::{Run, Shape};
+use kvlodge_cache::{AccountId, BlockCopy, Cache, CacheConfig, Eviction, Policy, PolicyError};
+
+use self::job::{Job, JobId, Running, Sequence, Ticket};
+use self::pins::Pins;
+use crate::sampler::Sampler;
+use crate::{Config, Failure, Snapshot};
+
+/// One step's work. It is reused, so that its buffers are too.
+#[derive(Default)]
+pub(crate) struct Batch {
+    pub copies: Vec<BlockCopy>,
+    pub runs: Vec<Run>,
+    /// Whether a run was left out until an image is encoded.
+    pub awaits_media: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Source {
+    Pin,
+    Sequence(Ticket),
+}
+
+/// What one run of the step in progress is for.
+pub(crate) struct Planned {
+    pub source: Source,
+    /// The run's end, less its guesses.
+    known_end: usize,
+    /// Guesses that have not been checked yet, the next one last.
+    guesses: Vec<kvlodge_backend::Token>,
+    /// Guesses that were right.
+    confirmed: usize,
+    /// False once the run's remaining rows are of no use.
+    listening: bool,
+}
+
+#[derive(Default)]
+struct Queue {
+    /// Those with tickets come first, oldest first.
+    sequences: VecDeque<Sequence>,
+    /// Requests that have never been admitted.
+    unadmitted: usize,
+    /// Whether the last attempt to admit one ran into the tenant's own limit.
+    at_limit: bool,
+}
+
+pub(crate) struct Scheduler {
+    pub cache: Cache,
+    shape: Shape,
+    step_tokens: usize,
+    has_policy: bool,
+    /// Whether waiting requests must be checked against a new policy.
+    policy_changed: bool,
+    jobs: BTreeMap<JobId, Job>,
+    queues: BTreeMap<AccountId, Queue>,
+    running: BTreeMap<Ticket, Running>,
+    pins: Pins,
+    pub planned: Vec<Planned>,
+    sampler: Sampler,
+    /// Numbers jobs and tickets.
+    serial: u64,
+    steps: usize,
+    preemptions: u64,
+    now: Duration,
+}
+
+impl Scheduler {
+    pub fn new(shape: Shape, config: Config) -> Self {
+        let cache = Cache::new(CacheConfig {
+            blocks: shape.blocks,
+            block_size: shape.block_size,
+            max_context: config.max_context,
+            pressure_window: config.pressure_window,
+            eviction: Eviction::Learned,
+            explains_misses: true,
+        });
+        Self {
+            cache,
+            shape,
+            step_tokens: config.step_tokens.max(1),
+            has_policy: false,
+            policy_changed: false,
+            jobs: BTreeMap::new(),
+            queues: BTreeMap::new(),
+            running: BTreeMap::new(),
+            pins: Pins::default(),
+            planned: Vec::new(),
+            sampler: Sampler::default(),
+            serial: 0,
+            steps: 0,
+            preemptions: 0,
+            now: Duration::ZERO,
+        }
+    }
+
+    pub fn advance(&mut self, now: Duration) {
+        self.now = self.now.max(now);
+        self.cache.advance(now);
+    }
+
+    pub fn set_policy(&mut self, policy: Policy) -> Result<(), PolicyError> {
+        let prefixes = policy.shared_prefixes.iter().map(|prefix| prefix.tokens.clone()).collect();
+        self.cache.set_policy(policy)?;
+        self.pins.want(prefixes);
+        (self.has_policy, self.policy_changed) = (true, true);
+        Ok(())
+    }
+
+    pub fn has_work(&self) -> bool {
+        !self.jobs.is_empty()
+    }
+
+    /// `waker` is woken when an image that a run waits for is ready.
+    pub fn plan(&mut self, batch: &mut Batch, waker: &Waker) {
+        self.steps += 1;
+        batch.copies.clear();
+        let gone = self.jobs.iter().filter(|(_, job)| job.listener.is_gone()).map(|(id, _)| *id);
+        for id in gone.collect::<Vec<_>>() {
+            self.end_job(id, Err(Failure::Cancelled));
+        }
+        if std::mem::take(&mut self.policy_changed) {
+            self.pins.drop_unwanted(&mut self.cache);
+            self.recheck_waiting();
+        }
+        self.assign_memory(&mut batch.copies);
+        self.assign_tokens(batch, waker);
+    }
+
+    /// Ends every request, also in the middle of a step.
+    pub fn fail_all(&mut self, failure: &Failure) {
+        self.planned.clear();
+        while let Some(id) = self.jobs.keys().next().copied() {
+            self.end_job(id, Err(failure.clone()));
+        }
+    }
+
+    /// Frees what the job holds before its listener hears of the end, so that a follow-up finds it in the cache.
+    fn end_job(&mut self, id: JobId, outcome: Result<(), Failure>) {
+        let Some(mut job) = self.jobs.remove(&id) else { return };
+        for (_, Running { sequence, lease }) in self.running.extract_if(.., |_, running| running.sequence.job == id) {
+            self.cache.release(&sequence.chain, lease);
+            self.cache.close(sequence.chain);
+        }
+        if let Some(queue) = self.queues.get_mut(&job.account) {
+            queue.unadmitted -= usize::from(!job.is_admitted);
+            while let Some(index) = queue.sequences.iter().position(|sequence| sequence.job == id) {
+                queue.sequences.remove(index).into_iter().for_each(|sequence| self.cache.close(sequence.chain));
+            }
+        }
+        job.listener.finished(outcome);
+    }
+
+    fn next_serial(&mut self) -> u64 {
+        self.serial += 1;
+        self.serial
+    }
+
+    pub fn snapshot(&self) -> Snapshot {
+        let mut snapshot =
+            Snapshot { cache: self.cache.report(), preemptions: self.preemptions, ..Snapshot::default() };
+        let running: rustc_hash::FxHashSet<JobId> = self.running.values().map(|running| running.sequence.job).collect();
+        snapshot.waiting_at_limit =
+            self.queues.values().filter(|queue| queue.at_limit).map(|queue| queue.unadmitted).sum();
+        for (id, job) in &self.jobs {
+            let (count, adapters) = if running.contains(id) {
+                (&mut snapshot.running, &mut snapshot.running_adapters)
+            } else {
+                (&mut snapshot.waiting, &mut snapshot.waiting_adapters)
+            };
+            *count += 1;
+            if let Some(adapter) = job.adapter.as_ref().filter(|adapter| !adapters.contains(&adapter.digest)) {
+                adapters.push(adapter.digest);
+            }
+        }
+        snapshot
+    }
+}
+
+#[cfg(test)]
+mod simulation;

@@ -1,0 +1,78 @@
+//! The scheduler and the cache on a fake model, with the policy's promises checked after every action.
+//!
+//! `KVLODGE_SEEDS=1000..50000` runs other seeds, and a failure prints its own.
+
+mod client;
+mod dice;
+mod model;
+mod rules;
+mod scenarios;
+mod shadow;
+mod state_checks;
+mod step_checks;
+mod world;
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use kvlodge_backend::Shape;
+
+use self::dice::Dice;
+use self::world::World;
+
+const STEPS: usize = 300;
+
+/// What happens around the engine: arrivals, hang-ups, edits and time.
+fn disturb(world: &mut World, dice: &mut Dice, edit_odds: usize, arrival_odds: usize) {
+    dice.past.append(&mut world.answered);
+    while world.clients.len() < 16 && dice.one_in(arrival_odds) {
+        let ask = dice.ask(&world.rules);
+        if dice.one_in(8) {
+            world.submit(ask.clone());
+        }
+        world.submit(ask);
+    }
+    if let Some(client) = world.clients.values().nth(dice.up_to(400)) {
+        client.ear.lock().is_gone = true;
+    }
+    if dice.one_in(edit_odds) {
+        world.edit(dice.edit(&world.rules));
+    }
+    if dice.one_in(8) {
+        world.wait(Duration::from_millis(dice.up_to(4000) as u64));
+    }
+}
+
+fn simulate(seed: u64) -> BTreeMap<&'static str, usize> {
+    let mut dice = Dice::new(seed);
+    let shape = Shape { vocabulary: model::VOCABULARY, blocks: 2 + dice.up_to(30), block_size: 1 + dice.up_to(4) };
+    let mut world = World::new(shape, 8 + dice.up_to(60), 1 + dice.up_to(40));
+    for _ in 0..30 {
+        world.edit(dice.edit(&world.rules));
+    }
+    let (edit_odds, arrival_odds) = ([10, 60, 100_000][dice.up_to(2)], 3 + dice.up_to(20));
+    for _ in 0..STEPS {
+        disturb(&mut world, &mut dice, edit_odds, arrival_odds);
+        world.plan();
+        disturb(&mut world, &mut dice, edit_odds, arrival_odds);
+        world.compute();
+    }
+    world.drain();
+    world.seen
+}
+
+#[test]
+fn the_promises_hold_after_every_step() {
+    let seeds = std::env::var("KVLODGE_SEEDS").unwrap_or("0..400".into());
+    let (first, end) = seeds.split_once("..").expect("KVLODGE_SEEDS is FIRST..END");
+    let (mut seen, mut failed) = (BTreeMap::<_, usize>::new(), Vec::new());
+    for seed in first.parse::<u64>().unwrap()..end.parse().unwrap() {
+        match std::panic::catch_unwind(|| simulate(seed)) {
+            Ok(counts) => counts.into_iter().for_each(|(situation, n)| *seen.entry(situation).or_default() += n),
+            Err(_) => failed.push(seed),
+        }
+    }
+    assert!(failed.is_empty(), "these seeds fail: {failed:?}");
+    println!("{seen:#?}");
+    assert!(seen.len() == 18 && seen.values().all(|times| *times >= 20), "some situations hardly came up");
+}

@@ -1,0 +1,83 @@
+//! A model with no tensors. A slot holds a hash of its whole context, and the logits depend on every slot before them.
+
+use std::hash::{BuildHasher, Hash};
+
+use kvlodge_backend::{Digest, LogitSink, Run, Shape, Token};
+use rustc_hash::FxBuildHasher;
+
+use crate::scheduler::Batch;
+
+/// So few tokens that unrelated prompts often share a beginning.
+pub const VOCABULARY: usize = 3;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub struct Slot {
+    pub context: u64,
+    pub token: Token,
+    pub adapter: Option<Digest>,
+}
+
+fn hash(value: impl Hash) -> u64 {
+    FxBuildHasher.hash_one((FxBuildHasher.hash_one(value).rotate_left(29), 1u8))
+}
+
+impl Slot {
+    pub fn after(before: &[Self], token: Token, adapter: Option<Digest>, image_row: Option<f32>) -> Self {
+        let context = hash((before.last().map(|slot| slot.context), token, adapter, image_row.map(f32::to_bits)));
+        Self { context, token, adapter }
+    }
+}
+
+/// They favour counting upwards, which makes guesses from earlier text right often, but not always.
+pub fn logits(slots: &[Slot]) -> [f32; VOCABULARY] {
+    let noise = slots.iter().fold(0, |noise, slot| hash((noise, slot.context)));
+    let favourite = (slots.last().unwrap().token as usize + 1) % VOCABULARY;
+    std::array::from_fn(|token| (hash((noise, token)) % 4096) as f32 / 2048.0 + f32::from(token == favourite))
+}
+
+pub struct Model {
+    pub blocks: Vec<Vec<Slot>>,
+    pub computed_tokens: usize,
+}
+
+impl Model {
+    pub fn new(shape: Shape) -> Self {
+        Self { blocks: vec![vec![Slot::default(); shape.block_size]; shape.blocks], computed_tokens: 0 }
+    }
+
+    pub fn copy(&mut self, batch: &Batch) {
+        for copy in &batch.copies {
+            let slots = self.blocks[copy.from as usize][..copy.slots].to_vec();
+            self.blocks[copy.to as usize][..copy.slots].copy_from_slice(&slots);
+        }
+    }
+
+    /// What a run finds at the positions before its own.
+    pub fn read(&self, run: &Run) -> Vec<Slot> {
+        run.blocks.iter().flat_map(|block| &self.blocks[*block as usize]).take(run.start).copied().collect()
+    }
+
+    pub fn forward(&mut self, runs: &[Run], sink: &mut LogitSink) {
+        let size = self.blocks[0].len();
+        for (index, run) in runs.iter().enumerate() {
+            let (mut slots, end) = (self.read(run), run.start + run.tokens.len());
+            for block in &run.blocks[run.start / size..end.div_ceil(size)] {
+                assert_eq!(
+                    runs.iter().filter(|run| run.blocks.contains(block)).count(),
+                    1,
+                    "a written block is shared"
+                );
+            }
+            for (position, token) in (run.start..).zip(&run.tokens) {
+                let adapter = run.adapter.as_ref().filter(|_| position >= run.adapter_from).map(|one| one.digest);
+                let row = run.embedded.iter().find_map(|image| image.rows.get(position.checked_sub(image.start)?));
+                slots.push(Slot::after(&slots, *token, adapter, row.copied()));
+                self.blocks[run.blocks[position / size] as usize][position % size] = slots[position];
+                if end - position <= run.logit_rows {
+                    sink(index, position, &logits(&slots));
+                }
+            }
+            self.computed_tokens += run.tokens.len();
+        }
+    }
+}

@@ -1,0 +1,231 @@
+//! The promises about what planning one step may change.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use kvlodge_backend::BlockId;
+use kvlodge_cache::{CacheReport, Departure, Tenant, TenantReport};
+
+use super::shadow::Holdings;
+use super::state_checks::count;
+use super::world::World;
+use crate::scheduler::Source;
+use crate::scheduler::job::{JobId, Ticket};
+
+/// Each running sequence's job, blocks and tenant.
+pub type Leases = BTreeMap<Ticket, (JobId, Vec<BlockId>, Tenant)>;
+
+pub struct Observation {
+    pub leases: Leases,
+    holdings: Holdings,
+    report: CacheReport,
+    /// For each request that has not been admitted.
+    longest_matches: BTreeMap<JobId, usize>,
+    preemptions: u64,
+    /// No edit and no hang-up is pending: either frees blocks for reasons of its own.
+    is_calm: bool,
+    /// A request that was admitted before an edit may need what the edit gave to others.
+    has_old_request: bool,
+}
+
+impl Observation {
+    fn of(&self, tenant: &Tenant) -> Option<&TenantReport> {
+        self.report.tenants.iter().find(|entry| entry.tenant == *tenant)
+    }
+
+    fn departed(&self) -> u64 {
+        let listed = self.report.tenants.iter().filter(|entry| matches!(entry.tenant, Tenant::Listed(_)));
+        listed.flat_map(|entry| entry.departed).chain(self.report.unlisted_departed).sum()
+    }
+
+    /// The sequences that have blocks which they did not have `before`, with how many.
+    fn gains(&self, before: &Self) -> Vec<(Ticket, &Tenant, usize)> {
+        let had = |ticket| before.leases.get(ticket).map_or(0, |(_, blocks, _)| blocks.len());
+        let gains =
+            self.leases.iter().map(|(t, (_, blocks, tenant))| (*t, tenant, blocks.len().saturating_sub(had(t))));
+        gains.filter(|(.., gain)| *gain > 0).collect()
+    }
+}
+
+impl World {
+    pub fn observe(&self) -> Observation {
+        let holdings = self.holdings();
+        let leases = self.scheduler.running.iter().map(|(ticket, running)| {
+            let job = running.sequence.job;
+            (*ticket, (job, running.lease.blocks().to_vec(), self.clients[&job].ask.tenant.clone()))
+        });
+        let waiting = self.clients.iter().filter(|(_, client)| client.admitted.is_none());
+        let longest_matches = waiting.filter_map(|(id, client)| {
+            let owner = self.owner(&client.ask)?;
+            Some((*id, self.shadow.longest_match(&client.ask, &owner, &holdings, &self.model, &self.rules)))
+        });
+        Observation {
+            leases: leases.collect(),
+            longest_matches: longest_matches.collect(),
+            holdings,
+            report: self.scheduler.cache.report(),
+            preemptions: self.scheduler.preemptions,
+            is_calm: !self.scheduler.policy_changed && self.clients.values().all(|client| !client.ear.lock().is_gone),
+            has_old_request: self.admitted().any(|(_, admitted)| admitted.saw_edit),
+        }
+    }
+
+    pub fn check_plan(&mut self, before: &Observation, admitted: &[JobId]) {
+        let after = self.observe();
+        for client in self.clients.values() {
+            let heard = client.ear.lock();
+            assert!(!heard.is_gone || heard.outcome.is_some(), "Progress: a hang-up stops its work within a step");
+        }
+        let is_busy = !self.batch.runs.is_empty() || self.batch.awaits_media;
+        assert!(is_busy || !self.scheduler.has_work(), "Progress: a step does nothing while requests wait");
+        if !self.scheduler.has_work() && !is_busy {
+            assert_eq!(after.report.pinned, self.rules.pinned(), "Shared prefix: each is pinned, once");
+        }
+        for id in admitted {
+            self.check_admission(*id, before, &after);
+        }
+        self.check_waits();
+        self.check_shares();
+        if before.is_calm {
+            self.check_evictions(before, &after);
+        }
+        if before.is_calm && !before.has_old_request {
+            self.check_guarantees(before, &after);
+            self.check_preemptions(before, &after);
+        }
+    }
+
+    fn check_admission(&mut self, id: JobId, before: &Observation, after: &Observation) {
+        let client = &self.clients[&id];
+        let (tenant, cached) = (&client.ask.tenant, client.ear.lock().admission.unwrap().cached_tokens);
+        let longest = before.longest_matches[&id];
+        assert!(cached <= longest, "Isolation, Forgetting: {cached} tokens reused of {longest} in {:?}", client.ask);
+
+        let size = self.rules.shape.block_size;
+        let jobs = self.scheduler.running.values().map(|running| &self.scheduler.jobs[&running.sequence.job]);
+        let mut sizes = jobs.filter(|job| job.tenant == *tenant).map(|job| job.size.div_ceil(size));
+        let is_outgrown = sizes.any(|blocks| blocks > self.rules.limit(tenant));
+        let had_outgrown = before.leases.values().any(|(job, _, theirs)| {
+            theirs == tenant
+                && self.scheduler.jobs.get(job).is_some_and(|job| job.size > self.rules.limit(tenant) * size)
+        });
+        assert!(!(is_outgrown && had_outgrown), "Live edits: a lowered limit admits nothing more");
+
+        // Another's gain in the same step can evict what this request would have matched.
+        let is_alone = after.gains(before).len() == 1 && after.preemptions == before.preemptions;
+        if after.departed() == before.departed() || (is_alone && before.is_calm && !self.is_pinning(before, after)) {
+            assert_eq!(cached, longest, "Match: {:?}", client.ask);
+            let (has_adapter, has_image) = (client.ask.adapter.is_some(), client.ask.image.is_some());
+            let is_shared = self.rules.shared_len(tenant, &client.ask.prompt) > 0;
+            self.see("a match that ends within a block", cached % size > 0);
+            self.see("a match with an adapter", cached > 0 && has_adapter);
+            self.see("a match with an image", cached > 0 && has_image);
+            self.see("a match with a shared prefix", cached > 0 && is_shared);
+        }
+    }
+
+    fn is_pinning(&self, before: &Observation, after: &Observation) -> bool {
+        before.report.pinned != after.report.pinned || self.scheduler.pins.can_start()
+    }
+
+    fn check_waits(&mut self) {
+        let mut waits = 0usize;
+        for sequence in self.scheduler.queues.values().flat_map(|queue| &queue.sequences) {
+            if let Some((Source::Sequence(ticket), _)) = sequence.awaits
+                && let Some(awaited) = self.scheduler.running.get(&ticket)
+            {
+                let [ours, theirs] = [sequence.job, awaited.sequence.job].map(|job| &self.clients[&job].ask);
+                assert_eq!((&ours.tenant, &ours.cache_salt), (&theirs.tenant, &theirs.cache_salt), "Isolation: a wait");
+                waits += 1;
+            }
+        }
+        self.see("a wait for a prefix in progress", waits);
+    }
+
+    /// No tenant gets more of a step than one that could have used more, but for rounding.
+    fn check_shares(&mut self) {
+        let (size, mut shares) = (self.rules.shape.block_size, BTreeMap::<&Tenant, (usize, usize)>::new());
+        for (ticket, running) in &self.scheduler.running {
+            let ask = &self.clients[&running.sequence.job].ask;
+            let planned = self.scheduler.planned.iter().find(|planned| planned.source == Source::Sequence(*ticket));
+            let granted = planned.map_or(0, |planned| planned.known_end - running.lease.computed());
+            let ready = running.uncomputed().min(running.lease.blocks().len() * size - running.lease.computed());
+            let share = shares.entry(&ask.tenant).or_default();
+            *share = (share.0 + granted, share.1 + if ask.image.is_some() { granted } else { ready });
+        }
+        let most = shares.values().map(|(granted, _)| *granted).max().unwrap_or(0);
+        let short: Vec<_> = shares.values().filter(|(granted, ready)| granted < ready).collect();
+        assert!(short.iter().all(|(granted, _)| granted + 1 >= most), "Fair compute: {shares:?}");
+        let is_contended = shares.len() > 1 && !short.is_empty();
+        assert!(self.batch.runs.iter().map(|run| run.tokens.len()).sum::<usize>() <= self.scheduler.step_tokens);
+        self.see("a step that tenants compete for", is_contended);
+    }
+
+    /// Nothing is evicted from a pool with room, but at a tenant's limit.
+    fn check_evictions(&mut self, before: &Observation, after: &Observation) {
+        for entry in after.report.tenants.iter().filter(|_| after.preemptions == before.preemptions) {
+            let lost = |why: Departure| {
+                entry.departed[why as usize] > before.of(&entry.tenant).map_or(0, |e| e.departed[why as usize])
+            };
+            let at_limit = entry.running + entry.retained >= entry.limit;
+            assert!(
+                !lost(Departure::Evicted) || after.report.free == 0 || before.has_old_request,
+                "a needless eviction"
+            );
+            assert!(!lost(Departure::Limit) || at_limit || after.report.free == 0, "limit: an eviction below it");
+            self.see("an eviction at a limit", lost(Departure::Limit));
+        }
+    }
+
+    fn check_guarantees(&mut self, before: &Observation, after: &Observation) {
+        let active: BTreeSet<Tenant> = self.clients.values().map(|client| client.ask.tenant.clone()).collect();
+        for entry in &before.report.tenants {
+            assert_eq!(
+                after.of(&entry.tenant).map_or(0, |entry| entry.breaches),
+                entry.breaches,
+                "guaranteed: a breach"
+            );
+            if !active.contains(&entry.tenant) {
+                let [had, has] = [before, after].map(|one| count(&one.holdings, &entry.tenant, |_| true));
+                assert!(
+                    has >= had.min(self.rules.guaranteed(&entry.tenant)),
+                    "guaranteed: {has} blocks left of {entry:?}"
+                );
+                self.see(
+                    "an idle tenant evicted down to its guarantee",
+                    has < had && has == entry.guaranteed && has > 0,
+                );
+            }
+        }
+        // A request that fits its tenant's guarantee gets its blocks at once, whatever the others are doing.
+        for (id, client) in self.clients.iter().filter(|(id, _)| before.longest_matches.contains_key(id)) {
+            let (tenant, blocks) = (&client.ask.tenant, client.ask.prompt.len().div_ceil(self.rules.shape.block_size));
+            let is_alone = self.clients.iter().all(|(other, client)| other == id || client.ask.tenant != *tenant);
+            let is_settled = self.scheduler.pins.computing().is_none() && after.report.pinned == self.rules.pinned();
+            if is_alone && is_settled && blocks <= self.rules.guaranteed(tenant) {
+                assert!(client.admitted.is_some(), "guaranteed, Fair compute: {:?} waits", client.ask);
+            }
+        }
+    }
+
+    fn check_preemptions(&mut self, before: &Observation, after: &Observation) {
+        if self.is_pinning(before, after) {
+            return;
+        }
+        let (gains, oldest) = (after.gains(before), after.leases.keys().next().copied());
+        for (ticket, (.., victim)) in before.leases.iter().filter(|(ticket, _)| !after.leases.contains_key(ticket)) {
+            assert!(oldest.is_some_and(|oldest| oldest < *ticket), "Progress: the oldest was preempted");
+            let by_own = after.leases.range(..ticket).any(|(_, (.., tenant))| tenant == victim);
+            let by_right = gains.iter().any(|(ticket, tenant, _)| {
+                Some(*ticket) == oldest || before.of(tenant).is_some_and(|entry| entry.running < entry.guaranteed)
+            });
+            assert!(by_own || by_right, "Progress: {victim:?} was preempted by a tenant with no right to");
+            let spare = |entry: &TenantReport| {
+                (entry.running + entry.retained).saturating_sub(entry.guaranteed).min(entry.retained)
+            };
+            let spare = before.report.free + before.report.tenants.iter().map(spare).sum::<usize>();
+            let taken: usize = gains.iter().map(|(.., gain)| gain).sum();
+            assert!(by_own || taken > spare, "Progress: retained blocks go before a request is preempted");
+            self.see(if by_own { "a preemption within a tenant" } else { "a preemption by another tenant" }, true);
+        }
+    }
+}

@@ -1,0 +1,240 @@
+//! The scheduler, the fake model and the clients. Every action is checked against the promises.
+
+use std::collections::BTreeMap;
+use std::task::Waker;
+use std::time::Duration;
+
+use kvlodge_backend::Shape;
+use kvlodge_cache::{Policy, Tenant};
+
+use super::client::{Ask, Ear};
+use super::model::Model;
+use super::rules::Rules;
+use super::shadow::{Holdings, Owner, Shadow, Stamp};
+use crate::scheduler::job::JobId;
+use crate::scheduler::{Batch, Scheduler};
+use crate::{Config, Failure, Rejection};
+
+pub struct Client {
+    pub ask: Ask,
+    pub ear: Ear,
+    pub admitted: Option<Admitted>,
+}
+
+/// What a request was admitted with.
+pub struct Admitted {
+    pub owner: Owner,
+    pub largest: usize,
+    pub limit: usize,
+    pub lost_salt: bool,
+    pub saw_edit: bool,
+}
+
+impl Admitted {
+    fn stamp(&self) -> Stamp {
+        Stamp { owner: Some(self.owner.clone()), is_forgotten: self.lost_salt, ..Stamp::default() }
+    }
+}
+
+pub struct World {
+    pub scheduler: Scheduler,
+    pub model: Model,
+    pub rules: Rules,
+    pub shadow: Shadow,
+    pub clients: BTreeMap<JobId, Client>,
+    pub batch: Batch,
+    pub now: Duration,
+    /// Conversations that have ended, with their answers.
+    pub answered: Vec<Ask>,
+    /// How often each situation came up, so that a test can tell that its checks had something to check.
+    pub seen: BTreeMap<&'static str, usize>,
+}
+
+impl World {
+    pub fn new(shape: Shape, max_context: usize, step_tokens: usize) -> Self {
+        let config = Config { max_context, step_tokens, pressure_window: Duration::from_secs(60) };
+        let mut world = Self {
+            scheduler: Scheduler::new(shape, config),
+            model: Model::new(shape),
+            rules: Rules { shape, max_context, policy: Policy::default() },
+            shadow: Shadow::new(shape.blocks),
+            clients: BTreeMap::new(),
+            batch: Batch::default(),
+            now: Duration::ZERO,
+            answered: Vec::new(),
+            seen: BTreeMap::new(),
+        };
+        let refused = world.scheduler.submit(Ask::plain("t0", vec![1], 0).request().0);
+        assert_eq!(refused, Err(Rejection::NoPolicy), "Fail closed: no policy, no request");
+        world.edit(Policy::default());
+        world
+    }
+
+    pub fn see(&mut self, situation: &'static str, times: impl Into<usize>) {
+        *self.seen.entry(situation).or_default() += times.into();
+    }
+
+    pub fn holdings(&self) -> Holdings {
+        self.scheduler.cache.holdings().map(|holding| (holding.block, holding)).collect()
+    }
+
+    pub fn owner(&self, ask: &Ask) -> Option<Owner> {
+        let salt = self.rules.terms(&ask.tenant)?.salt;
+        Some(Owner { tenant: ask.tenant.clone(), salt, cache_salt: ask.cache_salt.clone() })
+    }
+
+    pub fn admitted(&self) -> impl Iterator<Item = (&Tenant, &Admitted)> {
+        self.clients.values().filter_map(|client| Some((&client.ask.tenant, client.admitted.as_ref()?)))
+    }
+
+    fn fits(&self, ask: &Ask) -> bool {
+        let size = ask.prompt.len() + ask.max_tokens.unwrap_or(0);
+        !ask.prompt.is_empty() && self.rules.largest(&ask.tenant).is_some_and(|largest| size <= largest)
+    }
+
+    pub fn submit(&mut self, ask: Ask) -> Ear {
+        assert_eq!(
+            self.scheduler.largest_request(&ask.tenant).ok(),
+            self.rules.largest(&ask.tenant),
+            "Largest request"
+        );
+        let (request, ear) = ask.request();
+        let outcome = self.scheduler.submit(request);
+        assert_eq!(outcome.is_ok(), self.fits(&ask), "Largest request: {outcome:?} for {ask:?}");
+        if outcome.is_ok() {
+            let id = *self.scheduler.jobs.keys().next_back().unwrap();
+            self.clients.insert(id, Client { ask, ear: ear.clone(), admitted: None });
+        }
+        ear
+    }
+
+    pub fn edit(&mut self, policy: Policy) {
+        let (before, rules) = (self.holdings(), Rules { policy: policy.clone(), ..self.rules.clone() });
+        assert_eq!(self.scheduler.set_policy(policy).is_ok(), rules.is_valid(), "Fail closed: which edits are valid");
+        self.see("an invalid edit", !rules.is_valid());
+        if rules.is_valid() {
+            self.rules = rules;
+            for admitted in self.clients.values_mut().filter_map(|client| client.admitted.as_mut()) {
+                let terms = self.rules.terms(&admitted.owner.tenant);
+                admitted.lost_salt |= terms.is_none_or(|terms| terms.salt != admitted.owner.salt);
+                admitted.saw_edit = true;
+            }
+            self.shadow.forget(&before, &self.model, &self.rules);
+        }
+        self.check_other_blocks_stay(&before);
+        self.check_state();
+    }
+
+    pub fn wait(&mut self, time: Duration) {
+        let before = self.holdings();
+        self.now += time;
+        self.scheduler.advance(self.now);
+        self.shadow.note_use(&before, &self.model, self.now);
+        self.check_other_blocks_stay(&before);
+        self.check_state();
+    }
+
+    /// The first half of a step. Requests and edits can arrive before [`Self::compute`].
+    pub fn plan(&mut self) {
+        let before = self.observe();
+        self.scheduler.plan(&mut self.batch, Waker::noop());
+        self.model.copy(&self.batch);
+        let admitted = self.note_admissions();
+        self.stamp_new_blocks(&before.leases);
+        self.check_plan(&before, &admitted);
+        self.collect_ended();
+        self.check_state();
+    }
+
+    pub fn compute(&mut self) {
+        self.check_reads();
+        self.model.forward(&self.batch.runs, &mut |run, position, logits| {
+            self.scheduler.take_logits(run, position, logits);
+        });
+        self.shadow.note_use(&self.holdings(), &self.model, self.now);
+        self.scheduler.complete();
+        self.shadow.forget(&self.holdings(), &self.model, &self.rules);
+        self.collect_ended();
+        self.check_state();
+    }
+
+    /// Returns the steps that it took.
+    pub fn run_until(&mut self, is_done: impl Fn(&Self) -> bool) -> usize {
+        let mut steps = 0;
+        while !is_done(self) {
+            self.plan();
+            self.compute();
+            steps += 1;
+            assert!(steps < 20_000, "Progress: requests do not finish");
+        }
+        steps
+    }
+
+    pub fn drain(&mut self) {
+        self.run_until(|world| world.clients.is_empty());
+    }
+
+    fn note_admissions(&mut self) -> Vec<JobId> {
+        let is_new = |client: &Client| client.admitted.is_none() && client.ear.lock().admission.is_some();
+        let new: Vec<JobId> = self.clients.iter().filter(|(_, client)| is_new(client)).map(|(id, _)| *id).collect();
+        for id in &new {
+            let ask = &self.clients[id].ask;
+            assert!(self.fits(ask), "Live edits: a request is admitted under the policy in force");
+            let (largest, limit) = (self.rules.largest(&ask.tenant).unwrap(), self.rules.limit(&ask.tenant));
+            let admitted =
+                Admitted { owner: self.owner(ask).unwrap(), largest, limit, lost_salt: false, saw_edit: false };
+            self.clients.get_mut(id).unwrap().admitted = Some(admitted);
+        }
+        new
+    }
+
+    /// Stamps the blocks that their leases are about to write.
+    fn stamp_new_blocks(&mut self, before: &super::step_checks::Leases) {
+        let size = self.rules.shape.block_size;
+        for (ticket, running) in &self.scheduler.running {
+            let admitted = self.clients[&running.sequence.job].admitted.as_ref().unwrap();
+            let first = before.get(ticket).filter(|(_, blocks, _)| running.lease.blocks().starts_with(blocks));
+            let first = first.map_or(running.lease.computed() / size, |_| running.lease.computed().div_ceil(size));
+            for block in &running.lease.blocks()[first..] {
+                self.shadow.stamps[*block as usize] = admitted.stamp();
+            }
+        }
+        let mut holdings = self.holdings();
+        // A sequence that starts and is preempted in one step leaves its copy behind.
+        for copy in &self.batch.copies {
+            let Some(holding) = holdings.get_mut(&copy.to).filter(|holding| holding.leases == 0) else { continue };
+            let last = self.model.blocks[copy.to as usize][copy.slots - 1];
+            let mut waiting = self.scheduler.queues.values().flat_map(|queue| &queue.sequences);
+            let copier = waiting.find_map(|sequence| {
+                let Client { ask, admitted, .. } = &self.clients[&sequence.job];
+                let is_copier =
+                    holding.payer.as_ref() == Some(&ask.tenant) && ask.slots(sequence.chain.tokens()).contains(&last);
+                admitted.as_ref().filter(|_| is_copier)
+            });
+            self.shadow.stamps[copy.to as usize] = copier.unwrap().stamp();
+            holding.leases = 1;
+        }
+        for holding in holdings.values().filter(|holding| holding.payer.is_none()) {
+            self.shadow.stamps[holding.block as usize] = Stamp::default();
+        }
+        self.shadow.note_use(&holdings, &self.model, self.now);
+    }
+
+    fn collect_ended(&mut self) {
+        let ended: Vec<_> = self.clients.extract_if(.., |_, client| client.ear.lock().outcome.is_some()).collect();
+        for (_, Client { mut ask, ear, admitted }) in ended {
+            let heard = ear.lock();
+            match (heard.outcome.as_ref().unwrap(), admitted) {
+                (Ok(()), Some(admitted)) => {
+                    ask.assert_same_answer(&heard, admitted.largest);
+                    self.see("an answer across an edit", admitted.saw_edit);
+                    ask.prompt.extend(heard.choices[0].tokens.iter().map(|(token, _)| token));
+                    self.answered.push(ask);
+                }
+                (Err(Failure::Cancelled), _) if heard.is_gone => self.see("a hang-up", true),
+                (Err(Failure::Rejected(_)), None) if !self.fits(&ask) => self.see("a waiting request refused", true),
+                (outcome, _) => panic!("Progress: {ask:?} ended with {outcome:?}"),
+            }
+        }
+    }
+}
