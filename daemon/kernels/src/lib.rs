@@ -1,1 +1,31 @@
 //! kvlodge's CPU kernels.
+//!
+//! Every value is computed by the same operations in the same order whatever shares its batch, tile or thread, so an
+//! answer's bits depend on the kernel set alone.
+
+#![expect(unsafe_code, reason = "vector instructions, mapped memory, and threads that fill parts of one buffer")]
+
+mod attention;
+mod check;
+mod cpu;
+mod kv;
+mod limits;
+mod matrix;
+mod memory;
+mod multiply;
+mod packing;
+mod rows;
+mod set;
+mod threads;
+mod tile;
+mod vector;
+
+pub use attention::{Attention, Context, Tables};
+pub use cpu::{Cpu, Error};
+pub use kv::{Heads, KvPool, Rotation};
+pub use matrix::Matrix;
+pub use memory::Arena;
+pub use multiply::{Output, Product, Update, Updates, gated_row};
+pub use packing::{Format, Packing};
+pub use rows::{Norm, Operand, Rows};
+pub use set::Set;

@@ -1,0 +1,86 @@
+//! The machine's limits, and the kernels beside them, on all cores. An item is a multiply-add.
+
+use divan::Bencher;
+use divan::counter::BytesCount;
+use kvlodge_kernels::{
+    Arena, Attention, Context, Cpu, Format, Heads, KvPool, Matrix, Operand, Output, Product, Rows, Set,
+};
+
+fn sets() -> impl Iterator<Item = Set> {
+    Set::ALL.into_iter().filter(|set| set.is_available())
+}
+
+fn ways() -> impl Iterator<Item = (Set, Format)> {
+    sets().flat_map(|set| [(set, Format::Bf16), (set, Format::Int8)])
+}
+
+fn cpu(set: Set, format: Format) -> Cpu {
+    Cpu::new(set, format, std::thread::available_parallelism().unwrap().get()).unwrap()
+}
+
+fn matrix(cpu: &Cpu, shape: [usize; 2]) -> Matrix {
+    let mut matrix = Matrix::new(cpu.packing(), shape, &Arena::new(Matrix::bytes(cpu.packing(), shape)).unwrap());
+    let values = vec![0.5; shape[1]];
+    (0..shape[0]).for_each(|row| matrix.set_row(row, &values));
+    matrix
+}
+
+#[divan::bench(args = sets(), sample_count = 20)]
+fn limit_of_multiply_adds(bencher: Bencher, set: Set) {
+    const COUNT: usize = 1 << 30;
+    let mut cpu = cpu(set, Format::Bf16);
+    bencher.counter(COUNT).bench_local(|| cpu.spend_multiply_adds(COUNT));
+}
+
+#[divan::bench(args = sets(), sample_count = 20)]
+fn limit_of_memory(bencher: Bencher, set: Set) {
+    const SHAPE: [usize; 2] = [1 << 18, 1024];
+    let mut cpu = cpu(set, Format::Bf16);
+    let matrix = matrix(&cpu, SHAPE);
+    bencher.counter(BytesCount::new(Matrix::bytes(cpu.packing(), SHAPE))).bench_local(|| cpu.read_through(&matrix));
+}
+
+fn product(bencher: Bencher, (set, format): (Set, Format), rows: usize, shape @ [outputs, inputs]: [usize; 2]) {
+    let mut cpu = cpu(set, format);
+    let (matrix, mut input) = (matrix(&cpu, shape), Operand::new(cpu.packing(), rows, inputs).unwrap());
+    let mut output = Rows::new(rows, outputs).unwrap();
+    cpu.pack(&Rows::new(rows, inputs).unwrap(), 0..rows, None, &mut input);
+    bencher.counter(rows * outputs * inputs).bench_local(|| {
+        cpu.multiply(Product { input: &input, rows, matrix: &matrix, updates: None }, Output::Replace(&mut output));
+    });
+}
+
+#[divan::bench(args = ways(), sample_count = 20)]
+fn many_rows_by_a_small_matrix(bencher: Bencher, way: (Set, Format)) {
+    product(bencher, way, 512, [3072, 576]);
+}
+
+#[divan::bench(args = ways(), sample_count = 3)]
+fn many_rows_by_a_large_matrix(bencher: Bencher, way: (Set, Format)) {
+    product(bencher, way, 512, [4096, 8192]);
+}
+
+#[divan::bench(args = ways(), consts = [1, 8, 16], sample_count = 10)]
+fn few_rows_by_a_matrix_beyond_the_caches<const ROWS: usize>(bencher: Bencher, way: (Set, Format)) {
+    product(bencher, way, ROWS, [1 << 17, 1024]);
+}
+
+#[divan::bench(args = sets(), sample_count = 10)]
+fn attention_of_512_rows_after_1536(bencher: Bencher, set: Set) {
+    const HEADS: Heads = Heads { queries: 9, kv: 3, size: 64 };
+    let (mut cpu, positions) = (cpu(set, Format::Bf16), 1536..2048);
+    let pool = &KvPool::new(&mut cpu, HEADS, 1, positions.end).unwrap();
+    let mut step = Attention::new(&cpu, HEADS, 16, positions.len()).unwrap();
+    let blocks: Vec<u32> = (0..128).collect();
+    let tables = &|_| &blocks[..];
+    step.plan(&mut positions.clone().map(|position| (0, position)), tables);
+    let queries = &Rows::new(positions.len(), HEADS.width()).unwrap();
+    let mut output = Rows::new(positions.len(), HEADS.queries * HEADS.size).unwrap();
+    let context = Context { pool, layer: 0, tables, window: usize::MAX, queries };
+    let multiply_adds = positions.sum::<usize>() * 2 * HEADS.queries * HEADS.size;
+    bencher.counter(multiply_adds).bench_local(|| cpu.attend(&step, context, &mut output));
+}
+
+fn main() {
+    divan::main();
+}

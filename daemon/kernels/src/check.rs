@@ -1,0 +1,62 @@
+//! A quick proof, at start, that a kernel set works on the processor at hand.
+
+use crate::attention::{Attention, Context};
+use crate::cpu::{Cpu, Error};
+use crate::kv::{Heads, KvPool, Rotation};
+use crate::matrix::Matrix;
+use crate::memory::Arena;
+use crate::multiply::{Output, Product};
+use crate::rows::{Operand, Rows};
+
+/// Leaves room for a processor whose BF16 instruction rounds in another order than the specified one.
+const TOLERANCE: f32 = 0.01;
+const ROWS: usize = 19;
+const HEADS: Heads = Heads { queries: 2, kv: 1, size: 32 };
+const WIDTH: usize = HEADS.queries * HEADS.size;
+
+pub(crate) fn compare(cpu: &mut Cpu, reference: &mut Cpu) -> Result<(), Error> {
+    let (got, expected) = (answer(cpu)?, answer(reference)?);
+    let distance: f32 = got.iter().zip(&expected).map(|(a, b)| (a - b) * (a - b)).sum();
+    let error = (distance / expected.iter().map(|value| value * value).sum::<f32>()).sqrt();
+    if error <= TOLERANCE { Ok(()) } else { Err(Error::Wrong(error)) }
+}
+
+/// Takes made-up rows through every kind of kernel.
+fn answer(cpu: &mut Cpu) -> Result<Vec<f32>, Error> {
+    let made_up =
+        |row: usize| -> [f32; WIDTH] { std::array::from_fn(|at| ((row * WIDTH + at).pow(2) as f32).sin() / 2.0) };
+    let (packing, shape) = (cpu.packing, [HEADS.width(), WIDTH]);
+    let mut matrix = Matrix::new(packing, shape, &Arena::new(Matrix::bytes(packing, shape))?);
+    (0..shape[0]).for_each(|row| matrix.set_row(row, &made_up(row)));
+    let (mut rows, mut qkv) = (Rows::new(ROWS, WIDTH)?, Rows::new(ROWS, HEADS.width())?);
+    let mut angles = Rows::new(ROWS, HEADS.size)?;
+    for row in 0..ROWS {
+        rows.row_mut(row).copy_from_slice(&made_up(shape[0] + row));
+        angles.row_mut(row).copy_from_slice(&made_up(row)[..HEADS.size]);
+    }
+    let (mut plain, mut gated) = (Operand::new(packing, ROWS, WIDTH)?, Operand::new(packing, ROWS, WIDTH)?);
+    let product = |input| Product { input, rows: ROWS, matrix: &matrix, updates: None };
+    cpu.pack(&rows, 0..ROWS, None, &mut plain);
+    cpu.multiply(product(&plain), Output::Gate(&mut gated));
+    cpu.multiply(product(&gated), Output::Replace(&mut qkv));
+
+    let (mut pool, mut step) = (KvPool::new(cpu, HEADS, 1, 32)?, Attention::new(cpu, HEADS, 16, ROWS)?);
+    let tables = &|_| &[1, 0][..];
+    step.plan(&mut (0..ROWS).map(|position| (0, position)), tables);
+    cpu.store(&step, &mut qkv, Rotation { angles: &angles, norms: None }, &mut pool, 0);
+    cpu.attend(&step, Context { pool: &pool, layer: 0, tables, window: usize::MAX, queries: &qkv }, &mut rows);
+    Ok((0..ROWS).flat_map(|row| rows.row(row)).copied().collect())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{Format, Set};
+
+    #[test]
+    fn other_arithmetic_is_noticed() {
+        let [mut bf16, mut int8] =
+            [Format::Bf16, Format::Int8].map(|format| Cpu::emulated(Set::Avx2, format, 1).unwrap());
+        assert!(matches!(compare(&mut int8, &mut bf16), Err(Error::Wrong(_))));
+    }
+}

@@ -1,0 +1,50 @@
+//! Work that does nothing but reach one of the machine's limits, for benchmarks to time.
+
+use std::hint::black_box;
+
+use crate::cpu::Cpu;
+use crate::matrix::Matrix;
+use crate::set::{compiled_for, with_vectors};
+use crate::vector::{Vector, prefetch};
+
+impl Cpu {
+    /// Does about `count` multiply-adds of floats in registers, on all threads.
+    pub fn spend_multiply_adds(&mut self, count: usize) {
+        let (vectors, threads) = (self.packing.vectors, self.threads.count());
+        self.threads.run(threads, &|_, _| with_vectors!(vectors, |s| multiply_add(s, count / threads)));
+    }
+
+    /// Reads a matrix's memory once, on all threads.
+    pub fn read_through(&mut self, matrix: &Matrix) {
+        let (vectors, threads) = (self.packing.vectors, self.threads.count());
+        let share = matrix.words.len() / threads;
+        self.threads
+            .run(threads, &|task, _| with_vectors!(vectors, |s| read(s, &matrix.words[task * share..][..share])));
+    }
+}
+
+fn multiply_add<S: Vector>(s: S, count: usize) {
+    const CHAINS: usize = 12;
+    compiled_for!(s, {
+        let (mut sums, factor) = (black_box([s.splat(1.0); CHAINS]), s.splat(black_box(0.5)));
+        for _ in 0..count / (CHAINS * S::LANES) {
+            for sum in &mut sums {
+                *sum = s.mul_add(*sum, factor, factor);
+            }
+        }
+        black_box(sums);
+    });
+}
+
+fn read<S: Vector>(s: S, words: &[u32]) {
+    const LINE: usize = 16;
+    const LEAD: usize = 1024;
+    compiled_for!(s, {
+        let mut greatest = s.splat(0.0);
+        for line in words.chunks_exact(LINE) {
+            prefetch(line.as_ptr().wrapping_add(LEAD).cast());
+            greatest = s.max(greatest, s.load(line));
+        }
+        black_box(greatest);
+    });
+}

@@ -1,0 +1,249 @@
+//! Rows times a matrix, with its bias, its low-rank updates and what follows it.
+
+use std::f32::consts::LOG2_E;
+use std::ops::Range;
+
+use crate::cpu::Cpu;
+use crate::matrix::Matrix;
+use crate::memory::Parts;
+use crate::packing::{Format, GROUP, PAIRS, QUADS};
+use crate::rows::{Layout, Operand, Rows};
+use crate::set::{compiled_for, with_vectors};
+use crate::tile::{Ahead, Columns, Tile, with_rows};
+use crate::vector::Vector;
+
+/// A task's most rows and columns, and the groups that it takes at a time: together they stay in a core's own cache.
+const TASK_ROWS: usize = 96;
+const TASK_COLUMNS: usize = 128;
+const DEPTH: usize = 24;
+/// Enough that a slow thread's work can be shared out.
+const TASKS_PER_THREAD: usize = 8;
+/// How many words ahead a single tile fetches its weights.
+const LEAD: usize = 1024;
+
+/// Adds `up · down · x` to the product of `x`.
+pub struct Update {
+    pub down: Matrix,
+    pub up: Matrix,
+}
+
+/// Calls its argument with each stretch of rows that has an update.
+pub type Updates<'a> = &'a (dyn Fn(&mut dyn FnMut(Range<usize>, &Update)) + Sync);
+
+pub struct Product<'a> {
+    pub input: &'a Operand,
+    pub rows: usize,
+    pub matrix: &'a Matrix,
+    /// With room for what each `down` gives.
+    pub updates: Option<(Updates<'a>, &'a mut Operand)>,
+}
+
+pub enum Output<'a> {
+    Replace(&'a mut Rows),
+    Add(&'a mut Rows),
+    Pack(&'a mut Operand),
+    /// `silu(gate) * up`, from a matrix whose rows are placed by [`gated_row`].
+    Gate(&'a mut Operand),
+}
+
+/// The row of a gated matrix that holds this row of the gate projection, or of the up projection.
+pub fn gated_row(row: usize, up: bool) -> usize {
+    (row / GROUP * 2 + usize::from(up)) * GROUP + row % GROUP
+}
+
+enum Target<'a> {
+    Rows { values: Parts<'a, f32>, stride: usize, add: bool },
+    Operand { words: Parts<'a, u32>, layout: Layout, gated: bool },
+}
+
+struct Job<'a> {
+    input: &'a Operand,
+    matrix: &'a Matrix,
+    updates: Option<(Updates<'a>, &'a Operand)>,
+    target: Target<'a>,
+}
+
+impl Cpu {
+    pub fn multiply(&mut self, Product { input, rows, matrix, mut updates }: Product, output: Output) {
+        if let Some((updates, reduced)) = &mut updates {
+            updates(&mut |rows, update| self.share_out(input, rows, &update.down, None, Output::Pack(reduced)));
+        }
+        self.share_out(input, 0..rows, matrix, updates.map(|(updates, reduced)| (updates, &*reduced)), output);
+    }
+
+    fn share_out<'a>(
+        &mut self,
+        input: &'a Operand,
+        rows: Range<usize>,
+        matrix: &'a Matrix,
+        updates: Option<(Updates<'a>, &'a Operand)>,
+        output: Output<'a>,
+    ) {
+        let (add, gated) = (matches!(output, Output::Add(_)), matches!(output, Output::Gate(_)));
+        let target = match output {
+            Output::Replace(to) | Output::Add(to) => {
+                assert_eq!(to.stride, matrix.outputs);
+                Target::Rows { values: Parts::new(&mut to.values), stride: to.stride, add }
+            }
+            Output::Pack(to) | Output::Gate(to) => {
+                assert_eq!(to.layout.packing, self.packing);
+                Target::Operand { words: Parts::new(&mut to.words), layout: to.layout, gated }
+            }
+        };
+        let job = Job { input, matrix, updates, target };
+
+        let (tile_rows, threads) = (self.packing.tile_rows(), self.threads.count());
+        let tiles = rows.start / tile_rows..rows.end.div_ceil(tile_rows);
+        let bands = tiles.len().div_ceil(TASK_ROWS / tile_rows);
+        let unit = if gated { 2 * GROUP } else { GROUP };
+        let width = (bands * matrix.outputs / (TASKS_PER_THREAD * threads)).clamp(unit, TASK_COLUMNS) / unit * unit;
+        let strips = matrix.outputs.div_ceil(width);
+        let bound = |band: usize| ((tiles.start + band * tiles.len() / bands) * tile_rows).clamp(rows.start, rows.end);
+        self.threads.run(bands * strips, &|task, scratch| {
+            let (band, strip) = (task / strips, task % strips);
+            let (rows, columns) =
+                (bound(band)..bound(band + 1), strip * width..matrix.outputs.min((strip + 1) * width));
+            // SAFETY: bands and strips do not overlap, and each pair of them is one task.
+            with_vectors!(matrix.packing.vectors, |s| unsafe { job.compute(s, rows, columns, scratch) });
+        });
+    }
+}
+
+impl Job<'_> {
+    /// # Safety
+    ///
+    /// Nothing else may use these rows and columns of the target.
+    unsafe fn compute<S: Vector>(&self, s: S, rows: Range<usize>, columns: Range<usize>, scratch: &mut [f32]) {
+        let sums = &mut scratch[..rows.len() * TASK_COLUMNS];
+        for sums in sums.chunks_exact_mut(TASK_COLUMNS) {
+            match self.matrix.bias.get(columns.clone()) {
+                Some(bias) => sums[..bias.len()].copy_from_slice(bias),
+                None => sums[..columns.len()].fill(0.0),
+            }
+        }
+        accumulate(s, sums, self.input, rows.clone(), self.matrix, &columns);
+        if let Some((updates, reduced)) = self.updates {
+            updates(&mut |updated, update| {
+                let both = updated.start.max(rows.start)..updated.end.min(rows.end);
+                if !both.is_empty() {
+                    let sums = &mut sums[(both.start - rows.start) * TASK_COLUMNS..];
+                    accumulate(s, sums, reduced, both, &update.up, &columns);
+                }
+            });
+        }
+        compiled_for!(s, {
+            for (row, sums) in rows.zip(sums.chunks_exact(TASK_COLUMNS)) {
+                // SAFETY: the caller has these rows and columns alone.
+                unsafe { self.target.write(s, row, columns.start, &sums[..columns.len()]) };
+            }
+        });
+    }
+}
+
+impl Target<'_> {
+    /// # Safety
+    ///
+    /// Nothing else may use these columns of this row.
+    #[inline(always)]
+    unsafe fn write<S: Vector>(&self, s: S, row: usize, column: usize, sums: &[f32]) {
+        match self {
+            Self::Rows { values, stride, add } => {
+                let start = row * stride + column;
+                // SAFETY: the caller has this part alone.
+                let values = unsafe { values.part(start..start + sums.len()) };
+                for (values, sums) in values.chunks_exact_mut(S::LANES).zip(sums.chunks_exact(S::LANES)) {
+                    s.store(values, if *add { s.add(s.load(values), s.load(sums)) } else { s.load(sums) });
+                }
+            }
+            Self::Operand { words, layout, gated } => {
+                let unit = if *gated { 2 } else { 1 };
+                for (group, sums) in (column / GROUP / unit..).zip(sums.as_chunks().0.chunks_exact(unit)) {
+                    let values = if *gated { gate(s, &sums[0], &sums[1]) } else { sums[0] };
+                    // SAFETY: the caller has this group alone.
+                    layout.packing.format.encode::<S>(&values, unsafe { words.part(layout.place::<S>(row, group)) });
+                }
+            }
+        }
+    }
+}
+
+#[inline(always)]
+fn gate<S: Vector>(s: S, gates: &[f32; GROUP], ups: &[f32; GROUP]) -> [f32; GROUP] {
+    /// Keeps the exponential finite. The gate is shut long before.
+    const LEAST_GATE: f32 = -40.0;
+    let mut gated = [0.0; GROUP];
+    for at in (0..GROUP).step_by(S::LANES) {
+        let gate = s.max(s.splat(LEAST_GATE), s.load(&gates[at..]));
+        let divisor = s.add(s.splat(1.0), s.exp2(s.mul(gate, s.splat(-LOG2_E))));
+        s.store(&mut gated[at..], s.div(s.mul(gate, s.load(&ups[at..])), divisor));
+    }
+    gated
+}
+
+/// Adds the product of `rows` of `input` and `columns` of `matrix` to `sums`.
+#[inline(never)]
+fn accumulate<S: Vector>(
+    s: S,
+    sums: &mut [f32],
+    input: &Operand,
+    rows: Range<usize>,
+    matrix: &Matrix,
+    columns: &Range<usize>,
+) {
+    assert!(input.layout.packing == matrix.packing && matrix.groups <= input.layout.groups);
+    let format = matrix.packing.format;
+    let panels = columns.start / (2 * S::LANES)..columns.end / (2 * S::LANES);
+    let first_tile = rows.start / S::TILE_ROWS;
+    let tiles = rows.end.div_ceil(S::TILE_ROWS) - first_tile;
+    // A single tile reads each weight once, and does that fastest in the order of memory.
+    let depth = if tiles == 1 { matrix.groups } else { matrix.groups.div_ceil(matrix.groups.div_ceil(DEPTH)) };
+    let steps = if format == Format::Int8 { QUADS } else { PAIRS };
+    let fetch_step = (format.panel_vectors() * size_of::<S::V>()).div_ceil(steps * tiles);
+    for first in (0..matrix.groups).step_by(depth) {
+        let end = matrix.groups.min(first + depth);
+        for panel in panels.clone() {
+            let start = matrix.offset(S::LANES, panel, first);
+            let weights = &matrix.words[start..matrix.offset(S::LANES, panel, end)];
+            // Several tiles each fetch their share of the weights that come next.
+            let next = match () {
+                _ if tiles == 1 => start + LEAD,
+                _ if panel + 1 < panels.end => matrix.offset(S::LANES, panel + 1, first),
+                _ if end < matrix.groups => matrix.offset(S::LANES, panels.start, end),
+                _ => matrix.offset(S::LANES, panels.end, 0),
+            };
+            for tile in 0..tiles {
+                let top = rows.start.max((first_tile + tile) * S::TILE_ROWS);
+                let count = rows.end.min((first_tile + tile + 1) * S::TILE_ROWS) - top;
+                let share =
+                    matrix.words.as_ptr().wrapping_add(next).wrapping_byte_add(tile * fetch_step * steps * depth);
+                let ahead = Ahead::along(share, fetch_step);
+                let sums = &mut sums[(top - rows.start) * TASK_COLUMNS + (panel - panels.start) * 2 * S::LANES..];
+                let inputs = &input.words[input.layout.place::<S>(top, first).start..];
+                match format {
+                    Format::Bf16 => with_rows!(s: S, count, |R| bf16_tile::<S, R>(s, sums, inputs, weights, ahead)),
+                    Format::Int8 => with_rows!(s: S, count, |R| int8_tile::<S, R>(s, sums, inputs, weights, ahead)),
+                }
+            }
+        }
+    }
+}
+
+#[inline(always)]
+fn bf16_tile<S: Vector, const R: usize>(s: S, sums: &mut [f32], inputs: &[u32], weights: &[u32], mut ahead: Ahead) {
+    let row_words = Format::Bf16.row_words::<S>();
+    let mut tile = Tile::<S, R>::load(s, sums, TASK_COLUMNS);
+    for (group, panel) in weights.chunks_exact(Format::Bf16.panel_vectors() * S::LANES).enumerate() {
+        let columns = Columns { words: [panel, &panel[S::LANES..]], stride: 2 * S::LANES, steps: PAIRS };
+        tile.add_pairs(&inputs[group * S::TILE_ROWS * row_words..], row_words, columns, &mut ahead);
+    }
+    tile.store(sums, TASK_COLUMNS);
+}
+
+#[inline(always)]
+fn int8_tile<S: Vector, const R: usize>(s: S, sums: &mut [f32], inputs: &[u32], weights: &[u32], mut ahead: Ahead) {
+    let sums = &mut sums[..(R - 1) * TASK_COLUMNS + 2 * S::LANES];
+    for (group, panel) in weights.chunks_exact(Format::Int8.panel_vectors() * S::LANES).enumerate() {
+        let rows = &inputs[group * S::TILE_ROWS * Format::Int8.row_words::<S>()..];
+        Tile::<S, R>::add_quads(s, sums, TASK_COLUMNS, rows, panel, &mut ahead);
+    }
+}

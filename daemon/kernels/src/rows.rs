@@ -1,0 +1,133 @@
+//! Activations: as plain rows, and packed for a product.
+
+use std::io;
+use std::ops::Range;
+
+use crate::cpu::Cpu;
+use crate::memory::{Buffer, Parts};
+use crate::packing::{GROUP, Packing, padded};
+use crate::set::{compiled_for, with_vectors};
+use crate::vector::{Vector, by_halves};
+
+/// Rows of floats.
+pub struct Rows {
+    pub(crate) width: usize,
+    /// The width, filled up to whole groups.
+    pub(crate) stride: usize,
+    pub(crate) values: Buffer<f32>,
+}
+
+impl Rows {
+    pub fn new(rows: usize, width: usize) -> io::Result<Self> {
+        let stride = width.next_multiple_of(GROUP);
+        Ok(Self { width, stride, values: Buffer::huge(rows * stride)? })
+    }
+
+    #[inline]
+    pub fn row(&self, row: usize) -> &[f32] {
+        &self.values[row * self.stride..][..self.width]
+    }
+
+    pub fn row_mut(&mut self, row: usize) -> &mut [f32] {
+        &mut self.values[row * self.stride..][..self.width]
+    }
+
+    pub fn copy_row(&mut self, from: usize, to: usize) {
+        self.values.copy_within(from * self.stride..(from + 1) * self.stride, to * self.stride);
+    }
+}
+
+/// The rows that a product multiplies. A tile of them holds, group after group, each row's words.
+pub struct Operand {
+    pub(crate) layout: Layout,
+    pub(crate) words: Buffer<u32>,
+}
+
+#[derive(Clone, Copy)]
+pub(crate) struct Layout {
+    pub packing: Packing,
+    /// The most that a row has room for.
+    pub groups: usize,
+}
+
+impl Operand {
+    pub fn new(packing: Packing, rows: usize, width: usize) -> io::Result<Self> {
+        let groups = width.div_ceil(GROUP);
+        let words = Buffer::huge(rows.next_multiple_of(packing.tile_rows()) * groups * packing.row_words())?;
+        Ok(Self { layout: Layout { packing, groups }, words })
+    }
+}
+
+impl Layout {
+    /// The words of one row's group. No two overlap.
+    #[inline(always)]
+    pub fn place<S: Vector>(self, row: usize, group: usize) -> Range<usize> {
+        assert!(group < self.groups);
+        let len = self.packing.format.row_words::<S>();
+        let start = ((row / S::TILE_ROWS * self.groups + group) * S::TILE_ROWS + row % S::TILE_ROWS) * len;
+        start..start + len
+    }
+}
+
+/// RMS normalisation.
+#[derive(Clone, Copy)]
+pub struct Norm<'a> {
+    pub gain: &'a [f32],
+    pub epsilon: f32,
+}
+
+impl Norm<'_> {
+    /// What `values` are multiplied by, before the gain.
+    #[inline(always)]
+    pub(crate) fn factor(self, values: &[f32]) -> f32 {
+        let mut squares = [0.0; GROUP];
+        for group in values.chunks(GROUP) {
+            for (sum, value) in squares.iter_mut().zip(padded(group)) {
+                *sum += value * value;
+            }
+        }
+        (by_halves(&mut squares, |a, b| a + b) / values.len() as f32 + self.epsilon).sqrt().recip()
+    }
+}
+
+impl Cpu {
+    /// Makes `rows` of `from`, normalised if asked, the first rows of `to`.
+    pub fn pack(&mut self, from: &Rows, rows: Range<usize>, norm: Option<Norm>, to: &mut Operand) {
+        const TASK_ROWS: usize = 4;
+        assert_eq!(to.layout.packing, self.packing);
+        let (layout, words) = (to.layout, Parts::new(&mut to.words));
+        self.threads.run(rows.len().div_ceil(TASK_ROWS), &|task, _| {
+            for row in (task * TASK_ROWS..rows.len()).take(TASK_ROWS) {
+                let values = from.row(rows.start + row);
+                // SAFETY: only this task has this row.
+                with_vectors!(layout.packing.vectors, |s| unsafe { pack_row(s, values, norm, layout, &words, row) });
+            }
+        });
+    }
+}
+
+/// # Safety
+///
+/// Nothing else may use this row of `words`.
+unsafe fn pack_row<S: Vector>(
+    s: S,
+    values: &[f32],
+    norm: Option<Norm>,
+    layout: Layout,
+    words: &Parts<u32>,
+    row: usize,
+) {
+    compiled_for!(s, {
+        let factor = if let Some(norm) = norm { norm.factor(values) } else { 1.0 };
+        for (group, values) in values.chunks(GROUP).enumerate() {
+            let mut scaled = padded(values);
+            if let Some(norm) = norm {
+                for (value, gain) in scaled.iter_mut().zip(padded(&norm.gain[group * GROUP..][..values.len()])) {
+                    *value = *value * factor * gain;
+                }
+            }
+            // SAFETY: the caller has this row alone.
+            layout.packing.format.encode::<S>(&scaled, unsafe { words.part(layout.place::<S>(row, group)) });
+        }
+    });
+}

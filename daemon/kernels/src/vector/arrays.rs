@@ -1,0 +1,88 @@
+//! Vectors as plain arrays: what each instruction is specified to do, on any processor.
+
+use std::array::from_fn;
+
+use bytemuck::cast;
+
+use super::{LEAST_EXPONENT, Vector};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Arrays<const LANES: usize, const TILE_ROWS: usize, const DOTS: bool>;
+
+/// Methods that work lane by lane. They stay out of line, since speed matters less here than the time to compile.
+macro_rules! lanewise {
+    ($(fn $name:ident($($argument:ident),*) $body:block)*) => {$(
+        #[inline(never)]
+        fn $name(self, $($argument: Self::V),*) -> Self::V {
+            from_fn(|lane| {
+                $(let $argument = $argument[lane];)*
+                $body
+            })
+        }
+    )*};
+}
+
+impl<const LANES: usize, const TILE_ROWS: usize, const DOTS: bool> Vector for Arrays<LANES, TILE_ROWS, DOTS> {
+    type V = [f32; LANES];
+    const LANES: usize = LANES;
+    const TILE_ROWS: usize = TILE_ROWS;
+    const DOTS: bool = DOTS;
+
+    #[inline(never)]
+    fn enter<T>(self, work: impl FnOnce() -> T) -> T {
+        work()
+    }
+
+    #[inline(never)]
+    fn splat(self, value: f32) -> Self::V {
+        [value; LANES]
+    }
+
+    fn any_greater(self, a: Self::V, b: Self::V) -> bool {
+        a.iter().zip(&b).any(|(a, b)| a > b)
+    }
+
+    lanewise! {
+        fn add(a, b) { a + b }
+        fn sub(a, b) { a - b }
+        fn mul(a, b) { a * b }
+        fn div(a, b) { a / b }
+        fn mul_add(a, b, c) { a.mul_add(b, c) }
+        fn max(a, b) { if a > b { a } else { b } }
+        fn floor(a) { a.floor() }
+        fn times_power(a, exponent) {
+            if exponent < LEAST_EXPONENT { 0.0 } else { a * f32::from_bits(((exponent + 127.0) as u32) << 23) }
+        }
+        fn low(pairs) { low(pairs) }
+        fn high(pairs) { high(pairs) }
+        fn dot_pairs(sums, a, b) { flushing_mul_add(low(a), low(b), flushing_mul_add(high(a), high(b), sums)) }
+        fn dot_quads(sums, unsigned, signed) { dot_quads::<DOTS>(sums, cast(unsigned), cast(signed)) }
+        fn quad_totals(sums) {
+            if DOTS { cast::<_, i32>(sums) as f32 } else { cast::<_, [i16; 2]>(sums).map(f32::from).iter().sum() }
+        }
+    }
+}
+
+fn low(pair: f32) -> f32 {
+    f32::from_bits(pair.to_bits() << 16)
+}
+
+fn high(pair: f32) -> f32 {
+    f32::from_bits(pair.to_bits() & 0xffff_0000)
+}
+
+/// The BF16 instruction takes and gives subnormal numbers as zeros.
+fn flushing_mul_add(a: f32, b: f32, c: f32) -> f32 {
+    let flush = |value: f32| if value.is_subnormal() { 0.0f32.copysign(value) } else { value };
+    flush(flush(a).mul_add(flush(b), flush(c)))
+}
+
+fn dot_quads<const DOTS: bool>(sums: f32, unsigned: [u8; 4], signed: [i8; 4]) -> f32 {
+    let product = |byte: usize| i32::from(unsigned[byte]) * i32::from(signed[byte]);
+    let pairs = [product(0) + product(1), product(2) + product(3)];
+    if DOTS {
+        return cast(cast::<_, i32>(sums).wrapping_add(pairs[0] + pairs[1]));
+    }
+    let sums: [i16; 2] = cast(sums);
+    cast([0, 1].map(|half| sums[half].wrapping_add(pairs[half].clamp(i16::MIN.into(), i16::MAX.into()) as i16)))
+}

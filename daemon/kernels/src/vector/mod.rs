@@ -1,0 +1,120 @@
+//! The few vector operations that all kernels are written in.
+
+mod arrays;
+#[cfg(target_arch = "x86_64")]
+mod x86;
+
+pub(crate) use arrays::Arrays;
+use bytemuck::Pod;
+#[cfg(target_arch = "x86_64")]
+pub(crate) use x86::{Avx2, Avx512};
+
+pub(crate) const MOST_LANES: usize = 16;
+pub(crate) const MOST_TILE_ROWS: usize = 12;
+/// Smaller powers of two count as zero, which keeps slow subnormal numbers out of later products.
+const LEAST_EXPONENT: f32 = -64.0;
+
+/// A value of this type proves that the processor has its instructions.
+///
+/// A lane has 32 bits: an `f32`, a pair of bf16, or a quad of bytes.
+pub(crate) trait Vector: Copy + Sync {
+    type V: Copy;
+    const LANES: usize;
+    /// As many rows of two vectors as the registers hold beside their operands.
+    const TILE_ROWS: usize;
+    /// Whether one instruction multiplies and adds bf16 pairs, and one byte quads.
+    const DOTS: bool;
+
+    /// Runs `work`, which must be inlined, as a function of its own that may use these instructions.
+    fn enter<T>(self, work: impl FnOnce() -> T) -> T;
+
+    fn splat(self, value: f32) -> Self::V;
+    fn add(self, a: Self::V, b: Self::V) -> Self::V;
+    fn sub(self, a: Self::V, b: Self::V) -> Self::V;
+    fn mul(self, a: Self::V, b: Self::V) -> Self::V;
+    fn div(self, a: Self::V, b: Self::V) -> Self::V;
+    /// `a * b + c`, rounded once.
+    fn mul_add(self, a: Self::V, b: Self::V, c: Self::V) -> Self::V;
+    /// `b` if either is not a number.
+    fn max(self, a: Self::V, b: Self::V) -> Self::V;
+    fn floor(self, a: Self::V) -> Self::V;
+    fn any_greater(self, a: Self::V, b: Self::V) -> bool;
+    /// `a` times two to a whole `exponent` of at most 127, or zero below [`LEAST_EXPONENT`].
+    fn times_power(self, a: Self::V, exponent: Self::V) -> Self::V;
+
+    /// The first of each bf16 pair.
+    fn low(self, pairs: Self::V) -> Self::V;
+    /// The second of each bf16 pair.
+    fn high(self, pairs: Self::V) -> Self::V;
+    /// Adds the products of bf16 pairs. Only with [`Self::DOTS`].
+    fn dot_pairs(self, _sums: Self::V, _a: Self::V, _b: Self::V) -> Self::V {
+        unreachable!("this set widens bf16 instead")
+    }
+    /// Adds the products of byte quads: to one 32-bit sum with [`Self::DOTS`], and otherwise, saturating each pair's
+    /// product, to two 16-bit sums that wrap.
+    fn dot_quads(self, sums: Self::V, unsigned: Self::V, signed: Self::V) -> Self::V;
+    /// What [`Self::dot_quads`] has summed, as floats.
+    fn quad_totals(self, sums: Self::V) -> Self::V;
+
+    #[inline(always)]
+    fn splat_bits(self, bits: u32) -> Self::V {
+        self.splat(f32::from_bits(bits))
+    }
+
+    #[inline(always)]
+    fn load<T: Pod>(self, from: &[T]) -> Self::V {
+        assert!(size_of_val(from) >= size_of::<Self::V>());
+        // SAFETY: the slice is long enough, and any bits make a vector.
+        unsafe { from.as_ptr().cast::<Self::V>().read_unaligned() }
+    }
+
+    #[inline(always)]
+    fn store(self, to: &mut [f32], vector: Self::V) {
+        assert!(size_of_val(to) >= size_of::<Self::V>());
+        // SAFETY: the slice is long enough, and any bits make a float.
+        unsafe { to.as_mut_ptr().cast::<Self::V>().write_unaligned(vector) }
+    }
+
+    /// Joins the lanes by halves.
+    #[inline(always)]
+    fn reduce(self, vector: Self::V, join: impl Fn(f32, f32) -> f32) -> f32 {
+        let mut lanes = [0.0; MOST_LANES];
+        self.store(&mut lanes, vector);
+        by_halves(&mut lanes[..Self::LANES], join)
+    }
+
+    /// A minimax polynomial: within four millionths, and exactly 1 at 0.
+    #[inline(always)]
+    fn exp2(self, x: Self::V) -> Self::V {
+        let whole = self.floor(x);
+        let fraction = self.sub(x, whole);
+        let mut power = self.splat(0.013_421_936);
+        for coefficient in [0.052_250_087, 0.241_276_65, 0.693_045_3, 1.0] {
+            power = self.mul_add(power, fraction, self.splat(coefficient));
+        }
+        self.times_power(power, whole)
+    }
+}
+
+/// Joins a power of two of values in an order that suits vectors.
+#[inline(always)]
+pub(crate) fn by_halves(values: &mut [f32], join: impl Fn(f32, f32) -> f32) -> f32 {
+    for level in (0..values.len().ilog2()).rev() {
+        for index in 0..1 << level {
+            values[index] = join(values[index], values[index + (1 << level)]);
+        }
+    }
+    values[0]
+}
+
+/// Asks for a cache line to be brought near. Any address will do.
+#[inline(always)]
+pub(crate) fn prefetch(address: *const u8) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: a prefetch never faults, and every x86-64 processor has it.
+    unsafe {
+        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T1 }>(address.cast());
+    }
+    #[cfg(not(target_arch = "x86_64"))]
+    let _ = address;
+}

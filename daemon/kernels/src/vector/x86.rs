@@ -1,0 +1,145 @@
+//! AVX2 and AVX-512.
+
+use std::arch::x86_64::*;
+use std::mem::transmute;
+
+use super::{LEAST_EXPONENT, MOST_TILE_ROWS, Vector};
+
+const HIGH_HALF: i32 = -1 << 16;
+
+/// Methods whose bodies are instructions of the set.
+macro_rules! instructions {
+    ($(fn $name:ident($($argument:ident: $kind:ty),*) -> $result:ty $body:block)*) => {$(
+        #[inline(always)]
+        fn $name(self, $($argument: $kind),*) -> $result {
+            // SAFETY: `self` exists only where `detect` found these instructions, and they touch no memory.
+            unsafe { $body }
+        }
+    )*};
+}
+
+/// Calls `$work` inside a function that is compiled for `$features`.
+macro_rules! enter {
+    ($features:literal, $work:ident) => {{
+        #[target_feature(enable = $features)]
+        #[inline(never)]
+        fn entered<T>(work: impl FnOnce() -> T) -> T {
+            work()
+        }
+        // SAFETY: the caller holds a value that exists only where `detect` found these features.
+        unsafe { entered($work) }
+    }};
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Avx2(());
+
+impl Avx2 {
+    pub fn detect() -> Option<Self> {
+        (is_x86_feature_detected!("avx2") && is_x86_feature_detected!("fma")).then_some(Self(()))
+    }
+}
+
+impl Vector for Avx2 {
+    type V = __m256;
+    const LANES: usize = 8;
+    const TILE_ROWS: usize = 6;
+    const DOTS: bool = false;
+
+    #[inline(always)]
+    fn enter<T>(self, work: impl FnOnce() -> T) -> T {
+        enter!("avx2,fma", work)
+    }
+
+    instructions! {
+        fn splat(value: f32) -> __m256 { _mm256_set1_ps(value) }
+        fn add(a: __m256, b: __m256) -> __m256 { _mm256_add_ps(a, b) }
+        fn sub(a: __m256, b: __m256) -> __m256 { _mm256_sub_ps(a, b) }
+        fn mul(a: __m256, b: __m256) -> __m256 { _mm256_mul_ps(a, b) }
+        fn div(a: __m256, b: __m256) -> __m256 { _mm256_div_ps(a, b) }
+        fn mul_add(a: __m256, b: __m256, c: __m256) -> __m256 { _mm256_fmadd_ps(a, b, c) }
+        fn max(a: __m256, b: __m256) -> __m256 { _mm256_max_ps(a, b) }
+        fn floor(a: __m256) -> __m256 { _mm256_floor_ps(a) }
+        fn any_greater(a: __m256, b: __m256) -> bool { _mm256_movemask_ps(_mm256_cmp_ps::<_CMP_GT_OQ>(a, b)) != 0 }
+        fn times_power(a: __m256, exponent: __m256) -> __m256 {
+            let biased = _mm256_add_epi32(_mm256_cvttps_epi32(exponent), _mm256_set1_epi32(127));
+            let product = _mm256_mul_ps(a, _mm256_castsi256_ps(_mm256_slli_epi32::<23>(biased)));
+            _mm256_and_ps(product, _mm256_cmp_ps::<_CMP_NLT_UQ>(exponent, _mm256_set1_ps(LEAST_EXPONENT)))
+        }
+        fn low(pairs: __m256) -> __m256 { _mm256_castsi256_ps(_mm256_slli_epi32::<16>(_mm256_castps_si256(pairs))) }
+        fn high(pairs: __m256) -> __m256 { _mm256_and_ps(pairs, _mm256_castsi256_ps(_mm256_set1_epi32(HIGH_HALF))) }
+        fn dot_quads(sums: __m256, unsigned: __m256, signed: __m256) -> __m256 {
+            let products = _mm256_maddubs_epi16(_mm256_castps_si256(unsigned), _mm256_castps_si256(signed));
+            _mm256_castsi256_ps(_mm256_add_epi16(_mm256_castps_si256(sums), products))
+        }
+        fn quad_totals(sums: __m256) -> __m256 {
+            _mm256_cvtepi32_ps(_mm256_madd_epi16(_mm256_castps_si256(sums), _mm256_set1_epi16(1)))
+        }
+    }
+}
+
+/// With `DOTS`, also BF16 and VNNI.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Avx512<const DOTS: bool>(());
+
+impl<const DOTS: bool> Avx512<DOTS> {
+    pub fn detect() -> Option<Self> {
+        let basic = is_x86_feature_detected!("avx512f")
+            && is_x86_feature_detected!("avx512bw")
+            && is_x86_feature_detected!("avx512dq")
+            && is_x86_feature_detected!("avx512vl");
+        let dots = is_x86_feature_detected!("avx512bf16") && is_x86_feature_detected!("avx512vnni");
+        (basic && (dots || !DOTS)).then_some(Self(()))
+    }
+}
+
+impl<const DOTS: bool> Vector for Avx512<DOTS> {
+    type V = __m512;
+    const LANES: usize = 16;
+    const TILE_ROWS: usize = MOST_TILE_ROWS;
+    const DOTS: bool = DOTS;
+
+    #[inline(always)]
+    fn enter<T>(self, work: impl FnOnce() -> T) -> T {
+        if DOTS {
+            enter!("avx512f,avx512bw,avx512dq,avx512vl,avx512bf16,avx512vnni", work)
+        } else {
+            enter!("avx512f,avx512bw,avx512dq,avx512vl", work)
+        }
+    }
+
+    instructions! {
+        fn splat(value: f32) -> __m512 { _mm512_set1_ps(value) }
+        fn add(a: __m512, b: __m512) -> __m512 { _mm512_add_ps(a, b) }
+        fn sub(a: __m512, b: __m512) -> __m512 { _mm512_sub_ps(a, b) }
+        fn mul(a: __m512, b: __m512) -> __m512 { _mm512_mul_ps(a, b) }
+        fn div(a: __m512, b: __m512) -> __m512 { _mm512_div_ps(a, b) }
+        fn mul_add(a: __m512, b: __m512, c: __m512) -> __m512 { _mm512_fmadd_ps(a, b, c) }
+        fn max(a: __m512, b: __m512) -> __m512 { _mm512_max_ps(a, b) }
+        fn floor(a: __m512) -> __m512 { _mm512_roundscale_ps::<{ _MM_FROUND_TO_NEG_INF | _MM_FROUND_NO_EXC }>(a) }
+        fn any_greater(a: __m512, b: __m512) -> bool { _mm512_cmp_ps_mask::<_CMP_GT_OQ>(a, b) != 0 }
+        fn times_power(a: __m512, exponent: __m512) -> __m512 {
+            let kept = _mm512_cmp_ps_mask::<_CMP_NLT_UQ>(exponent, _mm512_set1_ps(LEAST_EXPONENT));
+            _mm512_maskz_scalef_ps(kept, a, exponent)
+        }
+        fn low(pairs: __m512) -> __m512 { _mm512_castsi512_ps(_mm512_slli_epi32::<16>(_mm512_castps_si512(pairs))) }
+        fn high(pairs: __m512) -> __m512 { _mm512_and_ps(pairs, _mm512_castsi512_ps(_mm512_set1_epi32(HIGH_HALF))) }
+        fn dot_pairs(sums: __m512, a: __m512, b: __m512) -> __m512 {
+            assert!(DOTS);
+            _mm512_dpbf16_ps(sums, transmute::<__m512, __m512bh>(a), transmute::<__m512, __m512bh>(b))
+        }
+        fn dot_quads(sums: __m512, unsigned: __m512, signed: __m512) -> __m512 {
+            let sums = _mm512_castps_si512(sums);
+            let (unsigned, signed) = (_mm512_castps_si512(unsigned), _mm512_castps_si512(signed));
+            _mm512_castsi512_ps(if DOTS {
+                _mm512_dpbusd_epi32(sums, unsigned, signed)
+            } else {
+                _mm512_add_epi16(sums, _mm512_maddubs_epi16(unsigned, signed))
+            })
+        }
+        fn quad_totals(sums: __m512) -> __m512 {
+            let sums = _mm512_castps_si512(sums);
+            _mm512_cvtepi32_ps(if DOTS { sums } else { _mm512_madd_epi16(sums, _mm512_set1_epi16(1)) })
+        }
+    }
+}

@@ -1,0 +1,136 @@
+//! What a model folder says about itself, read without its weights.
+
+use std::path::Path;
+
+use kvlodge_backend::{Digest, Token};
+use serde_json::json;
+
+use crate::architecture::Architecture;
+use crate::error::Result;
+use crate::settings::Settings;
+use crate::tensors::{INDEX_FILE, SINGLE_FILE};
+
+const CONFIG_FILE: &str = "config.json";
+const GENERATION_FILE: &str = "generation_config.json";
+
+/// The files of a repository's listing that [`Config::read`] and [`crate::load`] need.
+pub fn model_files(listing: &[String]) -> Vec<String> {
+    let single = listing.iter().any(|name| name == SINGLE_FILE);
+    let shard = |name: &str| name.starts_with("model") && name.ends_with(".safetensors") && !name.contains('/');
+    let needed = |name: &str| match name {
+        CONFIG_FILE | GENERATION_FILE | SINGLE_FILE => true,
+        _ => !single && (name == INDEX_FILE || shard(name)),
+    };
+    listing.iter().filter(|name| needed(name)).cloned().collect()
+}
+
+/// What the model's makers advise for a request that does not choose.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct SamplingDefaults {
+    pub temperature: Option<f32>,
+    pub top_p: Option<f32>,
+    pub top_k: Option<usize>,
+    pub min_p: Option<f32>,
+    pub repetition_penalty: Option<f32>,
+}
+
+#[derive(Clone, Debug)]
+pub struct Config {
+    pub(crate) architecture: Architecture,
+    pub(crate) digest: Digest,
+    end_tokens: Vec<Token>,
+    sampling: SamplingDefaults,
+}
+
+impl Config {
+    pub fn read(folder: &Path) -> Result<Self> {
+        let model = Settings::read(&folder.join(CONFIG_FILE))?;
+        let generation = folder.join(GENERATION_FILE);
+        let generation = if generation.exists() { Settings::read(&generation)? } else { Settings::default() };
+        Self::parse(&model, &generation)
+    }
+
+    pub(crate) fn parse(model: &Settings, generation: &Settings) -> Result<Self> {
+        let architecture = Architecture::parse(model)?;
+        let mut ends = end_tokens(generation)?;
+        for fallback in [model, &model.section("text_config")?.unwrap_or_default()] {
+            if ends.is_empty() {
+                ends = end_tokens(fallback)?;
+            }
+        }
+        let digest = blake3::hash(json!(model.values).to_string().as_bytes()).into();
+        Ok(Self { architecture, digest, end_tokens: ends, sampling: sampling(generation)? })
+    }
+
+    pub fn max_context(&self) -> usize {
+        self.architecture.max_context
+    }
+
+    pub fn vocabulary(&self) -> usize {
+        self.architecture.vocabulary
+    }
+
+    pub fn hidden_size(&self) -> usize {
+        self.architecture.hidden
+    }
+
+    /// The pool takes exactly this for each of its slots.
+    pub fn kv_bytes_per_token(&self) -> usize {
+        let Architecture { kv_heads, head_size, .. } = self.architecture;
+        self.architecture.layers() * 2 * kv_heads * head_size * size_of::<half::bf16>()
+    }
+
+    pub fn end_tokens(&self) -> &[Token] {
+        &self.end_tokens
+    }
+
+    pub fn sampling(&self) -> &SamplingDefaults {
+        &self.sampling
+    }
+}
+
+fn end_tokens(settings: &Settings) -> Result<Vec<Token>> {
+    const KEY: &str = "eos_token_id";
+    if settings.values.get(KEY).is_some_and(|value| value.is_array()) {
+        return settings.require(KEY);
+    }
+    Ok(settings.get(KEY)?.into_iter().collect())
+}
+
+fn sampling(settings: &Settings) -> Result<SamplingDefaults> {
+    for key in ["num_beams", "num_beam_groups", "typical_p", "encoder_repetition_penalty", "guidance_scale"] {
+        settings.allow_only(key, &[json!(1)])?;
+    }
+    for key in ["no_repeat_ngram_size", "epsilon_cutoff", "eta_cutoff", "penalty_alpha", "min_length", "min_new_tokens"]
+    {
+        settings.allow_only(key, &[json!(0)])?;
+    }
+    for key in [
+        "bad_words_ids",
+        "begin_suppress_tokens",
+        "dola_layers",
+        "exponential_decay_length_penalty",
+        "force_words_ids",
+        "forced_bos_token_id",
+        "forced_eos_token_id",
+        "sequence_bias",
+        "stop_strings",
+        "suppress_tokens",
+        "top_h",
+        "watermarking_config",
+    ] {
+        settings.allow_only(key, &[json!([])])?;
+    }
+    let within = |key: &str, least: f32, most: f32| match settings.get::<f32>(key)? {
+        Some(value) if !(least..=most).contains(&value) => Err(settings.error(key, "is out of range")),
+        value => Ok(value),
+    };
+    Ok(SamplingDefaults {
+        temperature: within("temperature", 0.0, f32::MAX)?,
+        top_p: within("top_p", 0.0, 1.0)?,
+        // Both 0 and -1 are written for "keep all".
+        top_k: settings.get::<i64>("top_k")?.map(|count| count.max(0) as usize),
+        min_p: within("min_p", 0.0, 1.0)?,
+        repetition_penalty: within("repetition_penalty", f32::MIN_POSITIVE, f32::MAX)?,
+    })
+}

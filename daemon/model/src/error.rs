@@ -1,0 +1,32 @@
+use std::fmt::Display;
+use std::path::{Path, PathBuf};
+
+/// Why a model or an adapter cannot be used.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    #[error("{}: {cause}", path.display())]
+    File { path: PathBuf, cause: String },
+    #[error("{0}")]
+    Options(String),
+    #[error("{0}")]
+    Compute(String),
+}
+
+impl Error {
+    pub(crate) fn file(path: &Path, cause: impl Display) -> Self {
+        Self::File { path: path.into(), cause: cause.to_string() }
+    }
+
+    pub(crate) fn memory(cause: std::io::Error) -> Self {
+        Self::Options(format!("cannot set aside memory for the weights: {cause}"))
+    }
+}
+
+impl From<candle_core::Error> for Error {
+    fn from(error: candle_core::Error) -> Self {
+        Self::Compute(error.to_string())
+    }
+}
+
+pub(crate) type Result<T, E = Error> = std::result::Result<T, E>;

@@ -1,0 +1,97 @@
+//! Turns folders into a back end and its adapters.
+
+use std::any::Any;
+use std::path::Path;
+use std::sync::Arc;
+
+use kvlodge_backend::{Adapter, Backend, Digest, Shape};
+use kvlodge_kernels::{Cpu, Format, Packing};
+
+use crate::architecture::Architecture;
+use crate::config::Config;
+use crate::error::{Error, Result};
+use crate::options::{KERNELS_VARIABLE, Kernels, Options, Quantization};
+use crate::peft::Peft;
+use crate::portable::{Portable, PortableAdapter};
+use crate::tensors::{Files, Source};
+use crate::tuned::{Tuned, TunedAdapter};
+use crate::weights::Weights;
+
+#[non_exhaustive]
+pub struct Model {
+    pub backend: Box<dyn Backend>,
+    /// Covers `config.json` and every tensor in the folder, a vision tower's included.
+    pub digest: Digest,
+    pub adapters: AdapterLoader,
+}
+
+/// Reads a model's weights and sets aside its KV pool.
+pub fn load(folder: &Path, config: &Config, options: &Options) -> Result<Model> {
+    let files = Files::of_model(folder)?;
+    let (backend, weights) = std::thread::scope(|scope| {
+        let digest = scope.spawn(|| files.digest());
+        (backend(config, &files, options), digest.join().expect("hashing does not panic"))
+    });
+    let (backend, adapters) = backend?;
+    let mut hasher = blake3::Hasher::new_derive_key("kvlodge model content 1");
+    let digest = hasher.update(&config.digest).update(&weights?).finalize().into();
+    Ok(Model { backend, digest, adapters })
+}
+
+pub(crate) fn backend(
+    config: &Config,
+    source: &dyn Source,
+    options: &Options,
+) -> Result<(Box<dyn Backend>, AdapterLoader)> {
+    let Options { blocks, block_size, threads, quantization, kernels } = *options;
+    let pool_bytes = blocks.checked_mul(block_size).and_then(|slots| slots.checked_mul(config.kv_bytes_per_token()));
+    if pool_bytes.is_none_or(|bytes| bytes == 0) || u32::try_from(blocks).is_err() || threads == 0 {
+        return Err(Error::Options(format!("cannot run {blocks} blocks of {block_size} tokens on {threads} threads")));
+    }
+    let shape = Shape { vocabulary: config.vocabulary(), blocks, block_size };
+    let weights = Weights { architecture: &config.architecture, source };
+    weights.check()?;
+    let adapters = |packing| AdapterLoader { architecture: Arc::new(config.architecture.clone()), packing };
+    let Some(set) = kernels.set() else {
+        if quantization != Quantization::None {
+            return Err(Error::Options(format!("the portable kernels do not support quantization {quantization}")));
+        }
+        return Ok((Box::new(Portable::load(weights, shape)?), adapters(None)));
+    };
+    let format = if quantization == Quantization::Int8 { Format::Int8 } else { Format::Bf16 };
+    let start = if kernels == Kernels::Arrays { Cpu::emulated } else { Cpu::new };
+    let cpu = start(set, format, threads).map_err(|error| {
+        Error::Options(format!("cannot run the {kernels} kernels: {error}; {KERNELS_VARIABLE} chooses others"))
+    })?;
+    let adapters = adapters(Some(cpu.packing()));
+    Ok((Box::new(Tuned::load(weights, shape, cpu, threads)?), adapters))
+}
+
+/// Loads adapters for one model, on any thread, while that model runs.
+#[derive(Clone)]
+pub struct AdapterLoader {
+    architecture: Arc<Architecture>,
+    /// None for the portable kernels.
+    packing: Option<Packing>,
+}
+
+impl AdapterLoader {
+    /// The bytes that the adapter in this PEFT folder takes once it is loaded. Reads only the headers.
+    pub fn size(&self, folder: &Path) -> Result<usize> {
+        let targets = Peft::open(folder, &self.architecture)?.targets;
+        Ok(match self.packing {
+            Some(packing) => TunedAdapter::size(&self.architecture, packing, &targets),
+            None => PortableAdapter::size(&self.architecture, &targets),
+        })
+    }
+
+    pub fn load(&self, folder: &Path) -> Result<Adapter> {
+        let peft = Peft::open(folder, &self.architecture)?;
+        let (updates, digest) = peft.read()?;
+        let weights: Box<dyn Any + Send + Sync> = match self.packing {
+            Some(packing) => Box::new(TunedAdapter::new(&self.architecture, packing, &updates)?),
+            None => Box::new(PortableAdapter::new(&self.architecture, &updates)?),
+        };
+        Ok(Adapter { digest, invocation: peft.invocation, weights })
+    }
+}

@@ -1,0 +1,92 @@
+//! How a model is run.
+
+use std::fmt;
+
+use kvlodge_kernels::Set;
+
+use crate::error::{Error, Result};
+
+pub(crate) const KERNELS_VARIABLE: &str = "KVLODGE_KERNELS";
+
+#[derive(Clone, Copy, Debug)]
+pub struct Options {
+    /// The size of the KV pool.
+    pub blocks: usize,
+    /// Tokens in a block. Multiples of 16 are the fastest.
+    pub block_size: usize,
+    pub threads: usize,
+    pub quantization: Quantization,
+    pub kernels: Kernels,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Quantization {
+    None,
+    Int8,
+}
+
+impl fmt::Display for Quantization {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.pad(match self {
+            Self::None => "none",
+            Self::Int8 => "int8",
+        })
+    }
+}
+
+/// The code that does the arithmetic. Each set has its own rounding, so their answers differ in the last bits.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Kernels {
+    /// AVX-512 with BF16 and VNNI.
+    Avx512Bf16,
+    /// AVX-512 without them.
+    Avx512,
+    /// AVX2 with FMA.
+    Avx2,
+    /// Plain candle operations.
+    Portable,
+    /// The logic of [`Self::Avx512Bf16`] on plain arrays, which tests it on any processor. Very slow.
+    Arrays,
+}
+
+impl Kernels {
+    /// The sets that this processor runs, the default first.
+    pub fn available() -> Vec<Self> {
+        let all = [Self::Avx512Bf16, Self::Avx512, Self::Avx2, Self::Portable];
+        all.into_iter().filter(|kernels| kernels.set().is_none_or(Set::is_available)).collect()
+    }
+
+    pub(crate) fn set(self) -> Option<Set> {
+        match self {
+            Self::Avx512Bf16 | Self::Arrays => Some(Set::Avx512Bf16),
+            Self::Avx512 => Some(Set::Avx512),
+            Self::Avx2 => Some(Set::Avx2),
+            Self::Portable => None,
+        }
+    }
+
+    /// The set that `KVLODGE_KERNELS` names, or else the default.
+    pub fn chosen() -> Result<Self> {
+        let available = Self::available();
+        let Some(name) = std::env::var_os(KERNELS_VARIABLE).filter(|name| !name.is_empty()) else {
+            return Ok(available[0]);
+        };
+        available.iter().copied().find(|kernels| name == *kernels.to_string()).ok_or_else(|| {
+            let names: Vec<_> = available.iter().map(Self::to_string).collect();
+            Error::Options(format!("{KERNELS_VARIABLE} is {name:?}, but this processor runs {}", names.join(", ")))
+        })
+    }
+}
+
+impl fmt::Display for Kernels {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.pad(match self {
+            Self::Avx512Bf16 => "avx512-bf16",
+            Self::Avx512 => "avx512",
+            Self::Avx2 => "avx2",
+            Self::Portable => "portable",
+            Self::Arrays => "arrays",
+        })
+    }
+}

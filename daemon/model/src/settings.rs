@@ -1,0 +1,84 @@
+//! The JSON files that transformers and PEFT write.
+
+use std::path::{Path, PathBuf};
+
+use serde::de::DeserializeOwned;
+use serde_json::{Map, Value};
+
+use crate::error::{Error, Result};
+
+/// A JSON object whose errors name the file and the key.
+#[derive(Default)]
+pub(crate) struct Settings {
+    path: PathBuf,
+    /// The keys that lead to this object, each with a dot after it.
+    parents: String,
+    pub values: Map<String, Value>,
+}
+
+impl Settings {
+    pub fn read(path: &Path) -> Result<Self> {
+        let bytes = std::fs::read(path).map_err(|error| Error::file(path, error))?;
+        let (text, ..) = encoding_rs::UTF_8.decode(&bytes);
+        let values = serde_json::from_str(&text).map_err(|error| Error::file(path, error))?;
+        Ok(Self { path: path.into(), parents: String::new(), values })
+    }
+
+    /// `null` counts as absent.
+    pub fn get<T: DeserializeOwned>(&self, key: &str) -> Result<Option<T>> {
+        let value = self.values.get(key).unwrap_or(&Value::Null);
+        serde::Deserialize::deserialize(value).map_err(|error| self.error(key, &format!("is invalid: {error}")))
+    }
+
+    pub fn require<T: DeserializeOwned>(&self, key: &str) -> Result<T> {
+        self.get(key)?.ok_or_else(|| self.error(key, "is missing"))
+    }
+
+    pub fn flag(&self, key: &str) -> Result<bool> {
+        Ok(self.get(key)?.unwrap_or(false))
+    }
+
+    /// A size. The bound keeps products of sizes from overflowing.
+    pub fn count(&self, key: &str, default: Option<usize>) -> Result<usize> {
+        const LARGEST: usize = 1 << 24;
+        match self.get(key)?.or(default) {
+            Some(count @ 1..=LARGEST) => Ok(count),
+            Some(count) => Err(self.error(key, &format!("is {count}, and must be from 1 to {LARGEST}"))),
+            None => Err(self.error(key, "is missing")),
+        }
+    }
+
+    pub fn positive(&self, key: &str, default: Option<f32>) -> Result<f32> {
+        match self.get(key)?.or(default) {
+            Some(number) if number > 0.0 && number.is_finite() => Ok(number),
+            Some(number) => Err(self.error(key, &format!("is {number}, and must be positive"))),
+            None => Err(self.error(key, "is missing")),
+        }
+    }
+
+    pub fn section(&self, key: &str) -> Result<Option<Self>> {
+        let parents = format!("{}{key}.", self.parents);
+        Ok(self.get(key)?.map(|values| Self { path: self.path.clone(), parents, values }))
+    }
+
+    /// Refuses `key` unless it is absent, null, or has one of the values that change nothing.
+    pub fn allow_only(&self, key: &str, harmless: &[Value]) -> Result<()> {
+        let same = |a: &Value, b: &Value| a == b || a.as_f64().is_some_and(|a| Some(a) == b.as_f64());
+        match self.values.get(key) {
+            Some(value) if !value.is_null() && !harmless.iter().any(|other| same(value, other)) => {
+                Err(self.error(key, &format!("is {value}, which is not supported")))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    pub fn error(&self, key: &str, problem: &str) -> Error {
+        Error::file(&self.path, format!("`{}{key}` {problem}", self.parents))
+    }
+}
+
+impl From<Value> for Settings {
+    fn from(value: Value) -> Self {
+        Self { values: value.as_object().cloned().unwrap_or_default(), ..Self::default() }
+    }
+}

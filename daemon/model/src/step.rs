@@ -1,0 +1,109 @@
+//! What every back end needs to know about a step's runs.
+
+use std::ops::Range;
+
+use kvlodge_backend::{BackendError, BlockId, Run, Shape};
+
+/// Larger steps run in several passes, which bounds the working memory and changes no bits.
+pub(crate) const PASS_ROWS: usize = 512;
+
+/// One token of a step.
+#[derive(Clone, Copy)]
+pub(crate) struct Row {
+    pub run: usize,
+    pub position: usize,
+}
+
+/// Where a row's first hidden state comes from.
+pub(crate) enum Input<'a> {
+    Token(usize),
+    Embedded(&'a [f32]),
+}
+
+impl Row {
+    pub fn input(self, runs: &[Run], hidden: usize) -> Input<'_> {
+        let run = &runs[self.run];
+        let embedded = run.embedded.iter().find_map(|embedded| {
+            embedded.rows.chunks_exact(hidden).nth(self.position.checked_sub(embedded.start)?).map(Input::Embedded)
+        });
+        embedded.unwrap_or(Input::Token(run.tokens[self.position - run.start] as usize))
+    }
+
+    pub fn wants_logits(self, runs: &[Run]) -> bool {
+        let run = &runs[self.run];
+        self.position + run.logit_rows >= run.start + run.tokens.len()
+    }
+
+    /// The weights of the adapter that is active at this row.
+    pub fn adapter<T: 'static>(self, runs: &[Run]) -> Option<&T> {
+        let run = &runs[self.run];
+        run.adapter.as_ref().filter(|_| self.position >= run.adapter_from)?.weights.downcast_ref()
+    }
+}
+
+/// Gives the runs' rows in order, at most [`PASS_ROWS`] at a time, in `rows`.
+pub(crate) fn passes<E>(
+    runs: &[Run],
+    rows: &mut Vec<Row>,
+    mut pass: impl FnMut(&mut Vec<Row>) -> Result<(), E>,
+) -> Result<(), E> {
+    let rows_of = |(index, run): (usize, &Run)| {
+        (run.start..run.start + run.tokens.len()).map(move |position| Row { run: index, position })
+    };
+    let mut all = runs.iter().enumerate().flat_map(rows_of).peekable();
+    while all.peek().is_some() {
+        rows.clear();
+        rows.extend(all.by_ref().take(PASS_ROWS));
+        pass(rows)?;
+    }
+    Ok(())
+}
+
+/// The stretches of rows that share an adapter.
+pub(crate) fn adapted<'a, T: 'static>(
+    rows: &'a [Row],
+    runs: &'a [Run],
+) -> impl Iterator<Item = (Range<usize>, &'a T)> + Clone {
+    let address = move |row: &Row| row.adapter::<T>(runs).map(std::ptr::from_ref);
+    let mut next = 0;
+    std::iter::from_fn(move || {
+        let start = next + rows[next..].iter().position(|row| address(row).is_some())?;
+        next = start + rows[start..].iter().take_while(|row| address(row) == address(&rows[start])).count();
+        Some((start..next, rows[start].adapter(runs)?))
+    })
+}
+
+/// Refuses a step that breaks the contract of [`kvlodge_backend::Backend`].
+pub(crate) fn check_runs<T: 'static>(
+    runs: &[Run],
+    shape: Shape,
+    hidden: usize,
+    is_own: impl Fn(&T) -> bool,
+) -> Result<(), BackendError> {
+    for (index, run) in runs.iter().enumerate() {
+        let problem = if run.tokens.iter().any(|&token| token as usize >= shape.vocabulary) {
+            "has a token outside the vocabulary"
+        } else if run.blocks.iter().any(|&block| block as usize >= shape.blocks) {
+            "has a block outside the pool"
+        } else if run.start.saturating_add(run.tokens.len()) > run.blocks.len() * shape.block_size {
+            "has too few blocks"
+        } else if run.logit_rows > run.tokens.len() {
+            "asks for more rows of logits than it has tokens"
+        } else if run.embedded.iter().any(|embedded| !embedded.rows.len().is_multiple_of(hidden)) {
+            "has embedded rows that are not of the hidden size"
+        } else if run.adapter.as_ref().is_some_and(|adapter| !adapter.weights.downcast_ref().is_some_and(&is_own)) {
+            "has an adapter that another back end loaded"
+        } else {
+            continue;
+        };
+        return Err(BackendError(format!("run {index} {problem}")));
+    }
+    Ok(())
+}
+
+pub(crate) fn check_copy(from: BlockId, to: BlockId, slots: usize, shape: Shape) -> Result<(), BackendError> {
+    if from.max(to) as usize >= shape.blocks || slots > shape.block_size {
+        return Err(BackendError(format!("a copy of {slots} slots from block {from} to {to} is outside the pool")));
+    }
+    Ok(())
+}

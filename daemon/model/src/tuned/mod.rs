@@ -1,0 +1,60 @@
+//! The decoder on kvlodge's own CPU kernels.
+
+mod adapter;
+mod packed;
+mod pass;
+mod stage;
+
+pub(crate) use adapter::TunedAdapter;
+use kvlodge_backend::{Backend, BackendError, BlockId, LogitSink, Run, Shape};
+use kvlodge_kernels::Cpu;
+
+use self::packed::Packed;
+use self::pass::{Pass, Workspace};
+use crate::architecture::Architecture;
+use crate::error::{Error, Result};
+use crate::step::{self, PASS_ROWS, Row};
+use crate::weights::Weights;
+
+pub(crate) struct Tuned {
+    architecture: Architecture,
+    shape: Shape,
+    weights: Packed,
+    workspace: Workspace,
+    rows: Vec<Row>,
+}
+
+impl Tuned {
+    pub fn load(weights: Weights, shape: Shape, cpu: Cpu, threads: usize) -> Result<Self> {
+        let (architecture, packing) = (weights.architecture.clone(), cpu.packing());
+        let workspace = Workspace::new(cpu, &architecture, shape)
+            .map_err(|error| Error::Options(format!("cannot set aside the KV pool and working memory: {error}")))?;
+        let weights = Packed::load(weights, packing, threads)?;
+        Ok(Self { architecture, shape, weights, workspace, rows: Vec::with_capacity(PASS_ROWS) })
+    }
+}
+
+impl Backend for Tuned {
+    fn shape(&self) -> Shape {
+        self.shape
+    }
+
+    fn copy(&mut self, from: BlockId, to: BlockId, slots: usize) -> Result<(), BackendError> {
+        step::check_copy(from, to, slots, self.shape)?;
+        let [from, to] = [from, to].map(|block| block as usize * self.shape.block_size);
+        self.workspace.pool.copy(from, to, slots);
+        Ok(())
+    }
+
+    fn forward(&mut self, runs: &[Run], logits: &mut LogitSink) -> Result<(), BackendError> {
+        let packing = self.workspace.cpu.packing();
+        step::check_runs(runs, self.shape, self.architecture.hidden, |adapter: &TunedAdapter| {
+            adapter.packing == packing
+        })?;
+        let Self { architecture, weights, workspace, rows, .. } = self;
+        step::passes(runs, rows, |rows| {
+            Pass { architecture, weights, workspace, runs, rows }.run(logits);
+            Ok(())
+        })
+    }
+}
