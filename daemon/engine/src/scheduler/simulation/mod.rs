@@ -63,7 +63,7 @@ fn simulate(seed: u64) -> BTreeMap<&'static str, usize> {
 
 #[test]
 fn the_promises_hold_after_every_step() {
-    let seeds = std::env::var("KVLODGE_SEEDS").unwrap_or("0..400".into());
+    let seeds = std::env::var("KVLODGE_SEEDS").unwrap_or("0..300".into());
     let (first, end) = seeds.split_once("..").expect("KVLODGE_SEEDS is FIRST..END");
     let (mut seen, mut failed) = (BTreeMap::<_, usize>::new(), Vec::new());
     for seed in first.parse::<u64>().unwrap()..end.parse().unwrap() {

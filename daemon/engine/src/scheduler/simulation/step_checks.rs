@@ -16,6 +16,8 @@ pub type Leases = BTreeMap<Ticket, (JobId, Vec<BlockId>, Tenant)>;
 
 pub struct Observation {
     pub leases: Leases,
+    /// The running sequences that need another block.
+    growing: Vec<Ticket>,
     holdings: Holdings,
     report: CacheReport,
     /// For each request that has not been admitted.
@@ -58,8 +60,12 @@ impl World {
             let owner = self.owner(&client.ask)?;
             Some((*id, self.shadow.longest_match(&client.ask, &owner, &holdings, &self.model, &self.rules)))
         });
+        let growing = self.scheduler.running.iter().filter(|(_, running)| {
+            running.sequence.chain.tokens().len() > running.lease.blocks().len() * self.rules.shape.block_size
+        });
         Observation {
             leases: leases.collect(),
+            growing: growing.map(|(ticket, _)| *ticket).collect(),
             longest_matches: longest_matches.collect(),
             holdings,
             report: self.scheduler.cache.report(),
@@ -223,7 +229,8 @@ impl World {
                 (entry.running + entry.retained).saturating_sub(entry.guaranteed).min(entry.retained)
             };
             let spare = before.report.free + before.report.tenants.iter().map(spare).sum::<usize>();
-            let taken: usize = gains.iter().map(|(.., gain)| gain).sum();
+            let grew_first = before.growing.iter().filter(|ticket| !after.leases.contains_key(ticket)).count();
+            let taken = grew_first + gains.iter().map(|(.., gain)| gain).sum::<usize>();
             assert!(by_own || taken > spare, "Progress: retained blocks go before a request is preempted");
             self.see(if by_own { "a preemption within a tenant" } else { "a preemption by another tenant" }, true);
         }

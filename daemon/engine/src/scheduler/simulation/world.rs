@@ -25,6 +25,7 @@ pub struct Client {
 pub struct Admitted {
     pub owner: Owner,
     pub largest: usize,
+    /// The highest since then.
     pub limit: usize,
     pub lost_salt: bool,
     pub saw_edit: bool,
@@ -117,6 +118,7 @@ impl World {
             for admitted in self.clients.values_mut().filter_map(|client| client.admitted.as_mut()) {
                 let terms = self.rules.terms(&admitted.owner.tenant);
                 admitted.lost_salt |= terms.is_none_or(|terms| terms.salt != admitted.owner.salt);
+                admitted.limit = admitted.limit.max(self.rules.limit(&admitted.owner.tenant));
                 admitted.saw_edit = true;
             }
             self.shadow.forget(&before, &self.model, &self.rules);
