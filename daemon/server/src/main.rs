@@ -1,3 +1,55 @@
 //! An inference server whose prefix cache is declared, enforced and measured.
 
-fn main() {}
+mod admin;
+mod check;
+mod host;
+mod http;
+mod hub;
+mod meters;
+mod replica;
+mod selftest;
+mod serve;
+
+use std::process::ExitCode;
+
+use clap::{CommandFactory, Parser};
+
+const EXAMPLES: &str = "\
+Examples:
+  kvlodge serve --model HuggingFaceTB/SmolLM2-135M-Instruct
+  kvlodge check -f model.yaml -f policy.yaml
+  kvlodge serve -f model.yaml -f policy.yaml
+  kvlodge completions bash > ~/.local/share/bash-completion/completions/kvlodge";
+
+/// An inference server whose prefix cache is declared, enforced and measured.
+#[derive(Parser)]
+#[command(name = "kvlodge", version, after_help = EXAMPLES)]
+enum Command {
+    /// Serve a model over OpenAI's and Anthropic's APIs
+    Serve(serve::Args),
+    /// Validate manifests and print the settings that they resolve to, with no weights and no network
+    Check(check::Args),
+    /// Check every kernel set that this processor runs against the reference
+    Selftest(selftest::Args),
+    /// Print a shell's completion script
+    Completions { shell: clap_complete::Shell },
+}
+
+fn main() -> ExitCode {
+    let outcome = match Command::parse() {
+        Command::Serve(args) => serve::run(args),
+        Command::Check(args) => check::run(args),
+        Command::Selftest(args) => selftest::run(args),
+        Command::Completions { shell } => print_completions(shell),
+    };
+    let Err(error) = outcome else { return ExitCode::SUCCESS };
+    // The operator copies a failed pod's last line into the model's condition.
+    eprintln!("error: {}", format!("{error:#}").replace('\n', " "));
+    ExitCode::FAILURE
+}
+
+fn print_completions(shell: clap_complete::Shell) -> anyhow::Result<()> {
+    let mut script = Vec::new();
+    clap_complete::generate(shell, &mut Command::command(), "kvlodge", &mut script);
+    Ok(std::io::Write::write_all(&mut std::io::stdout(), &script)?)
+}

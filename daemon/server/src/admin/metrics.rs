@@ -1,0 +1,157 @@
+//! `GET /metrics`. Each scrape is written afresh, so a removed tenant, key or adapter leaves no series behind.
+
+use std::sync::atomic::Ordering;
+
+use kvlodge_cache::MissReason;
+use kvlodge_crds::AdapterState;
+use prometheus::{CounterVec, GaugeVec, Opts, Registry, Result, TextEncoder};
+
+use super::report::{Report, Row};
+use crate::meters::Tally;
+use crate::replica::{Access, Replica};
+
+/// Each has a series from the start: one that begins above zero hides its first tokens from `rate`.
+const MISS_REASONS: [MissReason; 9] = [
+    MissReason::Scored,
+    MissReason::None,
+    MissReason::Expired,
+    MissReason::Limit,
+    MissReason::Evicted,
+    MissReason::Adapter,
+    MissReason::Media,
+    MissReason::PrefixChanged,
+    MissReason::New,
+];
+
+pub fn render(replica: &Replica) -> Result<String> {
+    let scrape = Scrape(Registry::new_custom(None, Some([("model_name".into(), replica.model_name.clone())].into()))?);
+    let (state, report, meters) = (replica.state(), Report::of(replica), &replica.meters);
+    if let Some(state) = state {
+        let is_enforced = state.access.is_some() && state.policy_error.is_none();
+        scrape.single("kvlodge_policy_enforced", "Whether the latest policy is in force.", is_enforced.into())?;
+        scrape.pool(&report)?;
+        scrape.tenants(&report.tenants)?;
+        scrape.for_gateways(&report)?;
+        state.access.iter().try_for_each(|access| scrape.keys(access))?;
+    }
+    let unidentified = meters.unidentified.lock().clone();
+    scrape.requests(report.tenants.iter().map(|row| (row.name.as_str(), &row.tally)).chain([("", &unidentified)]))?;
+    scrape.0.register(Box::new(meters.first_token.clone()))?;
+    scrape.0.register(Box::new(meters.inter_token.clone()))?;
+    scrape.0.register(Box::new(meters.queue.clone()))?;
+    TextEncoder::new().encode_to_string(&scrape.0.gather())
+}
+
+struct Scrape(Registry);
+
+impl Scrape {
+    /// Registers a counter if the name ends as one does, and otherwise a gauge. Gives the function that adds a series.
+    fn family<const N: usize>(&self, name: &str, help: &str, labels: [&str; N]) -> Result<Setter<N>> {
+        if name.ends_with("_total") {
+            let counters = CounterVec::new(Opts::new(name, help), &labels)?;
+            self.0.register(Box::new(counters.clone()))?;
+            Ok(Box::new(move |values, value| counters.with_label_values(&values).inc_by(value)))
+        } else {
+            let gauges = GaugeVec::new(Opts::new(name, help), &labels)?;
+            self.0.register(Box::new(gauges.clone()))?;
+            Ok(Box::new(move |values, value| gauges.with_label_values(&values).set(value)))
+        }
+    }
+
+    fn single(&self, name: &str, help: &str, value: f64) -> Result<()> {
+        self.family(name, help, []).map(|set| set([], value))
+    }
+
+    fn pool(&self, report: &Report) -> Result<()> {
+        let replica = &report.replica;
+        self.single("kvlodge_cache_capacity_bytes", "The size of the pool.", replica.pool_bytes as f64)?;
+        self.single("kvlodge_cache_pinned_bytes", "What shared prefixes hold.", report.pinned_bytes as f64)?;
+        self.single(
+            "kvlodge_cache_pressure",
+            "The memory that recent traffic needed, over the pool.",
+            replica.pressure,
+        )?;
+        self.single("kvlodge_preemptions_total", "Sequences paused to free memory.", report.preemptions as f64)?;
+        let ready = self.family("kvlodge_adapter_ready", "Whether the adapter is loaded.", ["adapter"])?;
+        for adapter in &replica.adapters {
+            ready([&adapter.name], (adapter.state == AdapterState::Ready).into());
+        }
+        Ok(())
+    }
+
+    fn tenants(&self, rows: &[Row]) -> Result<()> {
+        let each = |name, help, value: fn(&Row) -> f64| {
+            self.family(name, help, ["tenant"]).map(|set| rows.iter().for_each(|row| set([&row.name], value(row))))
+        };
+        each("kvlodge_prompt_tokens_total", "Prompt tokens.", |row| row.tally.prompts.prompt_tokens as f64)?;
+        each("kvlodge_cached_tokens_total", "Reused prompt tokens.", |row| row.tally.prompts.cached_tokens as f64)?;
+        each("kvlodge_generated_tokens_total", "Generated tokens.", |row| row.tally.generated_tokens as f64)?;
+        each("kvlodge_tenant_cache_pressure", "The memory that the tenant needed, over its limit.", |row| {
+            row.pressure
+        })?;
+        each("kvlodge_guarantee_breaches_total", "Times that others took the tenant below its guarantee.", |row| {
+            row.guarantee_breaches as f64
+        })?;
+
+        let held = self.family("kvlodge_cache_bytes", "What the tenant's blocks take.", ["tenant", "state"])?;
+        let budget = self.family("kvlodge_cache_budget_bytes", "The tenant's budget.", ["tenant", "kind"])?;
+        let missed = self.family("kvlodge_missed_tokens_total", "Computed prompt tokens.", ["tenant", "reason"])?;
+        let evicted = self.family("kvlodge_evicted_blocks_total", "Blocks that have left.", ["tenant", "reason"])?;
+        for row in rows {
+            held([&row.name, "running"], row.running_bytes as f64);
+            held([&row.name, "retained"], row.retained_bytes as f64);
+            budget([&row.name, "guaranteed"], row.guaranteed_bytes as f64);
+            budget([&row.name, "limit"], row.limit_bytes as f64);
+            MISS_REASONS.iter().for_each(|reason| missed([&row.name, reason.as_str()], 0.0));
+            for (reason, tokens) in &row.tally.prompts.missed_tokens {
+                missed([&row.name, reason], *tokens as f64);
+            }
+            for (reason, blocks) in &row.evicted_blocks {
+                evicted([&row.name, reason], *blocks as f64);
+            }
+        }
+        Ok(())
+    }
+
+    fn requests<'a>(&self, tallies: impl Iterator<Item = (&'a str, &'a Tally)>) -> Result<()> {
+        let requests =
+            self.family("kvlodge_requests_total", "Requests that have ended.", ["tenant", "route", "code"])?;
+        for (tenant, tally) in tallies {
+            for ((route, status), count) in &tally.requests {
+                requests([tenant, route, &status.to_string()], *count as f64);
+            }
+        }
+        Ok(())
+    }
+
+    fn keys(&self, access: &Access) -> Result<()> {
+        let help = "When the key at this position of its Secret's entry was last used here, or 0.";
+        let used = self.family("kvlodge_key_last_used_timestamp_seconds", help, ["tenant", "key"])?;
+        for key in access.keys() {
+            let time = key.last_used.load(Ordering::Relaxed);
+            used([key.tenant.as_deref().unwrap_or_default(), &key.position.to_string()], time as f64);
+        }
+        Ok(())
+    }
+
+    /// The names, labels and values by which inference gateways choose among vLLM's replicas.
+    fn for_gateways(&self, report: &Report) -> Result<()> {
+        let replica = &report.replica;
+        self.single("vllm:num_requests_waiting", "Requests that wait.", replica.waiting_requests as f64)?;
+        self.single("vllm:num_requests_running", "Requests that run.", replica.running_requests as f64)?;
+        let running: u64 = report.tenants.iter().map(|row| row.running_bytes).sum();
+        let usage = running as f64 / replica.pool_bytes as f64;
+        self.single("vllm:kv_cache_usage_perc", "The share of the pool that running requests hold, 0 to 1.", usage)?;
+
+        let labels = ["block_size", "num_gpu_blocks", "enable_prefix_caching"];
+        let config = self.family("vllm:cache_config_info", "The pool's shape.", labels)?;
+        config([&report.block_size.to_string(), &replica.pool_blocks.to_string(), "True"], 1.0);
+        let labels = ["max_lora", "running_lora_adapters", "waiting_lora_adapters"];
+        let adapters = self.family("vllm:lora_requests_info", "The adapters in use, at this time.", labels)?;
+        let (running, waiting) = (report.running_adapters.join(","), report.waiting_adapters.join(","));
+        adapters([&replica.adapters.len().to_string(), &running, &waiting], report.time as f64);
+        Ok(())
+    }
+}
+
+type Setter<const N: usize> = Box<dyn Fn([&str; N], f64)>;

@@ -1,0 +1,144 @@
+//! `GET /cache`. The metrics are written from the same report.
+
+use std::collections::{BTreeMap, HashMap};
+use std::time::SystemTime;
+
+use kvlodge_backend::Digest;
+use kvlodge_cache::{CacheReport, Departure, Tenant, TenantReport};
+use kvlodge_crds::settings::UNLISTED_LABEL;
+use kvlodge_crds::{AdapterReport, AdapterState, ReplicaReport};
+use serde::Serialize;
+
+use crate::meters::{FirstTokens, Period, Tally, unix_seconds};
+use crate::replica::{Access, Model, Replica, Slot, State};
+
+/// While the model loads, only its name and `not_ready` are set.
+#[derive(Default, Serialize)]
+pub struct Report {
+    pub model: String,
+    pub not_ready: Option<&'static str>,
+    pub time: u64,
+    #[serde(flatten)]
+    pub replica: ReplicaReport,
+    pub block_size: usize,
+    pub pinned_bytes: u64,
+    pub free_bytes: u64,
+    pub preemptions: u64,
+    pub running_adapters: Vec<String>,
+    pub waiting_adapters: Vec<String>,
+    pub tenants: Vec<Row>,
+    curve: Vec<Point>,
+    history: Vec<Period>,
+    first_token: Vec<FirstTokens>,
+}
+
+/// A listed tenant, or all unlisted ones together.
+#[derive(Serialize)]
+pub struct Row {
+    pub name: String,
+    /// How many tenants the row stands for. The limit applies to each.
+    active: usize,
+    pub guaranteed_bytes: u64,
+    pub limit_bytes: u64,
+    pub running_bytes: u64,
+    pub retained_bytes: u64,
+    ttl_seconds: Option<f64>,
+    pub pressure: f64,
+    #[serde(flatten)]
+    pub tally: Tally,
+    pub evicted_blocks: BTreeMap<&'static str, u64>,
+    pub guarantee_breaches: u64,
+}
+
+#[derive(Serialize)]
+struct Point {
+    bytes: u64,
+    reuse: f64,
+}
+
+impl Report {
+    pub fn of(replica: &Replica) -> Self {
+        let (model, not_ready) = (replica.model_name.clone(), replica.readiness().err());
+        let known = Self { model, not_ready, time: unix_seconds(SystemTime::now()), ..Self::default() };
+        let Some(state) = replica.state() else { return known };
+        let model = &state.model;
+        let snapshot = model.engine.snapshot();
+        let cache = &snapshot.cache;
+        let largest_request = cache.tenants.iter().filter_map(|report| match &report.tenant {
+            Tenant::Listed(name) => Some((name.clone(), model.engine.largest_request(&report.tenant).ok()? as u64)),
+            Tenant::Unlisted(_) => None,
+        });
+        let curve = cache.curve.iter().map(|point| Point { bytes: model.bytes(point.blocks), reuse: point.reuse });
+        Self {
+            replica: ReplicaReport {
+                settings_hash: state.settings_hash.clone(),
+                policy_error: state.policy_error.clone(),
+                adapters: state.adapters.iter().map(|(name, slot)| adapter(name, slot)).collect(),
+                pool_bytes: model.bytes(model.blocks),
+                pool_blocks: model.blocks as u64,
+                pinned_blocks: cache.pinned as u64,
+                largest_request: largest_request.collect(),
+                pressure: cache.pressure,
+                waiting_requests: snapshot.waiting as u64,
+                waiting_at_limit: snapshot.waiting_at_limit as u64,
+                running_requests: snapshot.running as u64,
+                uptime_seconds: model.loaded.elapsed().unwrap_or_default().as_secs(),
+            },
+            block_size: model.settings.block_size,
+            pinned_bytes: model.bytes(cache.pinned),
+            free_bytes: model.bytes(cache.free),
+            preemptions: snapshot.preemptions,
+            running_adapters: adapter_names(&state, &snapshot.running_adapters),
+            waiting_adapters: adapter_names(&state, &snapshot.waiting_adapters),
+            tenants: state.access.as_ref().map(|access| rows(access, cache, model)).unwrap_or_default(),
+            curve: curve.collect(),
+            history: replica.meters.history(),
+            first_token: replica.meters.first_tokens(),
+            ..known
+        }
+    }
+}
+
+fn adapter(name: &str, slot: &Slot) -> AdapterReport {
+    let state = match slot {
+        Slot::Loading => AdapterState::Loading,
+        Slot::Ready(_) => AdapterState::Ready,
+        Slot::Broken(error) => AdapterState::Broken { error: error.clone() },
+    };
+    AdapterReport { name: name.to_owned(), state }
+}
+
+fn adapter_names(state: &State, digests: &[Digest]) -> Vec<String> {
+    let is_meant = |slot: &Slot| matches!(slot, Slot::Ready(adapter) if digests.contains(&adapter.digest));
+    state.adapters.iter().filter(|(_, slot)| is_meant(slot)).map(|(name, _)| name.clone()).collect()
+}
+
+fn rows(access: &Access, cache: &CacheReport, model: &Model) -> Vec<Row> {
+    let mut by_label: HashMap<&str, Vec<&TenantReport>> = HashMap::new();
+    for report in &cache.tenants {
+        let label = if let Tenant::Listed(name) = &report.tenant { name } else { UNLISTED_LABEL };
+        by_label.entry(label).or_default().push(report);
+    }
+    let rows = access.members().map(|(label, member)| {
+        let reports = by_label.remove(label).unwrap_or_default();
+        let bytes = |blocks: fn(&TenantReport) -> usize| model.bytes(reports.iter().copied().map(blocks).sum());
+        let departed = match reports.first() {
+            _ if label == UNLISTED_LABEL => cache.unlisted_departed,
+            own => own.map(|report| report.departed).unwrap_or_default(),
+        };
+        Row {
+            name: label.to_owned(),
+            active: reports.len(),
+            guaranteed_bytes: bytes(|report| report.guaranteed),
+            limit_bytes: model.bytes(member.terms.budget.blocks(model.blocks, model.block_bytes).limit),
+            running_bytes: bytes(|report| report.running),
+            retained_bytes: bytes(|report| report.retained),
+            ttl_seconds: member.terms.ttl.map(|ttl| ttl.as_secs_f64()),
+            pressure: reports.iter().map(|report| report.pressure).fold(0.0, f64::max),
+            tally: member.tally.lock().clone(),
+            evicted_blocks: Departure::ALL.map(Departure::as_str).into_iter().zip(departed).collect(),
+            guarantee_breaches: reports.iter().map(|report| report.breaches).sum(),
+        }
+    });
+    rows.collect()
+}

@@ -1,0 +1,148 @@
+//! A request with its tenant, salt and model. It is an endpoint's only way to the tokenizer and the engine, so no
+//! route can forget one of them.
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use axum::http::StatusCode;
+use kvlodge_backend::{Adapter, Token};
+use kvlodge_cache::Tenant;
+use kvlodge_engine::{Request, Sampling};
+use kvlodge_text::{Answer, Conversation, Prompt, ResponseFormat, Scope};
+
+use super::options::Options;
+use super::run::Run;
+use super::{ApiError, Fields, Result};
+use crate::meters::{Meters, unix_seconds};
+use crate::replica::{Caller, Model, Slot, State};
+
+const MAX_CACHE_SALT_BYTES: usize = 4096;
+
+pub struct Call {
+    /// The model or adapter, as the request names it.
+    pub name: String,
+    /// In tokens, prompt and answer together.
+    pub largest_request: usize,
+    state: Arc<State>,
+    caller: Caller,
+    adapter: Option<Arc<Adapter>>,
+    cache_salt: Option<String>,
+    meters: Arc<Meters>,
+    arrived: Instant,
+}
+
+/// Turns tokens back into text, which belongs to no tenant.
+pub struct Spelling(Arc<Model>);
+
+impl Spelling {
+    pub fn bytes(&self, token: Token) -> &[u8] {
+        self.0.processor.token_bytes(token)
+    }
+
+    pub fn decode(&self, tokens: &[Token]) -> kvlodge_text::Decoded {
+        self.0.processor.decode(tokens)
+    }
+}
+
+impl Call {
+    pub fn new(
+        state: Arc<State>,
+        caller: Caller,
+        fields: &Fields,
+        meters: Arc<Meters>,
+        arrived: Instant,
+    ) -> Result<Self> {
+        let name = fields.get::<String>("model")?.filter(|name| !name.is_empty());
+        let name = name.unwrap_or_else(|| state.names[0].clone());
+        let adapter = if state.names.contains(&name) { None } else { Some(adapter(&state, &caller, &name)?) };
+        let cache_salt = fields.get::<String>("cache_salt")?;
+        // An empty salt is most likely an unset variable, which would join users who were meant to be apart.
+        if cache_salt.as_ref().is_some_and(|salt| !(1..=MAX_CACHE_SALT_BYTES).contains(&salt.len())) {
+            return Err(ApiError::invalid("cache_salt", format!("it must have 1 to {MAX_CACHE_SALT_BYTES} bytes")));
+        }
+        let largest_request = state.model.engine.largest_request(caller.tenant())?;
+        Ok(Self { name, largest_request, state, caller, adapter, cache_salt, meters, arrived })
+    }
+
+    /// The names that this tenant may ask for, each adapter's with its base model's.
+    pub fn models(&self) -> impl Iterator<Item = (&str, Option<&str>)> {
+        let State { names, adapters, .. } = &*self.state;
+        let allowed = |name| self.caller.member().terms.allows_adapter(name);
+        let adapters = adapters.iter().filter(move |(name, slot)| matches!(slot, Slot::Ready(_)) && allowed(name));
+        let adapters = adapters.map(|(name, _)| (name.as_str(), Some(names[0].as_str())));
+        names.iter().map(|name| (name.as_str(), None)).chain(adapters)
+    }
+
+    pub fn model_loaded(&self) -> u64 {
+        unix_seconds(self.state.model.loaded)
+    }
+
+    pub fn default_sampling(&self) -> &Sampling {
+        &self.state.model.sampling
+    }
+
+    pub fn spelling(&self) -> Spelling {
+        Spelling(self.state.model.clone())
+    }
+
+    pub fn encode(&self, text: &str, add_special_tokens: bool) -> Result<Vec<Token>> {
+        Ok(self.scoped(|scope| self.state.model.processor.encode(text, add_special_tokens, scope))?)
+    }
+
+    pub fn render(&self, conversation: &Conversation) -> Result<Prompt> {
+        Ok(self.scoped(|scope| self.state.model.processor.chat(conversation, scope))?)
+    }
+
+    pub fn raw_answer(&self, format: &ResponseFormat) -> Result<Answer> {
+        Ok(self.state.model.processor.completion(format)?)
+    }
+
+    /// If one prompt is refused, those before it are cancelled.
+    pub fn submit(&self, prompts: Vec<Prompt>, options: &Options) -> Result<Run> {
+        let Model { engine, processor, .. } = &*self.state.model;
+        let end_tokens = if options.ignore_eos { &[] } else { processor.end_tokens() };
+        let (run, relays) = Run::new(&prompts, options, &self.meters, self.arrived);
+        for (Prompt { tokens, media, answer }, relay) in prompts.into_iter().zip(relays) {
+            engine.submit(Request {
+                tenant: self.caller.tenant().clone(),
+                cache_salt: self.cache_salt.clone(),
+                prompt: tokens,
+                adapter: self.adapter.clone(),
+                media,
+                max_tokens: options.max_tokens,
+                sampling: Sampling { seed: options.seed.unwrap_or_else(rand::random), ..options.sampling.clone() },
+                stop_tokens: [end_tokens, &options.stop_tokens].concat(),
+                logprobs: options.logprobs,
+                prompt_logprobs: options.prompt_logprobs,
+                choices: (0..options.choices).map(|_| answer.constraint()).collect(),
+                listener: relay,
+            })?;
+        }
+        Ok(run)
+    }
+
+    fn scoped<T>(&self, work: impl FnOnce(Scope) -> T) -> T {
+        let is_listed = matches!(self.caller.tenant(), Tenant::Listed(_));
+        let owner: [&[u8]; 4] = [
+            &[is_listed.into()],
+            self.caller.name().as_bytes(),
+            &self.caller.member().terms.salt.0,
+            self.cache_salt.as_deref().unwrap_or_default().as_bytes(),
+        ];
+        work(Scope { owner: &owner, context: self.largest_request })
+    }
+}
+
+/// One that the tenant may not use is refused in the same words as one that does not exist.
+fn adapter(state: &State, caller: &Caller, name: &str) -> Result<Arc<Adapter>> {
+    let found = state.adapters.iter().find(|(known, _)| known == name && caller.member().terms.allows_adapter(name));
+    match found.map(|(_, slot)| slot) {
+        Some(Slot::Ready(adapter)) => Ok(adapter.clone()),
+        Some(Slot::Loading) => Err(ApiError::unavailable(format!("the adapter `{name}` is loading"))),
+        Some(Slot::Broken(_)) => Err(ApiError::unavailable(format!("the adapter `{name}` could not be loaded"))),
+        None => {
+            let message = format!("the model `{name:.200}` does not exist; GET /v1/models lists those that do");
+            Err(ApiError::new(StatusCode::NOT_FOUND, "model_not_found", message))
+        }
+    }
+}

@@ -1,0 +1,133 @@
+//! Refusals and failures, in OpenAI's and Anthropic's shapes.
+
+use axum::Json;
+use axum::http::{HeaderValue, StatusCode, header};
+use axum::response::{IntoResponse, Response};
+use kvlodge_engine::{Failure, Rejection};
+use serde_json::{Value, json};
+
+/// Messages may quote the request.
+const MAX_MESSAGE_CHARS: usize = 2000;
+
+pub type Result<T> = std::result::Result<T, ApiError>;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Dialect {
+    OpenAi,
+    Anthropic,
+}
+
+impl Dialect {
+    pub fn of(path: &str) -> Self {
+        if path.starts_with("/v1/messages") { Self::Anthropic } else { Self::OpenAi }
+    }
+}
+
+/// The message may hold a tenant's text, so only `code` is logged.
+#[derive(Clone, Debug)]
+pub struct ApiError {
+    pub status: StatusCode,
+    pub code: &'static str,
+    message: String,
+    param: Option<String>,
+}
+
+impl ApiError {
+    pub fn new(status: StatusCode, code: &'static str, message: impl ToString) -> Self {
+        let message = message.to_string().chars().take(MAX_MESSAGE_CHARS).collect();
+        Self { status, code, message, param: None }
+    }
+
+    pub fn bad_request(message: impl ToString) -> Self {
+        Self::new(StatusCode::BAD_REQUEST, "invalid_request", message)
+    }
+
+    pub fn invalid(param: &str, problem: impl std::fmt::Display) -> Self {
+        let error = Self::new(StatusCode::BAD_REQUEST, "invalid_value", format!("`{param}`: {problem}"));
+        Self { param: Some(param.to_owned()), ..error }
+    }
+
+    pub fn unsupported(param: &str, what: &str) -> Self {
+        Self { code: "unsupported_parameter", ..Self::invalid(param, format!("{what} is not supported")) }
+    }
+
+    pub fn too_long(message: impl ToString) -> Self {
+        Self::new(StatusCode::BAD_REQUEST, "context_length_exceeded", message)
+    }
+
+    pub fn unauthorized(message: impl ToString) -> Self {
+        Self::new(StatusCode::UNAUTHORIZED, "invalid_api_key", message)
+    }
+
+    pub fn busy(message: impl ToString) -> Self {
+        Self::new(StatusCode::TOO_MANY_REQUESTS, "rate_limit_exceeded", message)
+    }
+
+    pub fn unavailable(message: impl ToString) -> Self {
+        Self::new(StatusCode::SERVICE_UNAVAILABLE, "unavailable", message)
+    }
+
+    pub fn internal(message: impl ToString) -> Self {
+        Self::new(StatusCode::INTERNAL_SERVER_ERROR, "internal_error", message)
+    }
+
+    pub fn body(&self, dialect: Dialect) -> Value {
+        let kind = match (self.status.as_u16(), dialect) {
+            (401, _) => "authentication_error",
+            (404, _) => "not_found_error",
+            (413, Dialect::Anthropic) => "request_too_large",
+            (429, _) => "rate_limit_error",
+            (500.., Dialect::Anthropic) => "api_error",
+            (500.., Dialect::OpenAi) => "server_error",
+            _ => "invalid_request_error",
+        };
+        match dialect {
+            Dialect::OpenAi => {
+                json!({"error": {"message": self.message, "type": kind, "param": self.param, "code": self.code}})
+            }
+            Dialect::Anthropic => json!({"type": "error", "error": {"type": kind, "message": self.message}}),
+        }
+    }
+
+    pub fn response(&self, dialect: Dialect) -> Response {
+        let mut response = (self.status, Json(self.body(dialect))).into_response();
+        let extra = match self.status.as_u16() {
+            429 | 503 => Some((header::RETRY_AFTER, "1")),
+            401 => Some((header::WWW_AUTHENTICATE, "Bearer")),
+            _ => None,
+        };
+        response.headers_mut().extend(extra.map(|(name, value)| (name, HeaderValue::from_static(value))));
+        response
+    }
+}
+
+impl From<Rejection> for ApiError {
+    fn from(rejection: Rejection) -> Self {
+        match rejection {
+            Rejection::NoPolicy | Rejection::Broken => Self::unavailable(rejection),
+            Rejection::UnknownTenant => Self::unauthorized(rejection),
+            Rejection::EmptyPrompt | Rejection::UnknownToken { .. } => Self::bad_request(rejection),
+            Rejection::TooLarge { .. } => Self::too_long(rejection),
+            Rejection::QueueFull { .. } | Rejection::TooManyUnlisted { .. } => Self::busy(rejection),
+        }
+    }
+}
+
+impl From<Failure> for ApiError {
+    fn from(failure: Failure) -> Self {
+        match failure {
+            Failure::Rejected(rejection) => rejection.into(),
+            Failure::Constraint(_) | Failure::Cancelled => Self::bad_request(failure),
+            Failure::Media(_) => Self::internal(failure),
+        }
+    }
+}
+
+impl From<kvlodge_text::Error> for ApiError {
+    fn from(error: kvlodge_text::Error) -> Self {
+        match error {
+            kvlodge_text::Error::TooLong { .. } => Self::too_long(error),
+            _ => Self::bad_request(error),
+        }
+    }
+}

@@ -1,0 +1,143 @@
+//! The tenant port. Every route that takes a key goes the same way: identify, read, prepare, answer.
+
+mod anthropic;
+mod call;
+mod error;
+mod fields;
+mod intake;
+mod listen;
+mod models;
+mod openai;
+mod options;
+mod record;
+mod reply;
+mod run;
+mod tokenize;
+
+use std::sync::Arc;
+
+use axum::body::Body;
+use axum::extract::{Path, Request, State};
+use axum::http::{HeaderMap, HeaderValue, Method, StatusCode, Uri};
+use axum::middleware::{self, Next};
+use axum::response::{IntoResponse, Response};
+use axum::routing::{get, post};
+use axum::{Json, Router};
+use serde_json::json;
+
+use self::call::Call;
+use self::error::{ApiError, Dialect, Result};
+use self::fields::Fields;
+use self::intake::Intake;
+pub use self::listen::listen;
+use self::record::Record;
+use self::reply::Reply;
+use crate::replica::{self, Caller, Replica};
+
+const REQUEST_ID: &str = "x-request-id";
+const MAX_REQUEST_ID_BYTES: usize = 128;
+
+/// Runs off the threads that serve sockets, since tokenizing and compiling a schema take time.
+type Endpoint = fn(&Call, &Fields) -> Result<Reply>;
+
+const POSTS: [(&str, Endpoint); 6] = [
+    ("/v1/completions", openai::completions),
+    ("/v1/chat/completions", openai::chat),
+    ("/v1/messages", anthropic::messages),
+    ("/v1/messages/count_tokens", anthropic::count_tokens),
+    ("/tokenize", tokenize::tokenize),
+    ("/detokenize", tokenize::detokenize),
+];
+
+struct Port {
+    replica: Arc<Replica>,
+    intake: Arc<Intake>,
+}
+
+pub fn router(replica: Arc<Replica>, replica_name: HeaderValue) -> Router {
+    let mut router = Router::new();
+    for (route, endpoint) in POSTS {
+        let handler = move |State(port), headers, body| answer(port, route, endpoint, headers, body);
+        router = router.route(route, post(handler));
+    }
+    let list = |State(port), headers| answer(port, "/v1/models", models::list, headers, "{}".into());
+    let one = |State(port), Path(name): Path<String>, headers| {
+        answer(port, "/v1/models", models::one, headers, json!({"model": name}).to_string().into())
+    };
+    router
+        .route("/v1/models", get(list))
+        .route("/v1/models/{*name}", get(one))
+        .route("/health", get(health))
+        .fallback(async |method, uri| no_route(StatusCode::NOT_FOUND, method, uri))
+        .method_not_allowed_fallback(async |method, uri| no_route(StatusCode::METHOD_NOT_ALLOWED, method, uri))
+        .layer(middleware::from_fn_with_state(replica_name, label))
+        .with_state(Arc::new(Port { replica, intake: Arc::default() }))
+}
+
+/// Keeps an id that a gateway gave the request, so that their logs join.
+async fn label(State(replica_name): State<HeaderValue>, mut request: Request, next: Next) -> Response {
+    let is_usable = |id: &&HeaderValue| (1..=MAX_REQUEST_ID_BYTES).contains(&id.len()) && id.to_str().is_ok();
+    let given = request.headers().get(REQUEST_ID).filter(is_usable).cloned();
+    let id = given.unwrap_or_else(|| random_id("req_").try_into().expect("the id is ASCII"));
+    request.headers_mut().insert(REQUEST_ID, id.clone());
+    let mut response = next.run(request).await;
+    let headers = response.headers_mut();
+    headers.insert("request-id", id.clone());
+    headers.insert(REQUEST_ID, id);
+    headers.insert("x-kvlodge-replica", replica_name);
+    response
+}
+
+fn random_id(prefix: &str) -> String {
+    format!("{prefix}{}", hex::encode(rand::random::<[u8; 12]>()))
+}
+
+fn no_route(status: StatusCode, method: Method, uri: Uri) -> Response {
+    let error = ApiError::new(status, "unknown_route", format!("there is no route {method} {}", uri.path()));
+    error.response(Dialect::of(uri.path()))
+}
+
+async fn health(State(port): State<Arc<Port>>) -> Response {
+    match port.replica.readiness() {
+        Ok(()) => Json(json!({"status": "ok"})).into_response(),
+        Err(cause) => ApiError::unavailable(cause).response(Dialect::OpenAi),
+    }
+}
+
+async fn answer(port: Arc<Port>, route: &'static str, endpoint: Endpoint, headers: HeaderMap, body: Body) -> Response {
+    let id = headers.get(REQUEST_ID).and_then(|id| id.to_str().ok()).unwrap_or_default();
+    let mut record = Record::new(id, route, port.replica.meters.clone());
+    match port.prepare(endpoint, &headers, body, &mut record).await {
+        Ok(reply) => reply.send(record).await,
+        Err(error) => record.refuse(&error),
+    }
+}
+
+impl Port {
+    async fn prepare(&self, endpoint: Endpoint, headers: &HeaderMap, body: Body, record: &mut Record) -> Result<Reply> {
+        let (_, caller) = self.identify(headers)?;
+        let mut pass = self.intake.enter(caller.tenant());
+        record.caller = Some(caller);
+        let body = pass.read(body).await?;
+        let turn = pass.turn().await?;
+        record.pass = Some(pass);
+
+        // A slow sender must not outlast the revocation of its key.
+        let (state, caller) = self.identify(headers)?;
+        record.caller = Some(caller.clone());
+        let (meters, arrived) = (self.replica.meters.clone(), record.arrived);
+        let prepared = tokio::task::spawn_blocking(move || {
+            let _turn = turn;
+            let fields = Fields::parse(&body)?;
+            endpoint(&Call::new(state, caller, &fields, meters, arrived)?, &fields)
+        });
+        prepared.await.map_err(|_| ApiError::internal("the request could not be prepared"))?
+    }
+
+    fn identify(&self, headers: &HeaderMap) -> Result<(Arc<replica::State>, Caller)> {
+        let state = self.replica.state().ok_or_else(|| ApiError::unavailable(replica::LOADING))?;
+        let access = state.access.as_ref().ok_or_else(|| ApiError::unavailable(replica::NO_POLICY))?;
+        let caller = access.identify(headers).map_err(ApiError::unauthorized)?;
+        Ok((state, caller))
+    }
+}

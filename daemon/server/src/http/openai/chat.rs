@@ -1,0 +1,161 @@
+//! `/v1/chat/completions`.
+
+use std::borrow::Cow;
+
+use kvlodge_backend::Token;
+use kvlodge_text::Event;
+use serde::Serialize;
+use serde_json::{Value, json};
+
+use super::{Choices, Envelope, MAX_TOP_LOGPROBS, UNLIKELY, conversation, finish_reason, token_text};
+use crate::http::call::Spelling;
+use crate::http::options::Options;
+use crate::http::run::Output;
+use crate::http::{ApiError, Call, Fields, Reply, Result, random_id};
+
+pub fn chat(call: &Call, fields: &Fields) -> Result<Reply> {
+    fields.refuse(&[
+        ("audio", Value::Null),
+        ("echo", json!(false)),
+        ("modalities", json!(["text"])),
+        ("moderation", Value::Null),
+        ("verbosity", json!("medium")),
+        ("web_search_options", Value::Null),
+    ])?;
+    let logprobs = match (fields.flag("logprobs")?, fields.count("top_logprobs", 0..=MAX_TOP_LOGPROBS)?) {
+        (true, top) => Some(top.unwrap_or(0)),
+        (false, None | Some(0)) => None,
+        (false, Some(_)) => return Err(ApiError::invalid("top_logprobs", "it needs `logprobs: true`")),
+    };
+    let limit = |name| fields.count(name, 1..=usize::MAX);
+    let max_tokens = limit("max_completion_tokens")?.or(limit("max_tokens")?);
+    let options = Options { max_tokens, logprobs, ..super::options(call, fields)? };
+    let format = Envelope::new(call, fields, Messages { spelling: logprobs.map(|_| call.spelling()) })?;
+    let prompt = call.render(&conversation(fields)?)?;
+    Ok(Reply::Generated { run: call.submit(vec![prompt], &options)?, format, stream: options.stream })
+}
+
+struct Messages {
+    /// Set when scores are asked for.
+    spelling: Option<Spelling>,
+}
+
+#[derive(Serialize)]
+struct Choice<'a> {
+    index: usize,
+    #[serde(flatten)]
+    said: Said,
+    logprobs: Option<Logprobs<'a>>,
+    finish_reason: Option<&'static str>,
+}
+
+#[derive(Serialize)]
+#[serde(rename_all = "lowercase")]
+enum Said {
+    Message(Message),
+    Delta(Message),
+}
+
+#[derive(Default, Serialize)]
+struct Message {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    role: Option<&'static str>,
+    /// Absent, `null` or text.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    content: Option<Option<String>>,
+    #[serde(skip_serializing_if = "String::is_empty")]
+    reasoning_content: String,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    tool_calls: Vec<ToolCall>,
+}
+
+#[derive(Default, Serialize)]
+struct ToolCall {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    index: Option<usize>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    id: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    r#type: Option<&'static str>,
+    function: Function,
+}
+
+#[derive(Default, Serialize)]
+struct Function {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    name: Option<String>,
+    arguments: String,
+}
+
+#[derive(Serialize)]
+struct Logprobs<'a> {
+    content: Vec<Chosen<'a>>,
+    refusal: (),
+}
+
+#[derive(Serialize)]
+struct Chosen<'a> {
+    #[serde(flatten)]
+    own: Logprob<'a>,
+    top_logprobs: Vec<Logprob<'a>>,
+}
+
+#[derive(Serialize)]
+struct Logprob<'a> {
+    token: Cow<'a, str>,
+    logprob: f32,
+    bytes: &'a [u8],
+}
+
+impl Choices for Messages {
+    const ID_PREFIX: &str = "chatcmpl-";
+    const OBJECT: &str = "chat.completion";
+    const CHUNK_OBJECT: &str = "chat.completion.chunk";
+
+    fn choice(&self, output: Output, is_chunk: bool) -> impl Serialize {
+        let logprobs = self.spelling.as_ref().filter(|_| !output.scores.is_empty()).map(|spelling| {
+            let entry = |&(token, logprob): &(Token, f32)| {
+                let bytes = spelling.bytes(token);
+                Logprob { token: token_text(bytes), logprob: logprob.max(UNLIKELY), bytes }
+            };
+            let chosen = output.scores.iter().map(|scored| Chosen {
+                own: entry(&(scored.token, scored.score.logprob)),
+                top_logprobs: scored.score.top.iter().map(entry).collect(),
+            });
+            Logprobs { content: chosen.collect(), refusal: () }
+        });
+        let mut message = message(output.events, is_chunk);
+        if output.opening.is_some() {
+            message.role = Some("assistant");
+            // An answer that only calls tools has `null`, and any other has text, if only an empty one.
+            let empty = (message.tool_calls.is_empty() && (!is_chunk || output.ending.is_some())).then(String::new);
+            message.content.get_or_insert(empty);
+        }
+        let said = if is_chunk { Said::Delta(message) } else { Said::Message(message) };
+        Choice { index: output.index, said, logprobs, finish_reason: finish_reason(output.ending.as_ref()) }
+    }
+}
+
+fn message(events: Vec<Event>, is_chunk: bool) -> Message {
+    let mut message = Message::default();
+    for event in events {
+        match event {
+            Event::Content(text) => *message.content.get_or_insert_default().get_or_insert_default() += &text,
+            Event::Reasoning(text) => message.reasoning_content += &text,
+            Event::ToolCall { index, name } => message.tool_calls.push(ToolCall {
+                index: is_chunk.then_some(index),
+                id: Some(random_id("call_")),
+                r#type: Some("function"),
+                function: Function { name: Some(name), arguments: String::new() },
+            }),
+            Event::Arguments { index, text } => match message.tool_calls.last_mut() {
+                Some(call) => call.function.arguments += &text,
+                None => {
+                    let function = Function { name: None, arguments: text };
+                    message.tool_calls.push(ToolCall { index: Some(index), function, ..ToolCall::default() });
+                }
+            },
+        }
+    }
+    message
+}

@@ -1,0 +1,124 @@
+//! How to generate: the fields that every generating route shares.
+
+use std::collections::BTreeMap;
+
+use kvlodge_backend::Token;
+use kvlodge_engine::Sampling;
+use kvlodge_text::Stops;
+use serde_json::{Number, Value, json};
+
+use super::fields::TextOrList;
+use super::{ApiError, Fields, Result};
+
+const MAX_BIASED_TOKENS: usize = 16_384;
+const MAX_STOP_TOKENS: usize = 256;
+
+pub struct Options {
+    pub sampling: Sampling,
+    pub seed: Option<u64>,
+    pub stops: Stops,
+    pub stop_tokens: Vec<Token>,
+    pub ignore_eos: bool,
+    pub stream: bool,
+    /// The routes differ in the fields from here on, and set them.
+    pub max_tokens: Option<usize>,
+    pub choices: usize,
+    pub logprobs: Option<usize>,
+    pub prompt_logprobs: Option<usize>,
+}
+
+impl Options {
+    pub fn read(fields: &Fields, defaults: &Sampling, stop_field: &str) -> Result<Self> {
+        fields.refuse(&other_servers_fields())?;
+        let stops = match fields.get(stop_field)? {
+            Some(TextOrList::Text(stop)) => vec![stop],
+            Some(TextOrList::List(stops)) => stops,
+            None => Vec::new(),
+        };
+        let stop_tokens: Vec<Token> = fields.get("stop_token_ids")?.unwrap_or_default();
+        if stop_tokens.len() > MAX_STOP_TOKENS {
+            return Err(ApiError::invalid("stop_token_ids", format!("it is over the limit of {MAX_STOP_TOKENS} ids")));
+        }
+        let ignore_eos = fields.flag("ignore_eos")?;
+        // Load generators send `min_tokens` beside `ignore_eos`, where it changes nothing.
+        if !(ignore_eos && stops.is_empty() && stop_tokens.is_empty()) {
+            fields.refuse(&[("min_tokens", json!(0))])?;
+        }
+        Ok(Self {
+            sampling: sampling(fields, defaults)?,
+            seed: seed(fields)?,
+            stops: Stops::new(stops).map_err(|error| ApiError::invalid(stop_field, error))?,
+            stop_tokens,
+            ignore_eos,
+            stream: fields.flag("stream")?,
+            max_tokens: None,
+            choices: 1,
+            logprobs: None,
+            prompt_logprobs: None,
+        })
+    }
+}
+
+/// Fields of vLLM and llama.cpp that would change the answer, each with the value that does not.
+fn other_servers_fields() -> [(&'static str, Value); 21] {
+    [
+        ("allowed_token_ids", Value::Null),
+        ("bad_words", Value::Null),
+        ("chat_template", Value::Null),
+        ("documents", Value::Null),
+        ("grammar", Value::Null),
+        ("guided_choice", Value::Null),
+        ("guided_grammar", Value::Null),
+        ("guided_json", Value::Null),
+        ("guided_regex", Value::Null),
+        ("include_stop_str_in_output", json!(false)),
+        ("json_schema", Value::Null),
+        ("logits_processors", Value::Null),
+        ("mirostat", json!(0)),
+        ("mm_processor_kwargs", json!({})),
+        ("prompt_embeds", Value::Null),
+        ("prompt_logprobs", Value::Null),
+        ("skip_special_tokens", json!(true)),
+        ("structured_outputs", json!({})),
+        ("truncate_prompt_tokens", Value::Null),
+        ("typical_p", json!(1)),
+        ("use_beam_search", json!(false)),
+    ]
+}
+
+fn sampling(fields: &Fields, defaults: &Sampling) -> Result<Sampling> {
+    // Both 0 and -1 are written for "keep all".
+    let top_k = if fields.raw("top_k") == "-1" { Some(0) } else { fields.count("top_k", 0..=usize::MAX)? };
+    Ok(Sampling {
+        temperature: fields.number("temperature", 0.0..=2.0)?.unwrap_or(defaults.temperature),
+        top_p: fields.number("top_p", 0.0..=1.0)?.unwrap_or(defaults.top_p),
+        top_k: top_k.unwrap_or(defaults.top_k),
+        min_p: fields.number("min_p", 0.0..=1.0)?.unwrap_or(defaults.min_p),
+        frequency_penalty: fields.number("frequency_penalty", -2.0..=2.0)?.unwrap_or(0.0),
+        presence_penalty: fields.number("presence_penalty", -2.0..=2.0)?.unwrap_or(0.0),
+        repetition_penalty: fields.number("repetition_penalty", 0.01..=100.0)?.unwrap_or(defaults.repetition_penalty),
+        logit_bias: logit_bias(fields)?,
+        seed: 0,
+    })
+}
+
+fn logit_bias(fields: &Fields) -> Result<Vec<(Token, f32)>> {
+    let biases: BTreeMap<String, f32> = fields.get("logit_bias")?.unwrap_or_default();
+    let invalid = |problem: String| ApiError::invalid("logit_bias", problem);
+    if biases.len() > MAX_BIASED_TOKENS {
+        return Err(invalid(format!("it is over the limit of {MAX_BIASED_TOKENS} tokens")));
+    }
+    let checked = biases.into_iter().map(|(token, bias)| match token.parse() {
+        Ok(token) if bias.abs() <= 100.0 => Ok((token, bias)),
+        Ok(_) => Err(invalid(format!("{bias} is not between -100 and 100"))),
+        Err(_) => Err(invalid(format!("`{token:.40}` is not a token id"))),
+    });
+    checked.collect()
+}
+
+/// As in vLLM and llama.cpp, -1 asks for a random one.
+fn seed(fields: &Fields) -> Result<Option<u64>> {
+    let Some(seed) = fields.get::<Number>("seed")?.filter(|seed| seed.as_i64() != Some(-1)) else { return Ok(None) };
+    let whole = seed.as_u64().or(seed.as_i64().map(i64::cast_unsigned));
+    whole.map(Some).ok_or_else(|| ApiError::invalid("seed", "it is not a whole number of 64 bits"))
+}

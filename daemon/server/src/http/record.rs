@@ -1,0 +1,105 @@
+//! One request's account. Its `usage`, the metrics and its log line all come from here, so they agree.
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use axum::response::Response;
+use kvlodge_cache::MissReason;
+use kvlodge_engine::Admission;
+
+use super::intake::Pass;
+use super::{ApiError, Dialect};
+use crate::meters::{Meters, Tally};
+use crate::replica::Caller;
+
+/// As nginx logs a client that hung up.
+const HUNG_UP: u16 = 499;
+
+#[derive(Clone, Copy)]
+pub struct Usage {
+    pub prompt_tokens: usize,
+    pub cached_tokens: usize,
+    pub generated_tokens: usize,
+    pub miss_reason: MissReason,
+}
+
+/// Counts and logs the request when it is dropped.
+pub struct Record {
+    pub arrived: Instant,
+    pub caller: Option<Caller>,
+    /// Held until the answer is complete.
+    pub pass: Option<Pass>,
+    pub usage: Usage,
+    id: String,
+    route: &'static str,
+    meters: Arc<Meters>,
+    status: u16,
+    error: Option<&'static str>,
+}
+
+impl Record {
+    pub fn new(id: &str, route: &'static str, meters: Arc<Meters>) -> Self {
+        let usage = Usage { prompt_tokens: 0, cached_tokens: 0, generated_tokens: 0, miss_reason: MissReason::None };
+        let (arrived, id) = (Instant::now(), id.to_owned());
+        Self { arrived, caller: None, pass: None, usage, id, route, meters, status: HUNG_UP, error: None }
+    }
+
+    pub fn dialect(&self) -> Dialect {
+        Dialect::of(self.route)
+    }
+
+    pub fn admitted(&mut self, admission: &Admission) {
+        self.usage.prompt_tokens += admission.prompt_tokens;
+        self.usage.cached_tokens += admission.cached_tokens;
+        // A list of prompts reports the first one that missed.
+        if self.usage.miss_reason == MissReason::None {
+            self.usage.miss_reason = admission.miss_reason;
+        }
+        self.count(|tally| tally.prompts.add(admission));
+        self.meters.admitted(admission);
+    }
+
+    pub fn generated(&mut self) {
+        self.usage.generated_tokens += 1;
+        self.count(|tally| tally.generated_tokens += 1);
+    }
+
+    pub fn succeed(mut self) -> Usage {
+        self.status = 200;
+        self.usage
+    }
+
+    pub fn fail(mut self, error: &ApiError) {
+        (self.status, self.error) = (error.status.as_u16(), Some(error.code));
+    }
+
+    pub fn refuse(self, error: &ApiError) -> Response {
+        let dialect = self.dialect();
+        self.fail(error);
+        error.response(dialect)
+    }
+
+    fn count(&self, change: impl FnOnce(&mut Tally)) {
+        change(&mut self.caller.as_ref().map_or(&self.meters.unidentified, |caller| &caller.member().tally).lock());
+    }
+}
+
+impl Drop for Record {
+    fn drop(&mut self) {
+        self.count(|tally| *tally.requests.entry((self.route, self.status)).or_default() += 1);
+        let usage = Some(self.usage).filter(|usage| usage.prompt_tokens > 0);
+        tracing::info!(
+            request_id = self.id,
+            tenant = self.caller.as_ref().map(Caller::name),
+            route = self.route,
+            status = self.status,
+            error = self.error,
+            prompt_tokens = usage.map(|usage| usage.prompt_tokens),
+            cached_tokens = usage.map(|usage| usage.cached_tokens),
+            miss_reason = usage.map(|usage| usage.miss_reason.as_str()),
+            generated_tokens = usage.map(|usage| usage.generated_tokens),
+            milliseconds = self.arrived.elapsed().as_millis() as u64,
+            "request"
+        );
+    }
+}

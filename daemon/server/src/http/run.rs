@@ -1,0 +1,202 @@
+//! Carries a request's results from the engine's thread to its connection.
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use kvlodge_backend::Token;
+use kvlodge_engine::{Admission, Failure, Finish, Flow, Listener, Score};
+use kvlodge_text::{Event, Prompt, Reader};
+use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
+
+use super::options::Options;
+use super::{ApiError, Record, Result};
+use crate::meters::Meters;
+
+/// Some or all of one choice. An unstreamed answer is the sum of the outputs that a stream sends one by one.
+#[derive(Default)]
+pub struct Output {
+    /// Counts on through a list of prompts.
+    pub index: usize,
+    /// Set on a choice's first output, with the prompt's scores if they were asked for.
+    pub opening: Option<Arc<[Score]>>,
+    pub events: Vec<Event>,
+    pub scores: Vec<Scored>,
+    pub ending: Option<Ending>,
+}
+
+pub struct Scored {
+    pub token: Token,
+    pub score: Score,
+    /// Where the token starts in the generated text, in characters.
+    pub offset: usize,
+}
+
+pub enum Ending {
+    Complete,
+    StopString(String),
+    ToolCalls,
+    Length,
+}
+
+impl Output {
+    pub fn append(&mut self, next: Self) {
+        for event in next.events {
+            match (self.events.last_mut(), event) {
+                (Some(Event::Content(text)), Event::Content(more))
+                | (Some(Event::Reasoning(text)), Event::Reasoning(more))
+                | (Some(Event::Arguments { text, .. }), Event::Arguments { text: more, .. }) => *text += &more,
+                (_, event) => self.events.push(event),
+            }
+        }
+        self.scores.extend(next.scores);
+        (self.index, self.opening, self.ending) = (next.index, self.opening.take().or(next.opening), next.ending);
+    }
+}
+
+enum Update {
+    Admitted(Admission),
+    /// A generated token, with its output if it has any.
+    Token(Option<Output>),
+    Ended(Output),
+    Finished(std::result::Result<(), Failure>),
+}
+
+/// Dropping it cancels the request.
+pub struct Run {
+    /// The engine never waits for a client. What one leaves unread is at most its own answer.
+    updates: UnboundedReceiver<Update>,
+    open_prompts: usize,
+    pub choices: usize,
+}
+
+impl Run {
+    /// Gives a listener for each prompt.
+    pub fn new(
+        prompts: &[Prompt],
+        options: &Options,
+        meters: &Arc<Meters>,
+        arrived: Instant,
+    ) -> (Self, Vec<Box<dyn Listener>>) {
+        let (sender, updates) = unbounded_channel();
+        let relays = prompts.iter().enumerate().map(|(number, prompt)| {
+            let choice =
+                |_| Choice { reader: prompt.answer.reader(&options.stops), last_token: None, is_opened: false };
+            Box::new(Relay {
+                updates: sender.clone(),
+                first_index: number * options.choices,
+                choices: (0..options.choices).map(choice).collect(),
+                stop_tokens: options.stop_tokens.clone(),
+                prompt_scores: Vec::new(),
+                opening: None,
+                meters: meters.clone(),
+                arrived,
+                awaits_first_token: None,
+            }) as Box<dyn Listener>
+        });
+        (Self { updates, open_prompts: prompts.len(), choices: prompts.len() * options.choices }, relays.collect())
+    }
+
+    /// `None` once every choice has ended and its blocks are in the cache.
+    pub async fn next(&mut self, record: &mut Record) -> Result<Option<Output>> {
+        while self.open_prompts > 0 {
+            match self.updates.recv().await.ok_or_else(|| ApiError::internal("the engine dropped the request"))? {
+                Update::Admitted(admission) => record.admitted(&admission),
+                Update::Token(output) => {
+                    record.generated();
+                    if output.is_some() {
+                        return Ok(output);
+                    }
+                }
+                Update::Ended(output) => return Ok(Some(output)),
+                Update::Finished(outcome) => {
+                    outcome?;
+                    self.open_prompts -= 1;
+                }
+            }
+        }
+        Ok(None)
+    }
+}
+
+struct Choice {
+    reader: Reader,
+    last_token: Option<Instant>,
+    is_opened: bool,
+}
+
+struct Relay {
+    updates: UnboundedSender<Update>,
+    first_index: usize,
+    choices: Vec<Choice>,
+    /// The request's own. Like the model's, they leave no text.
+    stop_tokens: Vec<Token>,
+    prompt_scores: Vec<Score>,
+    /// `prompt_scores`, once they are complete.
+    opening: Option<Arc<[Score]>>,
+    meters: Arc<Meters>,
+    arrived: Instant,
+    awaits_first_token: Option<Admission>,
+}
+
+impl Relay {
+    fn output(&mut self, choice: usize, events: Vec<Event>) -> Output {
+        let is_first = !std::mem::replace(&mut self.choices[choice].is_opened, true);
+        let opening = self.opening.get_or_insert_with(|| std::mem::take(&mut self.prompt_scores).into());
+        let opening = is_first.then(|| opening.clone());
+        Output { index: self.first_index + choice, opening, events, ..Output::default() }
+    }
+
+    fn send(&self, update: Update) {
+        // `is_gone` reports a closed channel.
+        _ = self.updates.send(update);
+    }
+}
+
+impl Listener for Relay {
+    fn admitted(&mut self, admission: Admission) {
+        self.awaits_first_token = Some(admission);
+        self.send(Update::Admitted(admission));
+    }
+
+    fn prompt_score(&mut self, _: Token, score: Score) {
+        self.prompt_scores.push(score);
+    }
+
+    fn token(&mut self, choice: usize, token: Token, score: Option<Score>) -> Flow {
+        let (now, Choice { reader, last_token, .. }) = (Instant::now(), &mut self.choices[choice]);
+        if let Some(admission) = self.awaits_first_token.take() {
+            self.meters.first_token_came(&admission, now - self.arrived);
+        }
+        if let Some(last) = last_token.replace(now) {
+            self.meters.inter_token.observe((now - last).as_secs_f64());
+        }
+        let scores = Vec::from_iter(score.map(|score| Scored { token, score, offset: reader.offset() }));
+        let events = if self.stop_tokens.contains(&token) { Vec::new() } else { reader.push(token) };
+        let flow = if reader.is_done() { Flow::Stop } else { Flow::Continue };
+        let output =
+            (!events.is_empty() || !scores.is_empty()).then(|| Output { scores, ..self.output(choice, events) });
+        self.send(Update::Token(output));
+        flow
+    }
+
+    fn choice_finished(&mut self, choice: usize, finish: Finish) {
+        let reader = &mut self.choices[choice].reader;
+        let events = reader.finish();
+        let ending = match (reader.stop_string(), finish) {
+            (Some(stop), _) => Ending::StopString(stop.to_owned()),
+            (None, Finish::Length) => Ending::Length,
+            (None, Finish::Stop) if reader.tool_calls() > 0 => Ending::ToolCalls,
+            (None, Finish::Stop) => Ending::Complete,
+        };
+        let output = Output { ending: Some(ending), ..self.output(choice, events) };
+        self.send(Update::Ended(output));
+    }
+
+    fn finished(&mut self, outcome: std::result::Result<(), Failure>) {
+        self.send(Update::Finished(outcome));
+    }
+
+    fn is_gone(&self) -> bool {
+        self.updates.is_closed()
+    }
+}

@@ -1,0 +1,144 @@
+//! Who a request comes from. Only its headers say.
+
+use std::collections::{BTreeMap, HashMap};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::SystemTime;
+
+use axum::http::{HeaderMap, header};
+use kvlodge_cache::Tenant;
+use kvlodge_crds::settings::{DEFAULT_TENANT, Digest, Policy, Terms, TrustedHeader, UNLISTED_LABEL};
+use parking_lot::Mutex;
+
+use crate::meters::{Tally, unix_seconds};
+
+const MAX_UNLISTED_NAME_BYTES: usize = 256;
+
+/// A request's tenant. Only [`Access::identify`] makes one.
+#[derive(Clone)]
+pub struct Caller {
+    tenant: Tenant,
+    member: Arc<Member>,
+}
+
+/// A listed tenant, or all unlisted ones.
+pub struct Member {
+    pub terms: Terms,
+    /// Outlives edits for as long as the tenant is named.
+    pub tally: Arc<Mutex<Tally>>,
+    locked_out: bool,
+}
+
+pub struct Key {
+    /// `None` is the gateway.
+    pub tenant: Option<String>,
+    /// Among its holder's keys, from 1. It names a key and, unlike a digest, helps nobody guess it.
+    pub position: usize,
+    /// In seconds since 1970, or 0.
+    pub last_used: Arc<AtomicU64>,
+}
+
+pub struct Access {
+    is_open: bool,
+    listed: BTreeMap<String, Arc<Member>>,
+    unlisted: Option<Arc<Member>>,
+    header: Option<TrustedHeader>,
+    keys: HashMap<Digest, Key>,
+}
+
+impl Caller {
+    pub fn tenant(&self) -> &Tenant {
+        &self.tenant
+    }
+
+    pub fn name(&self) -> &str {
+        let (Tenant::Listed(name) | Tenant::Unlisted(name)) = &self.tenant;
+        name
+    }
+
+    pub fn member(&self) -> &Member {
+        &self.member
+    }
+}
+
+impl Access {
+    pub fn new(policy: &Policy, before: Option<&Self>) -> Self {
+        let member = |terms: &Terms, locked_out, known: Option<&Arc<Member>>| {
+            let tally = known.map(|known| known.tally.clone()).unwrap_or_default();
+            Arc::new(Member { terms: terms.clone(), tally, locked_out })
+        };
+        let listed = policy.tenants.iter().map(|tenant| {
+            let known = before.and_then(|before| before.listed.get(&tenant.name));
+            (tenant.name.clone(), member(&tenant.terms, tenant.locked_out, known))
+        });
+        let known = before.and_then(|before| before.unlisted.as_ref());
+        let unlisted = policy.unlisted.as_ref().map(|terms| member(terms, false, known));
+
+        let tenants = policy.tenants.iter().map(|tenant| (Some(&tenant.name), &tenant.keys));
+        let gateway = policy.trusted_header.iter().map(|header| (None, &header.gateway_keys));
+        let mut keys = HashMap::new();
+        for (tenant, digests) in tenants.chain(gateway) {
+            for (digest, position) in digests.iter().zip(1..) {
+                let known = before.and_then(|before| before.keys.get(digest));
+                let last_used = known.map(|key| key.last_used.clone()).unwrap_or_default();
+                keys.insert(*digest, Key { tenant: tenant.cloned(), position, last_used });
+            }
+        }
+        Self { is_open: policy.open, listed: listed.collect(), unlisted, header: policy.trusted_header.clone(), keys }
+    }
+
+    /// The refusal does not say which tenants exist.
+    pub fn identify(&self, headers: &HeaderMap) -> Result<Caller, String> {
+        if self.is_open {
+            return self.admit(DEFAULT_TENANT);
+        }
+        let (mut owner, mut is_gateway) = (None, false);
+        for key in presented_keys(headers).filter_map(|key| self.keys.get(&Digest::of_key(key))) {
+            key.last_used.store(unix_seconds(SystemTime::now()), Ordering::Relaxed);
+            is_gateway |= key.tenant.is_none();
+            if key.tenant.as_ref().is_some_and(|name| owner.replace(name).is_some_and(|other| other != name)) {
+                return Err("the request has the keys of two tenants".into());
+            }
+        }
+        match (owner, &self.header) {
+            (Some(name), _) => self.admit(name),
+            (None, Some(header)) if is_gateway || header.allow_unauthenticated => {
+                match headers.get_all(&header.name).iter().collect::<Vec<_>>()[..] {
+                    [name] => self.admit(str::from_utf8(name.as_bytes()).unwrap_or_default()),
+                    _ => Err(format!("the request needs a tenant's key, or exactly one {} header", header.name)),
+                }
+            }
+            _ if presented_keys(headers).next().is_some() => Err("the API key is not valid".into()),
+            _ => Err("the request has no API key: send `Authorization: Bearer KEY` or `x-api-key: KEY`".into()),
+        }
+    }
+
+    fn admit(&self, name: &str) -> Result<Caller, String> {
+        // A proxy joins a repeated header with commas.
+        let is_one_name = (1..=MAX_UNLISTED_NAME_BYTES).contains(&name.len()) && !name.contains(',');
+        let (tenant, member) = match (self.listed.get(name), &self.unlisted) {
+            (Some(member), _) if !member.locked_out => (Tenant::Listed(name.into()), member),
+            (None, Some(member)) if is_one_name => (Tenant::Unlisted(name.into()), member),
+            _ => return Err("the cache policy does not admit this tenant".into()),
+        };
+        Ok(Caller { tenant, member: member.clone() })
+    }
+
+    /// By their `tenant` label.
+    pub fn members(&self) -> impl Iterator<Item = (&str, &Member)> {
+        let listed = self.listed.iter().map(|(name, member)| (name.as_str(), &**member));
+        listed.chain(self.unlisted.as_deref().map(|member| (UNLISTED_LABEL, member)))
+    }
+
+    pub fn keys(&self) -> impl Iterator<Item = &Key> {
+        self.keys.values()
+    }
+}
+
+fn presented_keys(headers: &HeaderMap) -> impl Iterator<Item = &[u8]> {
+    let bearers = headers.get_all(header::AUTHORIZATION).into_iter().filter_map(|value| {
+        let (scheme, key) = value.as_bytes().split_at_checked("Bearer ".len())?;
+        scheme.eq_ignore_ascii_case(b"Bearer ").then_some(key.trim_ascii())
+    });
+    bearers.chain(headers.get_all("x-api-key").into_iter().map(|value| value.as_bytes()))
+}

@@ -1,0 +1,119 @@
+//! Loads adapters in the background, each failing on its own.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+use kvlodge_backend::{Adapter, Digest};
+use kvlodge_crds::settings;
+use kvlodge_model::{ADAPTER_FILES, AdapterLoader};
+use tokio::runtime::Handle;
+use tokio::sync::Mutex;
+use tokio::task::JoinHandle;
+
+use crate::hub;
+
+/// A broken adapter's files may only be late, or its hub down.
+const RETRY: Duration = Duration::from_secs(30);
+
+#[derive(Clone)]
+pub enum Slot {
+    Loading,
+    Ready(Arc<Adapter>),
+    Broken(String),
+}
+
+struct Entry {
+    wanted: settings::Adapter,
+    slot: Slot,
+    /// Stays while the files are read again, so that its blocks survive if they turn out unchanged.
+    digest: Option<Digest>,
+    task: Option<JoinHandle<Result<Adapter>>>,
+    next_attempt: Option<Instant>,
+}
+
+pub struct Adapters {
+    /// One load at a time bounds the memory and the cores that loading takes.
+    loader: Arc<Mutex<AdapterLoader>>,
+    runtime: Handle,
+    entries: Vec<Entry>,
+}
+
+impl Adapters {
+    pub fn new(loader: AdapterLoader, runtime: Handle) -> Self {
+        Self { loader: Arc::new(Mutex::new(loader)), runtime, entries: Vec::new() }
+    }
+
+    pub fn want(&mut self, adapters: &[settings::Adapter]) {
+        let mut before = std::mem::take(&mut self.entries);
+        for wanted in adapters.iter().cloned() {
+            let known = before.extract_if(.., |entry| entry.wanted.name == wanted.name).next();
+            self.entries.push(match known {
+                Some(entry)
+                    if (&entry.wanted.source, entry.wanted.generation) == (&wanted.source, wanted.generation) =>
+                {
+                    Entry { wanted, ..entry }
+                }
+                known => {
+                    let digest = known.and_then(|entry| entry.digest);
+                    Entry { wanted, slot: Slot::Loading, digest, task: None, next_attempt: Some(Instant::now()) }
+                }
+            });
+        }
+    }
+
+    /// Starts the loads that are due, and says whether one has ended.
+    pub fn advance(&mut self) -> bool {
+        let mut has_news = false;
+        for entry in &mut self.entries {
+            if entry.next_attempt.take_if(|time| *time <= Instant::now()).is_some() {
+                entry.task = Some(self.runtime.spawn(load(entry.wanted.clone(), self.loader.clone())));
+            }
+            if let Some(task) = entry.task.take_if(|task| task.is_finished()) {
+                has_news |= entry.settle(self.runtime.block_on(task).map_err(Into::into).flatten());
+            }
+        }
+        has_news
+    }
+
+    pub fn is_loading(&self) -> bool {
+        self.entries.iter().any(|entry| matches!(entry.slot, Slot::Loading))
+    }
+
+    pub fn slots(&self) -> Vec<(String, Slot)> {
+        self.entries.iter().map(|entry| (entry.wanted.name.clone(), entry.slot.clone())).collect()
+    }
+
+    pub fn digests(&self) -> Vec<Digest> {
+        self.entries.iter().filter_map(|entry| entry.digest).collect()
+    }
+}
+
+impl Entry {
+    /// Says whether the outcome is news.
+    fn settle(&mut self, outcome: Result<Adapter>) -> bool {
+        let name = &self.wanted.name;
+        match outcome.map_err(|error| format!("{error:#}")) {
+            Ok(adapter) => {
+                tracing::info!(adapter = name, "the adapter is ready");
+                (self.digest, self.slot) = (Some(adapter.digest), Slot::Ready(Arc::new(adapter)));
+            }
+            Err(error) => {
+                self.next_attempt = Some(Instant::now() + RETRY);
+                if matches!(&self.slot, Slot::Broken(known) if *known == error) {
+                    return false;
+                }
+                tracing::error!(adapter = name, "the adapter cannot be loaded: {error}");
+                (self.digest, self.slot) = (None, Slot::Broken(error));
+            }
+        }
+        true
+    }
+}
+
+async fn load(wanted: settings::Adapter, loader: Arc<Mutex<AdapterLoader>>) -> Result<Adapter> {
+    let select = |_: &[String]| ADAPTER_FILES.map(String::from).to_vec();
+    let folder = hub::folder(&wanted.source, wanted.hub_token.as_ref(), select).await?;
+    let loader = loader.lock_owned().await;
+    Ok(tokio::task::spawn_blocking(move || loader.load(&folder)).await??)
+}

@@ -1,0 +1,114 @@
+//! Puts settings in force, at the start and after every edit.
+
+use std::sync::Arc;
+use std::thread::sleep;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result};
+use kvlodge_backend::Token;
+use kvlodge_crds::settings::{self, Policy, PrefixContent};
+use kvlodge_text::{Conversation, Ending, Message, Role, Scope};
+use tokio::runtime::Handle;
+
+use super::adapters::Adapters;
+use super::{Access, Model, Origin, Replica, State};
+
+const POLL: Duration = Duration::from_millis(250);
+const POLL_WHILE_LOADING: Duration = Duration::from_millis(20);
+/// A new replica waits this long for its adapters before it takes requests, so that a rollout refuses none.
+const ADAPTER_PATIENCE: Duration = Duration::from_secs(60);
+
+pub fn follow(replica: &Replica, model: Model, mut origin: Origin, runtime: &Handle) -> ! {
+    let model = Arc::new(model);
+    let mut adapters = Adapters::new(model.adapter_loader.clone(), runtime.clone());
+    adapters.want(&origin.settings.adapters);
+    let (started, mut is_stale) = (Instant::now(), true);
+    loop {
+        if origin.refresh() {
+            if origin.settings.model != model.settings {
+                tracing::warn!("the edit changes the model or its pool, which takes a restart; the rest applies now");
+            }
+            adapters.want(&origin.settings.adapters);
+            is_stale = true;
+        }
+        is_stale |= adapters.advance();
+        let is_early = replica.state().is_none() && adapters.is_loading() && started.elapsed() < ADAPTER_PATIENCE;
+        if is_stale && !is_early {
+            let state = apply(replica, &model, &mut origin, &adapters);
+            *replica.state.write() = Some(Arc::new(state));
+            is_stale = false;
+        }
+        sleep(if adapters.is_loading() { POLL_WHILE_LOADING } else { POLL });
+    }
+}
+
+fn apply(replica: &Replica, model: &Arc<Model>, origin: &mut Origin, adapters: &Adapters) -> State {
+    let settings = &mut origin.settings;
+    let verdict = settings.policy.as_ref().map(|policy| enforce(model, policy, adapters));
+    let in_force = match verdict {
+        Some(Ok(())) => {
+            settings.fallback = None;
+            settings.policy.as_ref()
+        }
+        _ => settings.fallback.as_ref().filter(|fallback| enforce(model, fallback, adapters).is_ok()),
+    };
+    if in_force.is_none() {
+        // No tenant is left, so no block is either. An empty policy fits every pool.
+        _ = model.engine.set_policy(kvlodge_cache::Policy::default());
+    }
+    let misfit = verdict.and_then(Result::err).map(|error| format!("{error:#}"));
+    let (policy_error, settings_hash) = (origin.refusal.clone().or(misfit), settings.hash());
+    let cause = policy_error.as_deref();
+    match (in_force, cause) {
+        (None, _) => tracing::error!(cause, "no policy is in force, so requests get 503"),
+        (_, Some(_)) => tracing::error!(cause, "the edit is refused, and the last valid policy stays in force"),
+        (Some(policy), None) => tracing::info!(settings = settings_hash, tenants = policy.tenants.len(), "serving"),
+    }
+
+    let mut names = vec![replica.model_name.clone()];
+    names.extend(settings.served_names.iter().filter(|name| **name != replica.model_name).cloned());
+    let before = replica.state();
+    let before = before.as_ref().and_then(|state| state.access.as_ref());
+    let access = in_force.map(|policy| Access::new(policy, before));
+    State { model: model.clone(), settings_hash, policy_error, names, adapters: adapters.slots(), access }
+}
+
+fn enforce(model: &Model, policy: &Policy, adapters: &Adapters) -> Result<()> {
+    let terms = |terms: &settings::Terms| {
+        let budget = terms.budget.blocks(model.blocks, model.block_bytes);
+        kvlodge_cache::Terms {
+            salt: terms.salt.0,
+            guaranteed_blocks: budget.guaranteed,
+            limit_blocks: budget.limit,
+            ttl: terms.ttl,
+        }
+    };
+    let shared_prefixes = policy.shared_prefixes.iter().map(|prefix| {
+        let tokens = tokenize(model, &prefix.content).with_context(|| format!("shared prefix {}", prefix.name))?;
+        Ok(kvlodge_cache::SharedPrefix { tokens, tenants: prefix.tenants.clone() })
+    });
+    Ok(model.engine.set_policy(kvlodge_cache::Policy {
+        tenants: policy.tenants.iter().map(|tenant| (tenant.name.clone(), terms(&tenant.terms))).collect(),
+        unlisted: policy.unlisted.as_ref().map(terms),
+        shared_prefixes: shared_prefixes.collect::<Result<_>>()?,
+        adapters: adapters.digests(),
+    })?)
+}
+
+fn tokenize(model: &Model, content: &PrefixContent) -> Result<Vec<Token>, kvlodge_text::Error> {
+    let scope = Scope { owner: &[], context: model.max_context };
+    let messages = match content {
+        PrefixContent::Text(text) => return model.processor.encode(text, true, scope),
+        PrefixContent::Messages(messages) => messages.iter().map(|message| {
+            let role = match message.role.as_str() {
+                "system" => Role::System,
+                "developer" => Role::Developer,
+                "assistant" => Role::Assistant,
+                _ => Role::User,
+            };
+            Message::text(role, &message.content)
+        }),
+    };
+    let conversation = Conversation { messages: messages.collect(), ending: Ending::Closed, ..Conversation::default() };
+    Ok(model.processor.chat(&conversation, scope)?.tokens)
+}

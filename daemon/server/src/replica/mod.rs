@@ -1,0 +1,68 @@
+//! One running daemon: its model, and the settings in force.
+
+mod access;
+mod adapters;
+mod follow;
+mod model;
+mod origin;
+
+use std::sync::Arc;
+
+use parking_lot::RwLock;
+use tokio_util::sync::CancellationToken;
+
+pub use self::access::{Access, Caller};
+pub use self::adapters::Slot;
+pub use self::follow::follow;
+pub use self::model::{Model, refuse_unsupported};
+pub use self::origin::Origin;
+use crate::meters::Meters;
+
+pub struct Replica {
+    pub model_name: String,
+    pub meters: Arc<Meters>,
+    pub draining: CancellationToken,
+    state: RwLock<Option<Arc<State>>>,
+}
+
+/// Replaced as a whole on every edit, so that no request sees half of one.
+pub struct State {
+    pub model: Arc<Model>,
+    pub settings_hash: String,
+    /// Why the policy in force, if any, is not the one that was asked for.
+    pub policy_error: Option<String>,
+    /// The values of a request's `model` that mean the base model.
+    pub names: Vec<String>,
+    pub adapters: Vec<(String, Slot)>,
+    /// `None` while no policy is in force.
+    pub access: Option<Access>,
+}
+
+impl Replica {
+    pub fn new(model_name: &str) -> anyhow::Result<Self> {
+        Ok(Self {
+            model_name: model_name.to_owned(),
+            meters: Arc::new(Meters::new()?),
+            draining: CancellationToken::new(),
+            state: RwLock::default(),
+        })
+    }
+
+    /// `None` until the model is loaded.
+    pub fn state(&self) -> Option<Arc<State>> {
+        self.state.read().clone()
+    }
+
+    /// Says why this replica should get no new requests.
+    pub fn readiness(&self) -> Result<(), &'static str> {
+        match self.state() {
+            _ if self.draining.is_cancelled() => Err("the daemon is draining"),
+            None => Err(LOADING),
+            Some(state) if state.access.is_none() => Err(NO_POLICY),
+            Some(_) => Ok(()),
+        }
+    }
+}
+
+pub const LOADING: &str = "the model is loading";
+pub const NO_POLICY: &str = "no cache policy is in force";

@@ -1,0 +1,154 @@
+//! The part of a daemon that is fixed for its life: weights, tokenizer, pool and engine.
+
+use std::path::{Path, PathBuf};
+use std::time::{Instant, SystemTime};
+
+use anyhow::{Context, Result, ensure};
+use indicatif::BinaryBytes;
+use kvlodge_crds::settings::{self, DEFAULT_POOL_BYTES, Device, Settings};
+use kvlodge_engine::{Engine, Sampling};
+use kvlodge_model::{AdapterLoader, Config, Kernels, Options, Quantization};
+use kvlodge_text::Processor;
+
+use crate::{host, hub};
+
+/// Large enough for efficient matrix products, and small enough that a step delays a newcomer little.
+const STEP_TOKENS: usize = 512;
+/// What a daemon needs besides its weights and pool, with room for requests in progress.
+const WORKING_BYTES: u64 = 512 << 20;
+
+pub struct Model {
+    pub settings: settings::Model,
+    pub engine: Engine,
+    pub processor: Processor,
+    pub adapter_loader: AdapterLoader,
+    /// For what a request leaves open.
+    pub sampling: Sampling,
+    pub max_context: usize,
+    pub blocks: usize,
+    pub block_bytes: u64,
+    pub loaded: SystemTime,
+}
+
+pub fn refuse_unsupported(model: &settings::Model) -> Result<()> {
+    ensure!(model.device == Device::Cpu, "spec.device: cuda is not supported: this build runs on the CPU only");
+    ensure!(model.spill.is_none(), "spec.kvCache.spill is not supported: this release keeps blocks in memory only");
+    Ok(())
+}
+
+impl Model {
+    pub async fn fetch(settings: &Settings) -> Result<PathBuf> {
+        let select =
+            |listing: &[String]| [kvlodge_model::model_files(listing), kvlodge_text::processor_files(listing)].concat();
+        hub::folder(&settings.model.source, settings.hub_token.as_ref(), select).await
+    }
+
+    pub fn load(folder: &Path, settings: &settings::Model, threads: usize) -> Result<Self> {
+        let started = Instant::now();
+        let config = Config::read(folder)?;
+        let (block_size, own_context) = (settings.block_size, config.max_context());
+        let context = settings.max_context.unwrap_or(own_context);
+        ensure!(context <= own_context, "spec.maxContext is {context}, above the model's own {own_context} tokens");
+
+        let block_bytes = (config.kv_bytes_per_token() * block_size) as u64;
+        let pool = pool_bytes(settings.pool_bytes, weight_bytes(folder)?, host::memory_limit())?;
+        let blocks = (pool / block_bytes) as usize;
+        ensure!(blocks > 0, "spec.kvCache.memory is {pool} bytes, less than one block of {block_bytes}");
+        let max_context = context.min(blocks * block_size);
+
+        let quantization = match settings.quantization {
+            settings::Quantization::None => Quantization::None,
+            settings::Quantization::Int8 => Quantization::Int8,
+        };
+        let options = Options { blocks, block_size, threads, quantization, kernels: Kernels::chosen()? };
+        let (weights, processor) = std::thread::scope(|scope| {
+            let processor = scope.spawn(|| Processor::load(folder, config.end_tokens()));
+            (kvlodge_model::load(folder, &config, &options), processor.join())
+        });
+        let (weights, processor) = (weights?, processor.ok().context("the tokenizer's loader panicked")??);
+        let engine =
+            kvlodge_engine::Config { max_context, step_tokens: STEP_TOKENS, pressure_window: settings.pressure_window };
+        tracing::info!(
+            model = settings.name,
+            kernels = %options.kernels,
+            %quantization,
+            threads,
+            pool = %BinaryBytes(blocks as u64 * block_bytes),
+            pool_tokens = blocks * block_size,
+            max_context,
+            milliseconds = started.elapsed().as_millis() as u64,
+            "loaded"
+        );
+        Ok(Self {
+            settings: settings.clone(),
+            engine: Engine::start(weights.backend, engine)?,
+            processor,
+            adapter_loader: weights.adapters,
+            sampling: sampling(&config),
+            max_context,
+            blocks,
+            block_bytes,
+            loaded: SystemTime::now(),
+        })
+    }
+
+    pub fn bytes(&self, blocks: usize) -> u64 {
+        blocks as u64 * self.block_bytes
+    }
+}
+
+fn sampling(config: &Config) -> Sampling {
+    let (advised, plain) = (config.sampling(), Sampling::default());
+    Sampling {
+        temperature: advised.temperature.unwrap_or(plain.temperature),
+        top_p: advised.top_p.unwrap_or(plain.top_p),
+        top_k: advised.top_k.unwrap_or(plain.top_k),
+        min_p: advised.min_p.unwrap_or(plain.min_p),
+        repetition_penalty: advised.repetition_penalty.unwrap_or(plain.repetition_penalty),
+        ..plain
+    }
+}
+
+/// The size of the files, which loaded weights do not exceed.
+fn weight_bytes(folder: &Path) -> Result<u64> {
+    let entries = std::fs::read_dir(folder).with_context(|| folder.display().to_string())?;
+    let listing: Vec<_> = entries.filter_map(|entry| entry.ok()?.file_name().into_string().ok()).collect();
+    let files = kvlodge_model::model_files(&listing);
+    Ok(files.iter().filter_map(|file| Some(folder.join(file).metadata().ok()?.len())).sum())
+}
+
+fn pool_bytes(asked: Option<u64>, weights: u64, limit: Option<u64>) -> Result<u64> {
+    let Some(limit) = limit else { return Ok(asked.unwrap_or(DEFAULT_POOL_BYTES)) };
+    let room = limit.saturating_sub(weights + WORKING_BYTES);
+    let pool = asked.unwrap_or(room.min(DEFAULT_POOL_BYTES));
+    let sizes = format!(
+        "the container's memory limit of {} leaves {} beside {} of weights and {} of working memory",
+        BinaryBytes(limit),
+        BinaryBytes(room),
+        BinaryBytes(weights),
+        BinaryBytes(WORKING_BYTES)
+    );
+    ensure!(0 < pool && pool < limit, "the pool does not fit: {sizes}");
+    if pool > room {
+        tracing::warn!("a pool of {} may not fit: {sizes}", BinaryBytes(pool));
+    }
+    Ok(pool)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const GI: u64 = 1 << 30;
+
+    #[test]
+    fn the_default_pool_shrinks_to_the_container_and_a_stated_one_does_not() {
+        assert_eq!(pool_bytes(None, GI, None).unwrap(), GI);
+        assert_eq!(pool_bytes(None, GI, Some(8 * GI)).unwrap(), GI);
+        assert_eq!(pool_bytes(None, GI, Some(2 * GI)).unwrap(), GI / 2);
+        assert_eq!(pool_bytes(Some(GI), GI, Some(2 * GI)).unwrap(), GI);
+        for asked in [None, Some(2 * GI)] {
+            assert!(pool_bytes(asked, GI, Some(GI)).unwrap_err().to_string().starts_with("the pool does not fit"));
+        }
+    }
+}

@@ -1,0 +1,83 @@
+//! Where a daemon's settings come from, and when they have changed.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use kvlodge_crds::{ManifestFiles, Problem, Resolved, Settings};
+
+/// An editor that writes in place has finished by then. Half a file could read as a removed tenant.
+const SETTLING: Duration = Duration::from_millis(150);
+
+pub struct Origin {
+    pub settings: Settings,
+    /// Why `settings` are not what the files ask for.
+    pub refusal: Option<String>,
+    files: Files,
+}
+
+enum Files {
+    None,
+    Manifests(Box<ManifestFiles>),
+    Mounted { path: PathBuf, bytes: Option<Vec<u8>> },
+}
+
+impl Origin {
+    pub fn model(name: &str) -> Self {
+        Self { settings: Settings::for_model(name), refusal: None, files: Files::None }
+    }
+
+    pub fn manifests(paths: Vec<PathBuf>) -> Result<Self> {
+        let mut files = ManifestFiles::new(paths);
+        let Resolved { settings, invalid, degraded } = files.load(None)?;
+        if let Some(problem) = invalid {
+            return Err(problem.into());
+        }
+        warn_of(&degraded);
+        Ok(Self { settings, refusal: None, files: Files::Manifests(files.into()) })
+    }
+
+    pub fn mounted(path: PathBuf) -> Result<Self> {
+        let bytes = std::fs::read(&path).ok();
+        let settings = Settings::read_mounted(&path).with_context(|| path.display().to_string())?;
+        Ok(Self { settings, refusal: None, files: Files::Mounted { path, bytes } })
+    }
+
+    /// Reads the files again if they have changed, and says whether they had.
+    pub fn refresh(&mut self) -> bool {
+        match &mut self.files {
+            Files::None => return false,
+            Files::Manifests(files) => {
+                if !files.changed() {
+                    return false;
+                }
+                std::thread::sleep(SETTLING);
+                match files.load(Some(&self.settings)) {
+                    Ok(Resolved { settings, invalid, degraded }) => {
+                        warn_of(&degraded);
+                        (self.settings, self.refusal) = (settings, invalid.map(|problem| problem.to_string()));
+                    }
+                    Err(problem) => self.refusal = Some(problem.to_string()),
+                }
+            }
+            Files::Mounted { path, bytes } => {
+                let found = std::fs::read(&*path).ok();
+                if found == *bytes {
+                    return false;
+                }
+                *bytes = found;
+                match Settings::read_mounted(path) {
+                    Ok(settings) => (self.settings, self.refusal) = (settings, None),
+                    Err(error) => self.refusal = Some(error.to_string()),
+                }
+            }
+        }
+        true
+    }
+}
+
+fn warn_of(degraded: &[Problem]) {
+    for problem in degraded {
+        tracing::warn!("{problem}");
+    }
+}

@@ -1,0 +1,123 @@
+//! `kvlodge serve`: opens the ports, loads the model, follows its settings and drains on a signal.
+
+use std::io::IsTerminal;
+use std::net::SocketAddr;
+use std::num::NonZeroUsize;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use anyhow::{Context, Result, ensure};
+use tokio::net::{TcpListener, TcpSocket};
+use tokio::signal::unix::{SignalKind, signal};
+use tokio_util::sync::CancellationToken;
+use tracing_subscriber::EnvFilter;
+
+use crate::replica::{self, Model, Origin, Replica};
+use crate::{admin, host, http};
+
+/// Sockets need little, and every core belongs to the model.
+const IO_THREADS: usize = 2;
+const BACKLOG: u32 = 4096;
+
+const EXAMPLES: &str = "\
+Examples:
+  kvlodge serve --model HuggingFaceTB/SmolLM2-135M-Instruct
+  kvlodge serve --model ./my-model --listen 0.0.0.0:8000
+  kvlodge serve -f model.yaml -f policy.yaml -f secrets.yaml
+
+Downloads honour HF_HOME, HF_TOKEN, HF_ENDPOINT and HF_HUB_OFFLINE. RUST_LOG sets the log level.";
+
+#[derive(clap::Args)]
+#[command(after_help = EXAMPLES, group = clap::ArgGroup::new("origin").required(true))]
+pub struct Args {
+    /// Files or folders with one InferenceModel, its CachePolicy and their Secrets. Edits apply while it runs
+    #[arg(short = 'f', long = "filename", value_name = "FILE", num_args = 1.., group = "origin")]
+    files: Vec<PathBuf>,
+    /// A Hugging Face repository or a folder, served to one tenant with no key
+    #[arg(long, value_name = "REPO_OR_FOLDER", group = "origin")]
+    model: Option<String>,
+    /// The settings that the operator mounts into a pod
+    #[arg(long, value_name = "FILE", group = "origin")]
+    settings: Option<PathBuf>,
+    /// Where tenants connect
+    #[arg(long, value_name = "ADDRESS", default_value = "127.0.0.1:8000")]
+    listen: String,
+    /// Where metrics, probes and the cache's page are served, with no key
+    #[arg(long, value_name = "ADDRESS", default_value = "127.0.0.1:8001")]
+    admin_listen: String,
+    /// Threads that compute [default: every core, within the container's CPU limit]
+    #[arg(long, value_name = "N")]
+    threads: Option<NonZeroUsize>,
+    /// How log lines are written [default: text on a terminal, and json otherwise]
+    #[arg(long, env = "KVLODGE_LOG_FORMAT", value_parser = ["text", "json"])]
+    log_format: Option<String>,
+    #[arg(long, hide = true)]
+    peers: Option<String>,
+}
+
+pub fn run(args: Args) -> Result<()> {
+    ensure!(args.peers.is_none(), "--peers is not supported: replicas of this release do not forward requests");
+    start_logs(args.log_format.as_deref());
+    let origin = match (&args.model, args.settings) {
+        (Some(model), _) => Origin::model(model),
+        (_, Some(file)) => Origin::mounted(file)?,
+        _ => Origin::manifests(args.files)?,
+    };
+    replica::refuse_unsupported(&origin.settings.model)?;
+    host::allow_more_connections();
+
+    let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(IO_THREADS).enable_all().build()?;
+    // Dropping a runtime waits for its blocking tasks, which would hold back the report of a failed start.
+    let runtime = std::mem::ManuallyDrop::new(runtime);
+    let replica = Arc::new(Replica::new(&origin.settings.model.name)?);
+    let folder = runtime.block_on(async {
+        open_ports(&replica, &args.listen, &args.admin_listen).await?;
+        Model::fetch(&origin.settings).await
+    })?;
+    let model = Model::load(&folder, &origin.settings.model, host::threads(args.threads))?;
+    replica::follow(&replica, model, origin, runtime.handle())
+}
+
+fn start_logs(format: Option<&str>) {
+    let filter = EnvFilter::try_from_default_env().unwrap_or_else(|_| EnvFilter::new("error,kvlodge=info"));
+    let is_terminal = std::io::stderr().is_terminal();
+    let logs = tracing_subscriber::fmt().with_env_filter(filter).with_writer(std::io::stderr).with_target(false);
+    if format.map_or(is_terminal, |format| format == "text") {
+        logs.with_ansi(is_terminal).init();
+    } else {
+        logs.json().flatten_event(true).init();
+    }
+}
+
+/// Both ports answer from here on, and a signal ends the process once running requests have their answers.
+async fn open_ports(replica: &Arc<Replica>, tenant_address: &str, admin_address: &str) -> Result<()> {
+    let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    let tenants = bind(tenant_address).await.with_context(|| format!("cannot listen on {tenant_address}"))?;
+    let admins = bind(admin_address).await.with_context(|| format!("cannot listen on {admin_address}"))?;
+    let address = tenants.local_addr()?;
+    tracing::info!(listen = %address, admin = %admins.local_addr()?, "listening");
+
+    let name = std::env::var("HOSTNAME").unwrap_or_else(|_| address.to_string());
+    let router = http::router(replica.clone(), name.parse().context("HOSTNAME cannot be sent in a header")?);
+    let draining = replica.draining.clone();
+    let served = tokio::spawn(http::listen(tenants, router, draining.clone()));
+    tokio::spawn(http::listen(admins, admin::router(replica.clone()), CancellationToken::new()));
+    tokio::spawn(async move {
+        tokio::select! { _ = terminate.recv() => {}, _ = interrupt.recv() => {} }
+        draining.cancel();
+        tracing::info!("draining: running requests finish, unless Ctrl-C ends them");
+        let code = tokio::select! { _ = served => 0, _ = interrupt.recv() => 130 };
+        tracing::info!("stopped");
+        std::process::exit(code);
+    });
+    Ok(())
+}
+
+async fn bind(address: &str) -> Result<TcpListener> {
+    let addresses = tokio::net::lookup_host(address).await?;
+    let address = addresses.min_by_key(SocketAddr::is_ipv6).context("the name has no address")?;
+    let socket = if address.is_ipv6() { TcpSocket::new_v6() } else { TcpSocket::new_v4() }?;
+    socket.set_reuseaddr(true)?;
+    socket.bind(address)?;
+    Ok(socket.listen(BACKLOG)?)
+}
