@@ -5,6 +5,7 @@ use kube::CustomResourceExt;
 use serde_json::{Value, json};
 
 use crate::resources::{CachePolicy, InferenceModel, MODEL_NAME, MODEL_NAME_RULE};
+use crate::units::quantity_pattern;
 
 pub(crate) const SCHEMA: &str = "/spec/versions/0/schema/openAPIV3Schema";
 
@@ -23,6 +24,10 @@ pub fn definitions() -> [Value; 2] {
     let pod = schema.pointer_mut("/properties/spec/properties/pod").expect("the spec has a pod");
     for field in children(pod) {
         children(field).for_each(|child| visit(child, &|node| _ = node.shift_remove("description")));
+    }
+    for bound in ["requests", "limits"] {
+        let quantity = &mut pod["properties"]["resources"]["properties"][bound]["additionalProperties"];
+        quantity["pattern"] = quantity_pattern().into();
     }
     [model, policy]
 }

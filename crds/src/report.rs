@@ -19,6 +19,8 @@ pub struct ReplicaReport {
     /// In tokens, by listed tenant.
     pub largest_request: BTreeMap<String, u64>,
     pub pressure: f64,
+    /// What recent traffic reused here. A scale-down removes the replica with the least.
+    pub reusable_tokens: u64,
     pub waiting_requests: u64,
     /// Those of `waiting_requests` that their tenant's own limit holds back.
     pub waiting_at_limit: u64,

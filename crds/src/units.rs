@@ -94,12 +94,15 @@ pub(crate) fn example_for(pattern: &str) -> Option<&'static str> {
         DURATION => Some("a duration such as 90s, 10m or 1h30m"),
         _ if !pattern.contains(SUFFIX) => None,
         _ if pattern.contains('%') => Some("a size such as 512Mi or 2G, or a share such as 25%"),
-        _ => Some("a size such as 512Mi or 2G"),
+        _ => Some("a quantity such as 512Mi or 2G"),
     }
 }
 
-fn quantity_schema(suffix: &str) -> Schema {
-    let pattern = format!("^{NUMBER}({suffix})?$");
+pub(crate) fn quantity_pattern() -> String {
+    format!("^{NUMBER}({SUFFIX})?$")
+}
+
+fn quantity_schema(pattern: String) -> Schema {
     json_schema!({ "x-kubernetes-int-or-string": true, "pattern": pattern, "maxLength": 32, "minimum": 0 })
 }
 
@@ -117,6 +120,6 @@ macro_rules! schema {
     };
 }
 
-schema!(Size, quantity_schema(SUFFIX));
-schema!(SizeOrShare, quantity_schema(&format!("%|{SUFFIX}")));
+schema!(Size, quantity_schema(quantity_pattern()));
+schema!(SizeOrShare, quantity_schema(format!("^{NUMBER}(%|{SUFFIX})?$")));
 schema!(Period, json_schema!({ "type": "string", "pattern": DURATION, "maxLength": 32 }));

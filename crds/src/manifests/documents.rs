@@ -25,7 +25,8 @@ pub(super) fn read_text(file: &Path) -> Result<String, String> {
         return Err("a manifest may be at most 4 MiB".into());
     }
     match encoding_rs::UTF_8.decode(&bytes) {
-        (text, _, false) => Ok(text.into_owned()),
+        // Files that were joined into one keep their byte-order marks.
+        (text, _, false) => Ok(text.replace("\n\u{feff}", "\n")),
         (_, encoding, true) => Err(format!("the file is not valid {}; save it as UTF-8", encoding.name())),
     }
 }
@@ -72,6 +73,7 @@ fn yaml(document: &str) -> Result<Vec<Value>, String> {
         budget: serde_saphyr::budget! {
             max_events: 2 * MOST_BYTES,
             max_nodes: MOST_BYTES,
+            max_recorded_anchor_events: 100_000,
             enforce_alias_anchor_ratio: false,
         },
     };

@@ -6,17 +6,20 @@ use std::time::Duration;
 use kube::ResourceExt;
 use regex::Regex;
 
-use super::{Secrets, require};
+use super::{Inputs, Secrets, require};
 use crate::Problem;
-use crate::resources::{self, Forwarding, InferenceModel, MODEL_NAME, MODEL_NAME_RULE, Period, Placement, Size};
-use crate::settings::{Adapter, DEFAULT_BLOCK_SIZE, DEFAULT_PRESSURE_WINDOW, Model, Settings, Source, Spill, Token};
+use crate::resources::{
+    self, Device, Forwarding, InferenceModelSpec, MODEL_NAME, MODEL_NAME_RULE, Period, Placement, Size,
+};
+use crate::settings::{
+    Adapter, DEFAULT_BLOCK_SIZE, DEFAULT_PRESSURE_WINDOW, Digest, Model, Settings, Source, Spill, Token,
+};
 
 static NAME: LazyLock<Regex> = LazyLock::new(|| Regex::new(MODEL_NAME).expect("the pattern is valid"));
 
 /// The model's settings, with no policy yet.
 pub(super) fn settings(
-    resource: &InferenceModel,
-    secrets: &Secrets,
+    &Inputs { model: resource, secrets, root_secret, .. }: &Inputs,
     degraded: &mut Vec<Problem>,
 ) -> Result<Settings, Problem> {
     let (name, spec) = (resource.name_any(), &resource.spec);
@@ -34,6 +37,7 @@ pub(super) fn settings(
     let cache = &spec.kv_cache;
     let pool_bytes = cache.memory.as_ref().map(|size| bytes(size, "spec.kvCache.memory")).transpose()?;
     require(pool_bytes != Some(0), "spec.kvCache.memory", "must be more than 0")?;
+    fits_container(spec, pool_bytes)?;
     let spill = cache.spill.as_ref().map(|spill| {
         bytes(&spill.size, "spec.kvCache.spill.size").map(|bytes| Spill { path: spill.path.clone().into(), bytes })
     });
@@ -69,7 +73,17 @@ pub(super) fn settings(
         }
     }
     let (served_names, forwarding) = (spec.served_names.clone(), spec.routing.forwarding == Forwarding::Enabled);
-    Ok(Settings { model, hub_token, served_names, adapters, forwarding, policy: None, fallback: None })
+    let peer_key = Digest::peer_key(root_secret);
+    Ok(Settings { model, hub_token, served_names, adapters, forwarding, peer_key, policy: None, fallback: None })
+}
+
+/// Only a replica knows the size of the weights, so this catches only a pool that can never fit.
+fn fits_container(spec: &InferenceModelSpec, pool_bytes: Option<u64>) -> Result<(), Problem> {
+    let limit = spec.pod.resources.as_ref().and_then(|resources| resources.limits.as_ref()?.get("memory"));
+    let limit = limit.map(|limit| bytes(&Size(limit.clone()), "spec.pod.resources.limits.memory")).transpose()?;
+    let Some((pool, limit)) = pool_bytes.zip(limit).filter(|_| spec.device == Device::Cpu) else { return Ok(()) };
+    let message = format!("a pool of {pool} bytes does not fit the container's memory limit of {limit}");
+    require(pool < limit, "spec.kvCache.memory", &message)
 }
 
 fn source(source: &resources::Source, field: &str) -> Result<Source, Problem> {

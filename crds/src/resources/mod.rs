@@ -2,6 +2,8 @@
 //!
 //! Each `x-kubernetes-validations` rule has its twin in [`resolve`](crate::resolve()), since files meet no API server.
 
+#![allow(clippy::duplicated_attributes, reason = "printer columns repeat their types")]
+
 mod model;
 mod pod;
 mod policy;

@@ -54,7 +54,7 @@ pub struct InferenceModelSpec {
     #[serde(default, skip_serializing_if = "is_default")]
     #[schemars(length(max = 32), inner(length(max = 253), pattern(PRINTABLE)))]
     pub served_names: Vec<String>,
-    /// What computes. With `cuda`, each pod asks for one `nvidia.com/gpu`.
+    /// What computes. With `cuda`, each pod asks for one `nvidia.com/gpu`, but this release's daemon refuses to start.
     #[serde(default)]
     pub device: Device,
     /// How the weights are held in memory.

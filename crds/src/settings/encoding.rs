@@ -81,8 +81,8 @@ impl Settings {
     /// Identifies what a running daemon can change, so it leaves out `model`, and `fallback`, which follows from the
     /// rest. It is safe to publish, because the salts in it derive from the root secret.
     pub fn hash(&self) -> String {
-        let Self { model: _, hub_token, served_names, adapters, forwarding, policy, fallback: _ } = self;
-        let live = json!([hub_token, served_names, adapters, forwarding, policy]);
+        let Self { model: _, hub_token, served_names, adapters, forwarding, peer_key, policy, fallback: _ } = self;
+        let live = json!([hub_token, served_names, adapters, forwarding, peer_key, policy]);
         hex::encode(&blake3::hash(live.to_string().as_bytes()).as_bytes()[..16])
     }
 
@@ -93,7 +93,7 @@ impl Settings {
                 Value::Array(items) => items.iter_mut().for_each(redact),
                 Value::Object(fields) => fields.retain(|name, value| {
                     match (name.as_str(), &*value) {
-                        ("salt" | "fallback", _) | (_, Value::Null) => return false,
+                        ("salt" | "peerKey" | "fallback", _) | (_, Value::Null) => return false,
                         ("hubToken", _) => *value = "(hidden)".into(),
                         ("keys" | "gatewayKeys", Value::Array(keys)) => *value = keys.len().into(),
                         ("ttl" | "pressureWindow", duration) => {

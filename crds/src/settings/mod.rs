@@ -29,6 +29,8 @@ pub struct Settings {
     pub served_names: Vec<String>,
     pub adapters: Vec<Adapter>,
     pub forwarding: bool,
+    /// What the model's replicas know each other by.
+    pub peer_key: Digest,
     /// With none, requests get 503.
     pub policy: Option<Policy>,
     /// What to enforce if `policy` does not fit this replica: the last policy that did, less the keys and tenants that
@@ -94,6 +96,7 @@ impl Settings {
         } else {
             Source::Hub { repo: name.into(), revision: main_branch() }
         };
+        let root = crate::new_root_secret();
         Self {
             model: Model {
                 name: name.into(),
@@ -111,7 +114,8 @@ impl Settings {
             served_names: Vec::new(),
             adapters: Vec::new(),
             forwarding: true,
-            policy: Some(Policy::open(crate::new_root_secret().as_bytes())),
+            peer_key: Digest::peer_key(root.as_bytes()),
+            policy: Some(Policy::open(root.as_bytes())),
             fallback: None,
         }
     }

@@ -87,13 +87,17 @@ pub struct BlockBudget {
     pub limit: usize,
 }
 
-/// A salt, or a key's digest. `Debug` does not show it.
+/// A salt, a peer key, or an API key's digest. `Debug` does not show it.
 #[derive(Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Digest(#[serde(with = "hex::serde")] pub [u8; 32]);
 
 impl Digest {
     pub fn of_key(key: &[u8]) -> Self {
         Self(blake3::derive_key("kvlodge.dev v1 API key", key))
+    }
+
+    pub(crate) fn peer_key(root: &[u8]) -> Self {
+        Self(blake3::derive_key("kvlodge.dev v1 peer key", root))
     }
 
     pub(crate) fn salt(root: &[u8], parts: &[&[u8]]) -> Self {

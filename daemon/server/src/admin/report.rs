@@ -79,6 +79,7 @@ impl Report {
                 pinned_blocks: cache.pinned as u64,
                 largest_request: largest_request.collect(),
                 pressure: cache.pressure,
+                reusable_tokens: 0,
                 waiting_requests: snapshot.waiting as u64,
                 waiting_at_limit: snapshot.waiting_at_limit as u64,
                 running_requests: snapshot.running as u64,

@@ -1,0 +1,95 @@
+//! Manifests with the verdict that files and a cluster must both give. The cluster tests include this file.
+
+pub enum Case {
+    /// Fields of an InferenceModel's spec. `source` has a default.
+    Model(&'static str),
+    /// Fields of the one tenant.
+    Tenant(&'static str),
+    /// Fields of a CachePolicy's spec.
+    Policy(&'static str),
+    ModelName(&'static str),
+}
+
+use Case::*;
+
+pub const ACCEPTED: &[Case] = &[
+    Model("kvCache: {memory: 1G}"),
+    Model("kvCache: {memory: 1.5Gi, blockSize: 32}"),
+    Model("kvCache: {memory: 1073741824}"),
+    Model("kvCache: {memory: 1e9}"),
+    Model("kvCache: {memory: '1e9'}"),
+    Model("kvCache: null, maxContext: null"),
+    Model("pressureWindow: 1h30m, rollout: {surgeTimeout: 0s}"),
+    Model("pod: {resources: {requests: {cpu: 2, memory: 1Gi}, limits: {cpu: 2500m}}}"),
+    Model("pod: {volumes: [{name: a, secret: {secretName: b, defaultMode: 0440}}]}"),
+    Model("servedNames: [org/Model-1.5B], adapters: [{name: legal, source: {path: /a}, generation: 2}]"),
+    Tenant("memory: {guaranteed: 12.5%, limit: 512Mi}, ttl: 1d"),
+    Tenant("adapters: ['*'], salt: {generation: 3}"),
+    Policy("trustedHeader: {allowUnauthenticated: true}, tenants: [{name: '<b>é</b>'}], unlistedTenants: {}"),
+    Policy("trustedHeader: {allowUnauthenticated: yes}"),
+];
+
+/// Each with a part of the message for files.
+pub const REFUSED: &[(Case, &str)] = &[
+    (Model("kvCache: {memroy: 1Gi}"), "spec.kvCache.memroy: unknown field; the nearest is memory"),
+    (Model("kvcache: {}"), "spec.kvcache: unknown field; the nearest is kvCache"),
+    (Model("pod: {volumeMounts: [{name: a, mountpath: /a}]}"), "mountpath: unknown field; the nearest is mountPath"),
+    (Model("source: {}"), "spec.source: set exactly one of"),
+    (Model("source: {path: /a, huggingFace: {repo: a/b}}"), "spec.source: set exactly one of"),
+    (Model("source: {huggingFace: {repo: ../../etc}}"), "spec.source.huggingFace.repo"),
+    (Model("device: gpu"), "spec.device: must be one of cpu, cuda"),
+    (Model("maxContext: '4096'"), "spec.maxContext: must be a whole number"),
+    (Model("maxContext: 5000000000"), "spec.maxContext: must be a whole number of 32 bits"),
+    (Model("kvCache: {memory: 1GB}"), "spec.kvCache.memory: \"1GB\" is not a quantity"),
+    (Model("kvCache: {memory: 512m}"), "mebibytes are 512Mi"),
+    (Model("kvCache: {memory: 1.5}"), "put a fraction in quotes"),
+    (Model("kvCache: {memory: -1}"), "spec.kvCache.memory: must be at least 0"),
+    (Model("kvCache: {memory: 0}"), "spec.kvCache.memory: must be more than 0"),
+    (Model("kvCache: {memory: 99Ei}"), "below 8Ei"),
+    (Model("kvCache: {blockSize: 0}"), "spec.kvCache.blockSize: must be at least 1"),
+    (Model("kvCache: {memory: 2Gi}, pod: {resources: {limits: {memory: 1Gi}}}"), "does not fit the container"),
+    (Model("pod: {resources: {limits: {memory: 4GB}}}"), "spec.pod.resources.limits.memory"),
+    (Model("pressureWindow: 300"), "spec.pressureWindow: must be a duration"),
+    (Model("pressureWindow: 10ms"), "spec.pressureWindow: must be at least 1s"),
+    (Model("autoscaling: {minReplicas: 9}"), "minReplicas cannot exceed maxReplicas"),
+    (Model("autoscaling: {}, placement: PerNode"), "autoscaling cannot be used with placement: PerNode"),
+    (Model("servedNames: [a], adapters: [{name: a, source: {path: /a}}]"), "spec.adapters[0].name"),
+    (Model("adapters: [{name: a, source: {path: /a}}, {name: a, source: {path: /b}}]"), "\"a\" appears twice"),
+    (ModelName("smol.v2"), "metadata.name: the name must be"),
+    (ModelName("135m"), "metadata.name: the name must be"),
+    (Tenant("memory: {limit: 150%}"), "spec.tenants[0].memory.limit: 150% is not a share"),
+    (Tenant("memory: {guaranteed: 60%, limit: 50%}"), "spec.tenants[0].memory: guaranteed is above limit"),
+    (Tenant("memory: {guaranteed: 768Mi, limit: 50%}"), "above the limit of 536870912"),
+    (Tenant("memory: {guaranteed: 2Gi}"), "the guarantees add up to 2147483648 bytes"),
+    (Tenant("ttl: 10 minutes"), "spec.tenants[0].ttl: \"10 minutes\" is not a duration"),
+    (Tenant("ttl: 0s"), "spec.tenants[0].ttl: must be more than 0"),
+    (Tenant("tll: 1m"), "spec.tenants[0].tll: unknown field; the nearest is ttl"),
+    (Policy("tenants: [{name: a}]"), "without trustedHeader, every tenant needs one"),
+    (Policy("unlistedTenants: {}"), "unlistedTenants needs trustedHeader"),
+    (Policy("trustedHeader: {name: x-team}"), "set gatewayKeySecretRef, or allowUnauthenticated"),
+    (Policy("trustedHeader: {allowUnauthenticated: true}, tenants: [{name: _unlisted}]"), "reserved"),
+    (Policy("trustedHeader: {allowUnauthenticated: true}, tenants: [{name: no}]"), "in quotes"),
+    (Policy("trustedHeader: {allowUnauthenticated: true}, tenants: [{name: a}, {name: a}]"), "appears twice"),
+    (Policy("sharedPrefixes: [{name: p}]"), "set exactly one of messages and text"),
+    (Policy("sharedPrefixes: [{name: p, text: hi, tenants: [nobody]}]"), "nobody is not in spec.tenants"),
+];
+
+impl Case {
+    /// A Secret, a policy and a model with no replicas, all called `name`.
+    pub fn manifest(&self, name: &str) -> String {
+        let tenant = |more| format!("tenants: [{{name: a, apiKeySecretRef: {{name: {name}, key: a}}, {more}}}]");
+        let (model_name, model, policy) = match *self {
+            Model(fields) => (name, fields, tenant("")),
+            Tenant(fields) => (name, "", tenant(fields)),
+            Policy(fields) => (name, "", fields.into()),
+            ModelName(other) => (other, "", tenant("")),
+        };
+        let source = if model.starts_with("source:") { "" } else { "source: {path: /model}," };
+        format!(
+            "apiVersion: v1\nkind: Secret\nmetadata: {{name: {name}}}\nstringData: {{a: key}}\n---\n\
+             apiVersion: kvlodge.dev/v1alpha1\nkind: CachePolicy\nmetadata: {{name: {name}}}\nspec: {{{policy}}}\n---\n\
+             apiVersion: kvlodge.dev/v1alpha1\nkind: InferenceModel\nmetadata: {{name: {model_name}}}\n\
+             spec: {{replicas: 0, cachePolicyRef: {{name: {name}}}, {source} {model}}}\n"
+        )
+    }
+}

@@ -1,0 +1,114 @@
+//! Edits of files that a daemon has already loaded.
+
+use kvlodge_crds::settings::{Amount, Digest, Tenant};
+use kvlodge_crds::{ManifestFiles, Resolved};
+use tempfile::NamedTempFile;
+
+const MANIFEST: &str = "
+apiVersion: v1
+kind: Secret
+metadata: {name: keys}
+stringData: {a: \"a-old\\na-new\", b: b-key}
+---
+apiVersion: kvlodge.dev/v1alpha1
+kind: CachePolicy
+metadata: {name: teams}
+spec:
+  tenants:
+    - {name: a, apiKeySecretRef: {name: keys, key: a}, memory: {limit: 50%}, salt: {generation: 1}}
+    - {name: b, apiKeySecretRef: {name: keys, key: b}}
+---
+apiVersion: kvlodge.dev/v1alpha1
+kind: InferenceModel
+metadata: {name: smol}
+spec: {source: {path: /model}, cachePolicyRef: {name: teams}}
+";
+const TENANT_B: &str = "- {name: b, apiKeySecretRef: {name: keys, key: b}}";
+
+/// The readings before and after some replacements.
+fn edit(changes: &[(&str, &str)]) -> (Resolved, Resolved) {
+    let file = NamedTempFile::new().unwrap();
+    std::fs::write(&file, MANIFEST).unwrap();
+    let mut files = ManifestFiles::new(vec![file.path().into()]);
+    let before = files.load(None).unwrap();
+    assert!(!files.changed());
+    std::fs::write(&file, changes.iter().fold(MANIFEST.to_owned(), |text, (old, new)| text.replace(old, new))).unwrap();
+    assert!(files.changed());
+    let after = files.load(Some(&before.settings)).unwrap();
+    (before, after)
+}
+
+fn tenants(resolved: &Resolved) -> &[Tenant] {
+    &resolved.settings.policy.as_ref().unwrap().tenants
+}
+
+#[test]
+fn an_invalid_edit_keeps_the_budgets_and_still_revokes_keys_and_tenants() {
+    for (old, new) in [
+        ("limit: 50%", "limit: 10%, guaranteed: 20%"),
+        ("limit: 50%", "limt: 10%"),
+        ("limit: 50%", "guaranteed: 5Gi"),
+        ("{path: /model}", "{}"),
+        ("{path: /model}", "{path: /model"),
+    ] {
+        let (_, after) = edit(&[(old, new), ("a-old\\n", ""), (TENANT_B, "")]);
+        assert!(after.invalid.is_some(), "{new}");
+        let [a] = tenants(&after) else { panic!("{new} kept a removed tenant") };
+        assert_eq!(a.keys, [Digest::of_key(b"a-new")], "{new}");
+        assert_eq!(a.terms.budget.limit, Amount::Millionths(500_000), "{new}");
+    }
+}
+
+#[test]
+fn an_invalid_edit_admits_no_new_key() {
+    let (_, after) = edit(&[("limit: 50%", "limit: 500%"), ("b-key", "b-other")]);
+    assert_eq!(tenants(&after)[1].keys, []);
+}
+
+#[test]
+fn a_misspelt_policy_reference_does_not_open_the_model() {
+    let (before, after) = edit(&[("cachePolicyRef", "cachePolicyRfe")]);
+    assert!(after.invalid.is_some());
+    assert_eq!(after.settings.policy, before.settings.policy);
+}
+
+#[test]
+fn without_its_policy_a_model_admits_nobody() {
+    let (_, after) = edit(&[("Ref: {name: teams}", "Ref: {name: gone}")]);
+    assert!(after.invalid.unwrap().message.contains("the CachePolicy gone does not exist"));
+    assert_eq!(after.settings.policy, None);
+}
+
+#[test]
+fn a_missing_secret_locks_out_one_tenant() {
+    let (before, after) = edit(&[("{name: keys, key: b}", "{name: absent, key: b}")]);
+    assert_eq!((&after.invalid, &tenants(&after)[0]), (&None, &tenants(&before)[0]));
+    assert!(tenants(&after)[1].locked_out && tenants(&after)[1].keys.is_empty());
+    assert_eq!(after.degraded[0].message, "tenant b is locked out: the Secret absent does not exist");
+}
+
+#[test]
+fn a_key_of_two_tenants_works_for_neither() {
+    let (_, after) = edit(&[("b-key", "a-old")]);
+    assert_eq!(tenants(&after)[0].keys, [Digest::of_key(b"a-new")]);
+    assert_eq!(tenants(&after)[1].keys, []);
+    assert!(after.degraded[0].message.contains("tenant a and tenant b"));
+}
+
+#[test]
+fn only_a_salt_edit_changes_a_salt() {
+    let salts = |resolved: &Resolved| [0, 1].map(|index| tenants(resolved)[index].terms.salt);
+    let (before, after) = edit(&[("generation: 1", "generation: 2"), ("b-key", "b-other")]);
+    assert_ne!(salts(&before)[0], salts(&before)[1]);
+    assert_ne!(salts(&before)[0], salts(&after)[0]);
+    assert_eq!(salts(&before)[1], salts(&after)[1]);
+    assert_ne!(before.settings.hash(), after.settings.hash());
+}
+
+#[test]
+fn a_valid_edit_carries_the_last_policy_for_replicas_that_cannot_hold_it() {
+    let (_, after) = edit(&[("limit: 50%", "guaranteed: 100%"), ("a-old\\n", "")]);
+    let fallback = &after.settings.fallback.unwrap().tenants[0];
+    assert_eq!(fallback.terms.budget.guaranteed, Amount::Bytes(0));
+    assert_eq!(fallback.keys, [Digest::of_key(b"a-new")]);
+}
