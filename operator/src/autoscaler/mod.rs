@@ -1,0 +1,219 @@
+//! Chooses a number of replicas from cache pressure and queues. No clock and no I/O: time is an argument.
+
+#[cfg(test)]
+mod tests;
+
+use kvlodge_crds::resources::{AutoscalerStatus, ScaleUp, Signal};
+
+/// Waiting requests a replica that count as a queue.
+const QUEUE: f64 = 1.0;
+/// Seconds for which a queue must stand, unless the pressure window is shorter.
+const STANDING: i64 = 30;
+/// Seconds between the steps down to a count that was set by hand.
+const GENTLE_STEP: i64 = 30;
+/// One replica fewer must leave pressure under this part of the target.
+const HEADROOM: f64 = 0.9;
+/// The part of its expected relief that a scale-up must give.
+const RELIEF: f64 = 0.25;
+/// Load this many times that of a fruitless scale-up is new demand.
+const NEW_DEMAND: f64 = 1.25;
+/// After a scale-down had to be undone, load must fall to this part of what it was before another is tried.
+const LIGHTER: f64 = 0.7;
+
+/// Times are in seconds.
+#[derive(Clone, Copy, Debug)]
+pub struct Goal {
+    pub min: i32,
+    pub max: i32,
+    pub target: f64,
+    pub down_delay: i64,
+    pub window: i64,
+}
+
+/// One readable, ready replica.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Sample {
+    pub pressure: f64,
+    /// Requests that wait for something other than their tenant's own limit.
+    pub waiting: f64,
+    pub running: f64,
+    pub uptime: i64,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Decision {
+    Hold,
+    /// Load is too high, and more replicas are not the answer or not allowed.
+    Refrain(&'static str),
+    Scale {
+        to: i32,
+        why: String,
+    },
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Autoscaler {
+    /// The part that outlives the operator. Losing the rest only delays a decision.
+    pub status: AutoscalerStatus,
+    queue_since: Option<i64>,
+    /// Since when one replica fewer would have done, and the highest load since.
+    spare: Option<(i64, Load)>,
+    last_down: Option<Retreat>,
+    /// When the last scale-up was last seen to have relieved nothing.
+    fruitless_at: Option<i64>,
+}
+
+/// Means over the replicas.
+#[derive(Clone, Copy, Debug, Default)]
+struct Load {
+    pressure: f64,
+    waiting: f64,
+    running: f64,
+}
+
+#[derive(Clone, Copy, Debug)]
+struct Retreat {
+    time: i64,
+    from: i32,
+    load: Load,
+    /// What soon brought the replica back.
+    undone_by: Option<Signal>,
+}
+
+impl Autoscaler {
+    pub fn resume(status: AutoscalerStatus) -> Self {
+        Self { status, ..Self::default() }
+    }
+
+    pub fn decide(&mut self, goal: &Goal, current: i32, samples: &[Sample], now: i64) -> Decision {
+        if current < goal.min {
+            return self.scale(goal.min, format!("minReplicas is {}", goal.min), now);
+        }
+        if current > goal.max {
+            return self.step_down(current, &format!("maxReplicas is {}", goal.max), now);
+        }
+        if samples.is_empty() {
+            (self.queue_since, self.spare) = (None, None);
+            return Decision::Hold;
+        }
+        let mean = |of: fn(&Sample) -> f64| samples.iter().map(of).sum::<f64>() / samples.len() as f64;
+        let load = Load { pressure: mean(|s| s.pressure), waiting: mean(|s| s.waiting), running: mean(|s| s.running) };
+        self.queue_since = (load.waiting >= QUEUE).then(|| self.queue_since.unwrap_or(now));
+        let has_queue = self.queue_since.is_some_and(|since| now - since >= STANDING.min(goal.window));
+        if load.pressure > goal.target || has_queue {
+            self.spare = None;
+            let signals = [(load.pressure > goal.target, Signal::Pressure), (has_queue, Signal::Queue)];
+            let mut decision = Decision::Hold;
+            for (_, signal) in signals.into_iter().filter(|(is_high, _)| *is_high) {
+                if !matches!(decision, Decision::Scale { .. }) {
+                    decision = self.consider_up(signal, goal, current, samples, load, now);
+                }
+            }
+            return decision;
+        }
+        let is_settled = samples.len() >= current as usize && samples.iter().all(|s| s.uptime >= goal.window);
+        if is_settled && load.waiting < QUEUE {
+            self.status.last_scale_up = None;
+        }
+        self.consider_down(goal, current, is_settled, load, now)
+    }
+
+    /// One replica fewer, unless the last change was too recent.
+    pub fn step_down(&mut self, current: i32, why: &str, now: i64) -> Decision {
+        if self.since_last(now) < GENTLE_STEP {
+            return Decision::Hold;
+        }
+        self.scale(current - 1, why.into(), now)
+    }
+
+    fn consider_up(
+        &mut self,
+        signal: Signal,
+        goal: &Goal,
+        current: i32,
+        samples: &[Sample],
+        load: Load,
+        now: i64,
+    ) -> Decision {
+        let (value, needed, settling) = match signal {
+            Signal::Pressure => (load.pressure, load.pressure / goal.target, goal.window),
+            Signal::Queue => (load.waiting, 1.0 + load.waiting / load.running.max(1.0), 2 * STANDING.min(goal.window)),
+        };
+        // Replicas that are still starting already answer the load that the others show.
+        let wanted = (needed * samples.len().min(current as usize) as f64).ceil() as i32;
+        let waited = self.since_last(now);
+        if let Some(last) = &mut self.status.last_scale_up {
+            // A prompt scale-up saw its signal still rising, and is judged against the height that it reached.
+            if last.signal == signal && samples.len() <= last.replicas as usize && waited < settling {
+                last.value = last.value.max(value);
+            }
+            let has_settled = samples.len() >= current as usize && samples.iter().all(|s| s.uptime >= settling);
+            if waited < settling || !has_settled {
+                return Decision::Hold;
+            }
+            let expected = 1.0 - f64::from(last.replicas) / f64::from(current);
+            let unchanged = last.value * (1.0 - RELIEF * expected)..last.value * NEW_DEMAND;
+            if last.signal == signal && unchanged.contains(&value) {
+                self.fruitless_at = Some(now);
+                return Decision::Refrain("the last scale-up relieved nothing, so it is not repeated");
+            }
+            // Load that is ebbing is no late relief.
+            if value < last.value && self.fruitless_at.is_some_and(|then| now - then < settling) {
+                return Decision::Hold;
+            }
+        }
+        if current == goal.max {
+            return Decision::Refrain("more replicas are needed than maxReplicas allows");
+        }
+        if wanted <= current {
+            return Decision::Hold;
+        }
+        if let Some(retreat) =
+            self.last_down.as_mut().filter(|retreat| now - retreat.time <= 2 * goal.window + STANDING)
+        {
+            retreat.undone_by = Some(signal);
+        }
+        self.status.last_scale_up = Some(ScaleUp { signal, value, replicas: current });
+        let why = match signal {
+            Signal::Pressure => format!("cache pressure is {value:.2}, above the target of {}", goal.target),
+            Signal::Queue => format!("a queue of {value:.1} requests a replica stands"),
+        };
+        self.scale(wanted.min(current.saturating_mul(2)).min(goal.max), why, now)
+    }
+
+    fn consider_down(&mut self, goal: &Goal, current: i32, is_settled: bool, load: Load, now: i64) -> Decision {
+        let after = load.pressure * f64::from(current) / f64::from(current - 1).max(1.0);
+        let failed_before = self.last_down.is_some_and(|retreat| {
+            let heavier = |now: f64, then: f64| now * f64::from(current) > LIGHTER * then * f64::from(retreat.from);
+            retreat.from >= current
+                && match retreat.undone_by {
+                    Some(Signal::Pressure) => heavier(load.pressure, retreat.load.pressure),
+                    Some(Signal::Queue) => heavier(load.running, retreat.load.running),
+                    None => false,
+                }
+        });
+        let fits = after <= HEADROOM * goal.target && load.waiting < QUEUE;
+        if current == goal.min || !is_settled || !fits || failed_before {
+            self.spare = None;
+            return Decision::Hold;
+        }
+        let (since, peak) = self.spare.get_or_insert((now, load));
+        (peak.pressure, peak.running) = (peak.pressure.max(load.pressure), peak.running.max(load.running));
+        if now - *since < goal.down_delay {
+            return Decision::Hold;
+        }
+        self.last_down = Some(Retreat { time: now, from: current, load: *peak, undone_by: None });
+        let (pressure, target) = (load.pressure, goal.target);
+        let why = format!("cache pressure is {pressure:.2}, and would be {after:.2}, under the target of {target}");
+        self.scale(current - 1, why, now)
+    }
+
+    fn scale(&mut self, to: i32, why: String, now: i64) -> Decision {
+        (self.status.last_scale_time, self.queue_since, self.spare) = (Some(now), None, None);
+        Decision::Scale { to, why }
+    }
+
+    fn since_last(&self, now: i64) -> i64 {
+        self.status.last_scale_time.map_or(i64::MAX, |then| now.saturating_sub(then))
+    }
+}

@@ -1,0 +1,162 @@
+//! The operator's view of one namespace or of all, and its ways to write there.
+//!
+//! Objects are held untyped, so that one that cannot be parsed fails alone and not its whole watch.
+
+mod kinds;
+mod secrets;
+mod watch;
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use anyhow::Result;
+use k8s_openapi::jiff::Timestamp;
+use kube::api::{ApiResource, DynamicObject, GroupVersionKind, Patch, PatchParams, PostParams};
+use kube::runtime::reflector::{ObjectRef, Store};
+use kube::{Api, Client, ResourceExt};
+use serde::de::DeserializeOwned;
+use serde_json::{Value, json};
+
+pub use self::kinds::Kind;
+pub use self::secrets::SecretSet;
+pub use self::watch::{Queue, Watches};
+
+pub const MANAGER: &str = "kvlodge-operator";
+pub const MODEL_LABEL: &str = "kvlodge.dev/model";
+/// The API server refuses a longer event note.
+const LONGEST_NOTE: usize = 1024;
+
+pub type Object = Arc<DynamicObject>;
+pub type Key = ObjectRef<DynamicObject>;
+
+pub struct Cluster {
+    client: Client,
+    stores: HashMap<Kind, Store<DynamicObject>>,
+    secrets: secrets::SecretCache,
+    pub model_queue: Queue,
+    pub policy_queue: Queue,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Event {
+    pub warning: bool,
+    pub reason: String,
+    pub note: String,
+}
+
+impl Event {
+    pub fn normal(reason: &str, note: String) -> Self {
+        Self { warning: false, reason: reason.into(), note }
+    }
+
+    pub fn warning(reason: &str, note: String) -> Self {
+        Self { warning: true, reason: reason.into(), note }
+    }
+}
+
+pub fn key(kind: Kind, namespace: &str, name: &str) -> Key {
+    Key::new_with(name, kind.resource()).within(namespace)
+}
+
+pub fn parse<T: DeserializeOwned>(object: &DynamicObject) -> Result<T> {
+    Ok(serde_json::from_value(json!(object))?)
+}
+
+/// A short digest, for noticing change.
+pub fn fingerprint(value: &Value) -> String {
+    let mut value = value.clone();
+    value.sort_all_objects();
+    blake3::hash(value.to_string().as_bytes()).to_hex()[..16].into()
+}
+
+pub fn policy_name(model: &DynamicObject) -> Option<&str> {
+    model.data["spec"]["cachePolicyRef"]["name"].as_str()
+}
+
+impl Cluster {
+    pub fn api(&self, kind: Kind, namespace: &str) -> Api<DynamicObject> {
+        Api::namespaced_with(self.client.clone(), namespace, &kind.resource())
+    }
+
+    pub fn store(&self, kind: Kind) -> &Store<DynamicObject> {
+        &self.stores[&kind]
+    }
+
+    pub fn get(&self, kind: Kind, namespace: &str, name: &str) -> Option<Object> {
+        self.store(kind).get(&key(kind, namespace, name))
+    }
+
+    /// In order of name.
+    pub fn list(&self, kind: Kind, namespace: &str, wanted: impl Fn(&DynamicObject) -> bool) -> Vec<Object> {
+        let is_inside = |object: &DynamicObject| object.metadata.namespace.as_deref() == Some(namespace);
+        let mut objects = self.store(kind).state_filter(|object| is_inside(object) && wanted(object));
+        objects.sort_by(|a, b| a.metadata.name.cmp(&b.metadata.name));
+        objects
+    }
+
+    pub fn models_using(&self, namespace: &str, policy: &str) -> Vec<Object> {
+        self.list(Kind::InferenceModel, namespace, |model| policy_name(model) == Some(policy))
+    }
+
+    /// Replaces the object's status, unless it is that already. Says whether it wrote.
+    pub async fn write_status(&self, kind: Kind, object: &DynamicObject, mut status: Value) -> Result<bool> {
+        drop_nulls(&mut status);
+        if same(&object.data["status"], &status) {
+            return Ok(false);
+        }
+        let ApiResource { api_version, kind: kind_name, .. } = kind.resource();
+        let patch = json!({"apiVersion": api_version, "kind": kind_name, "status": status});
+        let api = self.api(kind, &object.namespace().unwrap_or_default());
+        api.patch_status(&object.name_any(), &PatchParams::apply(MANAGER).force(), &Patch::Apply(&patch)).await?;
+        Ok(true)
+    }
+
+    /// Each event is its own object: kube's recorder folds events of one reason together and loses their figures.
+    pub async fn publish(&self, kind: Kind, about: &DynamicObject, Event { warning, reason, note }: &Event) {
+        let (namespace, name) = (about.namespace().unwrap_or_default(), about.name_any());
+        tracing::info!(?kind, namespace, name, reason, note);
+        let (regarded, now) = (kind.resource(), Timestamp::now());
+        let resource = ApiResource::from_gvk(&GroupVersionKind::gvk("events.k8s.io", "v1", "Event"));
+        let event = DynamicObject::new(&format!("{name:.200}.{:x}", now.as_nanosecond()), &resource).data(json!({
+            "eventTime": format!("{now:.6}"),
+            "reportingController": "kvlodge.dev/operator",
+            "reportingInstance": MANAGER,
+            "action": "Reconcile",
+            "type": if *warning { "Warning" } else { "Normal" },
+            "reason": reason,
+            "note": &note[..note.floor_char_boundary(LONGEST_NOTE)],
+            "regarding": {
+                "apiVersion": regarded.api_version, "kind": regarded.kind,
+                "namespace": namespace, "name": name, "uid": about.uid(),
+            },
+        }));
+        let api = Api::<DynamicObject>::namespaced_with(self.client.clone(), &namespace, &resource);
+        if let Err(error) = api.create(&PostParams::default(), &event).await {
+            tracing::warn!(namespace, name, reason, %error, "cannot record an event");
+        }
+    }
+}
+
+/// To server-side apply, a null is a value and not an absence.
+pub fn drop_nulls(value: &mut Value) {
+    match value {
+        Value::Array(items) => items.iter_mut().for_each(drop_nulls),
+        Value::Object(fields) => fields.retain(|_, value| {
+            drop_nulls(value);
+            !value.is_null()
+        }),
+        _ => {}
+    }
+}
+
+/// Equality, where `1.0` comes back from the API server as `1`.
+fn same(a: &Value, b: &Value) -> bool {
+    match (a, b) {
+        (Value::Number(a), Value::Number(b)) => a.as_f64() == b.as_f64(),
+        (Value::Array(a), Value::Array(b)) => a.len() == b.len() && a.iter().zip(b).all(|(a, b)| same(a, b)),
+        (Value::Object(a), Value::Object(b)) => {
+            a.len() == b.len() && a.iter().all(|(name, a)| b.get(name).is_some_and(|b| same(a, b)))
+        }
+        _ => a == b,
+    }
+}

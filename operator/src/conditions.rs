@@ -1,0 +1,89 @@
+//! Conditions, and the events that their changes give.
+
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::{Condition, Time};
+use k8s_openapi::jiff::Timestamp;
+
+use crate::cluster::Event;
+
+const LONGEST_MESSAGE: usize = 2000;
+const MOST_LISTED: usize = 8;
+
+/// Why something is not as it should be.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Cause {
+    pub reason: &'static str,
+    pub message: String,
+}
+
+impl Cause {
+    pub fn new(reason: &'static str, message: impl ToString) -> Self {
+        Self { reason, message: message.to_string() }
+    }
+}
+
+/// The state that both kinds of resource report.
+pub struct Health {
+    /// Why it cannot become ready unaided.
+    pub stalled: Option<Cause>,
+    /// What it is waiting for.
+    pub waiting: Option<Cause>,
+    /// What `Ready` says otherwise.
+    pub ready: Cause,
+    pub degraded: Vec<String>,
+}
+
+pub struct Conditions<'a> {
+    pub previous: &'a [Condition],
+    pub generation: Option<i64>,
+    pub now: i64,
+}
+
+impl Conditions<'_> {
+    pub fn one(&self, kind: &str, holds: bool, cause: &Cause) -> Condition {
+        let status = if holds { "True" } else { "False" };
+        let unchanged = self.previous.iter().find(|old| old.type_ == kind && old.status == status);
+        let now = Time(Timestamp::from_second(self.now).unwrap_or_default());
+        Condition {
+            type_: kind.into(),
+            status: status.into(),
+            reason: cause.reason.into(),
+            message: cause.message[..cause.message.floor_char_boundary(LONGEST_MESSAGE)].into(),
+            observed_generation: self.generation,
+            last_transition_time: unchanged.map_or(now, |old| old.last_transition_time.clone()),
+        }
+    }
+
+    pub fn of(&self, health: &Health) -> Vec<Condition> {
+        let fine = Cause::new("AsExpected", "");
+        let unready = health.stalled.as_ref().or(health.waiting.as_ref());
+        let degraded = (!health.degraded.is_empty()).then(|| Cause::new("PartlyBroken", listed(&health.degraded)));
+        vec![
+            self.one("Ready", unready.is_none(), unready.unwrap_or(&health.ready)),
+            self.one("Stalled", health.stalled.is_some(), health.stalled.as_ref().unwrap_or(&fine)),
+            self.one("Degraded", degraded.is_some(), degraded.as_ref().unwrap_or(&fine)),
+        ]
+    }
+}
+
+/// The first few items, and a count of the rest.
+pub fn listed(items: &[String]) -> String {
+    match items.len().saturating_sub(MOST_LISTED) {
+        0 => items.join("; "),
+        rest => format!("{}; and {rest} more", items[..MOST_LISTED].join("; ")),
+    }
+}
+
+/// An event for becoming ready, and for each new way of being stalled or degraded.
+pub fn events(before: &[Condition], after: &[Condition]) -> Vec<Event> {
+    let changes = after.iter().filter(|new| new.status == "True").filter_map(|new| {
+        let old = before.iter().find(|old| old.type_ == new.type_ && old.status == new.status);
+        match new.type_.as_str() {
+            "Ready" => old.is_none().then(|| Event::normal("Ready", new.message.clone())),
+            _ if old.is_some_and(|old| old.message == new.message) => None,
+            "Stalled" => Some(Event::warning(&new.reason, new.message.clone())),
+            "Degraded" => Some(Event::warning("Degraded", new.message.clone())),
+            _ => None,
+        }
+    });
+    changes.collect()
+}

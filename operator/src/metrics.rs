@@ -1,0 +1,89 @@
+//! The operator's own metrics and health.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use axum::Router;
+use axum::extract::State;
+use axum::routing::get;
+use kube::ResourceExt;
+use prometheus::core::Collector;
+use prometheus::{GaugeVec, HistogramOpts, HistogramVec, IntCounterVec, IntGauge, Opts, Registry, TextEncoder};
+
+use crate::cluster::Kind;
+use crate::controllers::Operator;
+
+pub struct Metrics {
+    pub leader: IntGauge,
+    reconciles: IntCounterVec,
+    seconds: HistogramVec,
+    writes: IntCounterVec,
+}
+
+impl Metrics {
+    pub fn new() -> prometheus::Result<Self> {
+        let counter = |name, help, labels: &[&str]| IntCounterVec::new(Opts::new(name, help), labels);
+        let seconds = HistogramOpts::new("kvlodge_operator_reconcile_seconds", "Time that a reconcile took.");
+        Ok(Self {
+            leader: IntGauge::new("kvlodge_operator_leader", "1 on the operator that holds the lease.")?,
+            reconciles: counter("kvlodge_operator_reconciles_total", "Reconciles.", &["kind", "result"])?,
+            seconds: HistogramVec::new(seconds, &["kind"])?,
+            writes: counter("kvlodge_operator_writes_total", "Objects and statuses written.", &["kind"])?,
+        })
+    }
+
+    pub fn reconciled(&self, kind: Kind, succeeded: bool, time: Duration) {
+        let kind = format!("{kind:?}");
+        for (result, happened) in [("ok", succeeded), ("error", !succeeded)] {
+            self.reconciles.with_label_values(&[&kind, result]).inc_by(happened.into());
+        }
+        self.seconds.with_label_values(&[&kind]).observe(time.as_secs_f64());
+    }
+
+    pub fn wrote(&self, kind: Kind) {
+        self.writes.with_label_values(&[format!("{kind:?}")]).inc();
+    }
+}
+
+pub fn routes(operator: Arc<Operator>) -> Router {
+    let ok = get(async || "ok\n");
+    let metrics = get(async |State(operator): State<Arc<Operator>>| {
+        render(&operator).map_err(|error| (axum::http::StatusCode::INTERNAL_SERVER_ERROR, error.to_string()))
+    });
+    Router::new().route("/healthz", ok.clone()).route("/readyz", ok).route("/metrics", metrics).with_state(operator)
+}
+
+/// The resources' gauges are made anew for each scrape, so that a deleted resource leaves no series.
+fn render(operator: &Operator) -> prometheus::Result<String> {
+    let gauge = |name, help, label| GaugeVec::new(Opts::new(name, help), &["namespace", label]);
+    let ready = gauge("kvlodge_model_ready_replicas", "Replicas that serve.", "model_name")?;
+    let desired = gauge("kvlodge_model_desired_replicas", "Replicas that are wanted.", "model_name")?;
+    let enforced = gauge("kvlodge_policy_ready", "1 when every replica enforces the policy as written.", "policy")?;
+    for cluster in &operator.clusters {
+        for model in cluster.store(Kind::InferenceModel).state() {
+            let labels = [model.namespace().unwrap_or_default(), model.name_any()];
+            for (gauge, field) in [(&ready, "readyReplicas"), (&desired, "desiredReplicas")] {
+                gauge.with_label_values(&labels).set(model.data["status"][field].as_f64().unwrap_or_default());
+            }
+        }
+        for policy in cluster.store(Kind::CachePolicy).state() {
+            let mut conditions = policy.data["status"]["conditions"].as_array().into_iter().flatten();
+            let is_ready = conditions.any(|condition| condition["type"] == "Ready" && condition["status"] == "True");
+            let labels = [policy.namespace().unwrap_or_default(), policy.name_any()];
+            enforced.with_label_values(&labels).set(u8::from(is_ready).into());
+        }
+    }
+    let Metrics { leader, reconciles, seconds, writes } = &operator.metrics;
+    let collectors: [Box<dyn Collector>; 7] = [
+        Box::new(leader.clone()),
+        Box::new(reconciles.clone()),
+        Box::new(seconds.clone()),
+        Box::new(writes.clone()),
+        Box::new(ready),
+        Box::new(desired),
+        Box::new(enforced),
+    ];
+    let registry = Registry::new();
+    collectors.into_iter().try_for_each(|collector| registry.register(collector))?;
+    TextEncoder::new().encode_to_string(&registry.gather())
+}

@@ -1,0 +1,113 @@
+//! Writes a model's objects: only its own, and only when they or the wish have changed.
+
+use std::collections::HashMap;
+
+use anyhow::Result;
+use kube::ResourceExt;
+use kube::api::{DeleteParams, DynamicObject, Patch, PatchParams, Preconditions};
+use serde_json::{Value, json};
+
+use super::{Pass, build, drift};
+use crate::cluster::{Kind, MANAGER, Object, fingerprint};
+use crate::conditions::Cause;
+
+/// The outer error is worth another try. The inner one needs a person.
+type Outcome<T> = Result<Result<T, Cause>>;
+
+/// By kind and name: fingerprints of what was last applied, and of the object that resulted.
+pub type Applied = HashMap<(Kind, String), (String, String)>;
+
+pub struct Writer<'a> {
+    pass: &'a Pass<'a>,
+    applied: &'a mut Applied,
+}
+
+impl<'a> Writer<'a> {
+    pub(super) fn new(pass: &'a Pass<'a>, applied: &'a mut Applied) -> Self {
+        Self { pass, applied }
+    }
+
+    pub fn owns(&self, object: &DynamicObject) -> bool {
+        object.owner_references().iter().any(|owner| Some(&owner.uid) == self.pass.model.metadata.uid.as_ref())
+    }
+
+    /// The object of this name as it is now, unless it is someone else's.
+    pub async fn owned(&self, kind: Kind, name: &str) -> Outcome<Option<Object>> {
+        let Pass { cluster, namespace, .. } = self.pass;
+        let watched = match kind {
+            Kind::Secret => cluster.secret(namespace, name).await?,
+            _ => cluster.get(kind, namespace, name),
+        };
+        let is_as_applied = |object: &Object| {
+            self.applied.get(&(kind, name.into())).is_some_and(|(_, result)| *result == state(object))
+        };
+        // The watch misses objects without our label, and lags behind our own writes.
+        let live = match watched.filter(is_as_applied) {
+            Some(object) => Some(object),
+            None => cluster.api(kind, namespace).get_opt(name).await?.map(Object::new),
+        };
+        Ok(match live {
+            Some(object) if !self.owns(&object) => {
+                let message = format!("the {kind:?} {name} belongs to something else: remove it, or rename the model");
+                Err(Cause::new("NameTaken", message))
+            }
+            live => Ok(live),
+        })
+    }
+
+    pub async fn apply(&mut self, kind: Kind, name: &str, content: Value) -> Outcome<Object> {
+        let live = match self.owned(kind, name).await? {
+            Ok(live) => live,
+            Err(cause) => return Ok(Err(cause)),
+        };
+        let mut object = build::owned_by(&self.pass.model, kind, name, content);
+        let wish = fingerprint(&object);
+        let api = self.pass.cluster.api(kind, &self.pass.namespace);
+        if let Some(live) = live {
+            if self.applied.get(&(kind, name.into())) == Some(&(wish.clone(), state(&live))) {
+                return Ok(Ok(live));
+            }
+            // Fails if another object has taken the name since.
+            object["metadata"]["uid"] = json!(live.uid());
+            if let Some(fields) = drift::reclaimed(json!(live.metadata.managed_fields)) {
+                let patch = json!({"metadata": {"resourceVersion": live.resource_version(), "managedFields": fields}});
+                api.patch(name, &PatchParams::default(), &Patch::Merge(patch)).await?;
+            }
+        }
+        match api.patch(name, &PatchParams::apply(MANAGER).force(), &Patch::Apply(&object)).await {
+            Ok(result) => {
+                self.pass.operator.metrics.wrote(kind);
+                self.applied.insert((kind, name.into()), (wish, state(&result)));
+                Ok(Ok(result.into()))
+            }
+            // A list with a repeated key, as from `pod.env`, is refused with a 500 that says "typed patch".
+            Err(kube::Error::Api(status))
+                if [400, 403, 422].contains(&status.code) || status.message.contains("typed patch") =>
+            {
+                Ok(Err(Cause::new("Rejected", format!("the API server refused the {kind:?}: {}", status.message))))
+            }
+            Err(error) => Err(error.into()),
+        }
+    }
+
+    pub async fn delete(&mut self, kind: Kind, name: &str) -> Result<()> {
+        let Pass { cluster, namespace, .. } = self.pass;
+        let Some(object) = cluster.get(kind, namespace, name).filter(|object| self.owns(object)) else { return Ok(()) };
+        let params =
+            DeleteParams::background().preconditions(Preconditions { uid: object.uid(), resource_version: None });
+        self.applied.remove(&(kind, name.into()));
+        match cluster.api(kind, namespace).delete(name, &params).await {
+            Err(kube::Error::Api(status)) if status.is_not_found() => {}
+            outcome => _ = outcome?,
+        }
+        self.pass.operator.metrics.wrote(kind);
+        Ok(())
+    }
+}
+
+/// Everything about an object that counts as drift.
+fn state(object: &DynamicObject) -> String {
+    let marks: Vec<_> = object.annotations().iter().filter(|(name, _)| name.starts_with("kvlodge.dev/")).collect();
+    let (meta, data) = (&object.metadata, &object.data);
+    fingerprint(&json!([meta.uid, meta.labels, meta.owner_references, marks, data["spec"], data["data"]]))
+}

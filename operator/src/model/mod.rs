@@ -1,0 +1,152 @@
+//! Reconciles an InferenceModel: read, validate, build, apply, status.
+
+mod apply;
+mod build;
+mod drift;
+mod memory;
+mod pins;
+mod replicas;
+mod rollout;
+mod scaling;
+mod settings;
+mod status;
+mod template;
+#[cfg(test)]
+mod tests;
+
+use std::time::Duration;
+
+use anyhow::Result;
+use k8s_openapi::jiff::Timestamp;
+use kube::ResourceExt;
+use kvlodge_crds::resources::{CachePolicy, InferenceModel};
+use serde_json::json;
+
+use self::apply::Writer;
+pub use self::memory::Memories;
+use self::memory::Memory;
+use self::replicas::Replica;
+pub use self::rollout::UpgradeTurn;
+use self::rollout::{Situation, Workload};
+use self::settings::Configuration;
+use self::status::Observed;
+use self::template::Template;
+use crate::cluster::{Cluster, Event, Kind, Object, key, parse};
+use crate::conditions::{self, Cause};
+use crate::controllers::Operator;
+
+/// How often replicas are read: while something is under way, for the autoscaler, and otherwise.
+const POLL_CHANGING: Duration = Duration::from_secs(1);
+const POLL_SCALING: Duration = Duration::from_secs(3);
+const POLL_STEADY: Duration = Duration::from_secs(10);
+/// Seconds after new settings during which replicas are read at the fastest rate.
+const PROPAGATION: i64 = 30;
+/// A Deployment that shrinks removes the pod with the lowest.
+const DELETION_COST: &str = "controller.kubernetes.io/pod-deletion-cost";
+
+/// One reconcile of one model.
+struct Pass<'a> {
+    operator: &'a Operator,
+    cluster: &'a Cluster,
+    model: InferenceModel,
+    namespace: String,
+    /// In Unix seconds.
+    now: i64,
+}
+
+pub async fn reconcile(operator: &Operator, cluster: &Cluster, object: &Object) -> Result<Duration> {
+    let namespace = object.namespace().unwrap_or_default();
+    let pass = Pass { operator, cluster, model: parse(object)?, namespace, now: Timestamp::now().as_second() };
+    let memory = operator.memories.of(&pass.model, &operator.clusters);
+    let memory = &mut *memory.lock().await;
+    let policy_object = pass.model.spec.cache_policy_ref.as_ref();
+    let policy_object = policy_object.and_then(|policy| cluster.get(Kind::CachePolicy, &pass.namespace, &policy.name));
+    let policy: Option<CachePolicy> = policy_object.as_deref().map(parse).transpose()?;
+
+    let replicas = replicas::read(&pass, &mut memory.reports).await?;
+    let shrunk = memory.shrunk_requests(&replicas);
+    let configuration = settings::configure(&pass, policy.as_ref(), &replicas, memory).await?;
+    let mut events = Vec::from_iter(scaling::decide(&pass.model, &replicas, memory, pass.now));
+    let (workload, blocked) = serve(&pass, &configuration, &replicas, memory, &mut events).await?;
+
+    let observed =
+        Observed { configuration: &configuration, replicas: &replicas, workload: workload.as_ref(), blocked };
+    let status = status::status(&pass.model, &observed, memory, pass.now);
+    events.extend(conditions::events(&memory.status.conditions, &status.conditions));
+    events.extend(shrunk.clone());
+    memory.status = status;
+    for event in &events {
+        cluster.publish(Kind::InferenceModel, object, event).await;
+    }
+    let is_news = operator.memories.record(&pass.model, observed.enforcement());
+    if let Some(policy) = &policy_object {
+        if is_news {
+            cluster.policy_queue.push(key(Kind::CachePolicy, &pass.namespace, &policy.name_any()));
+        }
+        if let Some(event) = &shrunk {
+            cluster.publish(Kind::CachePolicy, policy, event).await;
+        }
+    }
+    if cluster.write_status(Kind::InferenceModel, object, json!(memory.status)).await? {
+        operator.metrics.wrote(Kind::InferenceModel);
+    }
+
+    let holds = |kind| memory.status.conditions.iter().any(|found| found.type_ == kind && found.status == "True");
+    Ok(match holds("Ready") {
+        false if pass.now - memory.settings_since < PROPAGATION => POLL_CHANGING,
+        true if memory.autoscaler.is_none() => POLL_STEADY,
+        _ => POLL_SCALING,
+    })
+}
+
+/// Applies the Services, the workload and its budget. Gives the workload, and what keeps it from being as specified.
+async fn serve(
+    pass: &Pass<'_>,
+    configuration: &Configuration,
+    replicas: &[Replica],
+    memory: &mut Memory,
+    events: &mut Vec<Event>,
+) -> Result<(Option<Workload>, Option<Cause>)> {
+    let (model, name) = (&pass.model, pass.model.name_any());
+    let mut writer = Writer::new(pass, &mut memory.applied);
+    let (kind, other_kind) = rollout::kinds(model);
+    let service = writer.apply(Kind::Service, &name, build::service(model)).await?;
+    let peers = writer.apply(Kind::Service, &build::peers_name(model), build::peers_service(model)).await?;
+    let live = writer.owned(kind, &name).await?.ok().flatten().map(Workload);
+    let retiring = pass.cluster.get(other_kind, &pass.namespace, &name).filter(|old| writer.owns(old)).map(Workload);
+
+    let template = match (&configuration.unusable, &configuration.settings) {
+        (None, Some(settings)) => Ok(Template::new(model, &settings.model, &pass.operator.options)),
+        (cause, _) => Err(cause.clone().unwrap_or(Cause::new("Invalid", "the model has no settings"))),
+    };
+    let situation = Situation { model, live: live.as_ref(), retiring: retiring.is_some(), replicas, now: pass.now };
+    let take_turn = || pass.operator.upgrade_turn.take(&pass.operator.clusters, pass.now);
+    let (plan, mut blocked) = match template {
+        Ok(template) => (Some(rollout::plan(template, &situation, take_turn)), service.and(peers).err()),
+        Err(cause) => (live.as_ref().map(rollout::hold), Some(cause)),
+    };
+    let Some(plan) = plan else { return Ok((None, blocked)) };
+
+    if kind == Kind::Deployment && live.as_ref().is_some_and(|live| memory.desired < live.desired()) {
+        replicas::annotate(pass, DELETION_COST, scaling::deletion_costs(replicas)).await;
+    }
+    let workload = match writer.apply(kind, &name, build::workload(model, &plan, memory.desired)).await? {
+        Ok(applied) => {
+            events.extend(plan.events);
+            if retiring.is_some() && (plan.retire_now || Workload(applied.clone()).serves_fully()) {
+                writer.delete(other_kind, &name).await?;
+            }
+            Some(Workload(applied))
+        }
+        Err(cause) => {
+            blocked = blocked.or(Some(cause));
+            live
+        }
+    };
+    if kind == Kind::Deployment && memory.desired > 1 {
+        blocked = blocked.or(writer.apply(Kind::PodDisruptionBudget, &name, build::budget(model)).await?.err());
+    } else {
+        writer.delete(Kind::PodDisruptionBudget, &name).await?;
+    }
+    Ok((workload, blocked))
+}

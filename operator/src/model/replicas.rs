@@ -1,0 +1,143 @@
+//! Reads a model's pods, and what their daemons report.
+
+use std::collections::HashMap;
+use std::net::{IpAddr, SocketAddr};
+
+use anyhow::Result;
+use futures::future::join_all;
+use k8s_openapi::api::core::v1::{ContainerStatus, Pod, PodCondition};
+use kube::ResourceExt;
+use kube::api::{Patch, PatchParams};
+use kvlodge_crds::ReplicaReport;
+use serde_json::json;
+
+use super::Pass;
+use super::template::{ADMIN_PORT, TEMPLATE_ANNOTATION};
+use crate::cluster::{Kind, MODEL_LABEL, parse};
+use crate::conditions::Cause;
+
+/// Seconds for which a report stands in for a missed one, so that one slow answer changes no condition.
+const REPORT_LIFE: i64 = 30;
+
+/// A pod that is not stopping or finished.
+#[derive(Default)]
+pub struct Replica {
+    pub pod: Pod,
+    pub report: Option<ReplicaReport>,
+    /// Whether `report` was read just now.
+    pub is_fresh: bool,
+    /// The report before this one, if the settings changed between them.
+    pub report_before_edit: Option<ReplicaReport>,
+}
+
+pub async fn read(pass: &Pass<'_>, reports: &mut HashMap<String, (i64, ReplicaReport)>) -> Result<Vec<Replica>> {
+    let name = pass.model.name_any();
+    let pods = pass.cluster.list(Kind::Pod, &pass.namespace, |pod| {
+        let is_over = matches!(pod.data["status"]["phase"].as_str(), Some("Succeeded" | "Failed"));
+        let is_ours =
+            pod.labels().get(MODEL_LABEL) == Some(&name) && pod.annotations().contains_key(TEMPLATE_ANNOTATION);
+        is_ours && !is_over && pod.metadata.deletion_timestamp.is_none()
+    });
+    let pods = pods.iter().map(|pod| parse(pod)).collect::<Result<Vec<Pod>>>()?;
+    let answers = join_all(pods.iter().map(|pod| ask(&pass.operator.http, pod))).await;
+    let mut earlier = std::mem::take(reports);
+    let replicas = pods.into_iter().zip(answers).map(|(pod, answer)| {
+        let uid = pod.uid().unwrap_or_default();
+        let last = earlier.remove(&uid).filter(|(time, _)| pass.now - time < REPORT_LIFE);
+        let edited =
+            last.as_ref().zip(answer.as_ref()).filter(|((_, old), new)| old.settings_hash != new.settings_hash);
+        let (is_fresh, report_before_edit) = (answer.is_some(), edited.map(|((_, old), _)| old.clone()));
+        let latest = answer.map(|report| (pass.now, report)).or(last);
+        reports.extend(latest.clone().map(|latest| (uid, latest)));
+        Replica { pod, report: latest.map(|(_, report)| report), is_fresh, report_before_edit }
+    });
+    Ok(replicas.collect())
+}
+
+/// The report of a daemon that has loaded its model.
+async fn ask(http: &reqwest::Client, pod: &Pod) -> Option<ReplicaReport> {
+    let status = pod.status.as_ref()?;
+    status.container_statuses.iter().flatten().find_map(|container| container.state.as_ref()?.running.as_ref())?;
+    let address = SocketAddr::new(status.pod_ip.as_ref()?.parse::<IpAddr>().ok()?, ADMIN_PORT);
+    let report = async { http.get(format!("http://{address}/cache")).send().await?.error_for_status()?.json().await };
+    let report = report.await.inspect_err(|error| tracing::debug!(pod = pod.name_any(), %error, "no report"));
+    report.ok().filter(|report: &ReplicaReport| !report.settings_hash.is_empty())
+}
+
+/// Gives each pod its value of an annotation. These are hints, so a failure stops nothing.
+pub async fn annotate(pass: &Pass<'_>, name: &str, mut values: Vec<(&Replica, String)>) {
+    values.retain(|(replica, value)| replica.pod.annotations().get(name) != Some(value));
+    let api = &pass.cluster.api(Kind::Pod, &pass.namespace);
+    let mut patches = Vec::new();
+    for (replica, value) in values {
+        let (pod, patch) = (replica.pod.name_any(), json!({"metadata": {"annotations": {name: value}}}));
+        patches.push(async move {
+            match api.patch(&pod, &PatchParams::default(), &Patch::Merge(patch)).await {
+                Ok(_) => pass.operator.metrics.wrote(Kind::Pod),
+                Err(error) => tracing::warn!(pod, name, %error, "cannot annotate a pod"),
+            }
+        });
+    }
+    join_all(patches).await;
+}
+
+impl Replica {
+    pub fn is_ready(&self) -> bool {
+        self.condition("Ready").is_some_and(|ready| ready.status == "True")
+    }
+
+    /// Whether the daemon serves or could, so that it matters which settings it has.
+    pub fn counts(&self) -> bool {
+        self.is_ready() || self.is_fresh
+    }
+
+    pub fn runs(&self, template: &str) -> bool {
+        self.pod.annotations().get(TEMPLATE_ANNOTATION).is_some_and(|own| own == template)
+    }
+
+    /// The report of a daemon that has acted on these settings.
+    pub fn report_on(&self, settings_hash: &str) -> Option<&ReplicaReport> {
+        self.report.as_ref().filter(|report| report.settings_hash == settings_hash)
+    }
+
+    /// Since when no node has had room, and why.
+    pub fn unschedulable(&self) -> Option<(i64, &str)> {
+        let condition =
+            self.condition("PodScheduled").filter(|found| found.reason.as_deref() == Some("Unschedulable"))?;
+        Some((condition.last_transition_time.as_ref()?.0.as_second(), condition.message.as_deref().unwrap_or_default()))
+    }
+
+    /// Why the pod fails to start.
+    pub fn failure(&self) -> Option<Cause> {
+        let status = self.pod.status.as_ref().filter(|_| !self.is_ready())?;
+        status.init_container_statuses.iter().chain(&status.container_statuses).flatten().find_map(container_failure)
+    }
+
+    fn condition(&self, kind: &str) -> Option<&PodCondition> {
+        self.pod.status.as_ref()?.conditions.iter().flatten().find(|condition| condition.type_ == kind)
+    }
+}
+
+fn container_failure(container: &ContainerStatus) -> Option<Cause> {
+    let (name, state) = (&container.name, container.state.as_ref()?);
+    let waiting = state.waiting.as_ref();
+    match waiting.and_then(|waiting| waiting.reason.as_deref()) {
+        Some("ErrImagePull" | "ImagePullBackOff" | "InvalidImageName" | "ErrImageNeverPull") => {
+            return Some(Cause::new("ImageNotPulled", format!("cannot pull the image {}", container.image)));
+        }
+        Some("CreateContainerConfigError" | "CreateContainerError") => {
+            return Some(Cause::new("CannotStart", waiting?.message.as_deref().unwrap_or_default()));
+        }
+        _ => {}
+    }
+    // A container that is being tried again keeps its cause until it is ready, so that the condition does not flicker.
+    let last = container.last_state.as_ref().and_then(|last| last.terminated.as_ref());
+    let end = state.terminated.as_ref().or(last).filter(|end| end.exit_code != 0 && !container.ready)?;
+    if end.reason.as_deref() == Some("OOMKilled") {
+        let message = format!("{name} was OOM-killed: raise pod.resources.limits.memory or lower kvCache.memory");
+        return Some(Cause::new("OOMKilled", message));
+    }
+    let last_line = end.message.as_deref().unwrap_or_default().lines().rfind(|line| !line.trim().is_empty());
+    let cause = last_line.map_or("it gave no reason", |line| line.trim().trim_start_matches("error: "));
+    Some(Cause::new("CannotStart", format!("{name} exited with code {}: {cause}", end.exit_code)))
+}

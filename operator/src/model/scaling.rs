@@ -1,0 +1,73 @@
+//! Decides how many replicas a Deployment should have.
+
+use kvlodge_crds::resources::{InferenceModel, Period, Placement};
+
+use super::memory::Memory;
+use super::replicas::Replica;
+use crate::autoscaler::{Decision, Goal, Sample};
+use crate::cluster::Event;
+
+const DEFAULT_DOWN_DELAY: i64 = 300;
+
+/// Sets `memory.desired`, and gives the event that explains an autoscaler's decision.
+pub fn decide(model: &InferenceModel, replicas: &[Replica], memory: &mut Memory, now: i64) -> Option<Event> {
+    let (spec, current) = (&model.spec, memory.desired);
+    let decision = match (&spec.autoscaling, &mut memory.autoscaler) {
+        (Some(autoscaling), autoscaler) => {
+            let window = memory.settings.as_ref()?.model.pressure_window.as_secs() as i64;
+            let goal = Goal {
+                min: autoscaling.min_replicas,
+                max: autoscaling.max_replicas,
+                target: autoscaling.target_pressure,
+                down_delay: seconds(&autoscaling.scale_down_delay, DEFAULT_DOWN_DELAY),
+                window,
+            };
+            let samples: Vec<_> = replicas.iter().filter_map(sample).collect();
+            autoscaler.get_or_insert_default().decide(&goal, current, &samples, now)
+        }
+        (None, Some(autoscaler)) if current > spec.replicas && spec.placement == Placement::Replicated => {
+            autoscaler.step_down(current, &format!("autoscaling is off, and replicas is {}", spec.replicas), now)
+        }
+        (None, _) => {
+            // A DaemonSet's count is kept, so that a switch to autoscaling starts from it.
+            let on_nodes = spec.placement == Placement::PerNode;
+            memory.desired = if on_nodes { memory.status.desired_replicas } else { spec.replicas };
+            memory.autoscaler = None;
+            Decision::Hold
+        }
+    };
+    match decision {
+        Decision::Hold => None,
+        Decision::Refrain(why) => (memory.refrained.replace(why) != Some(why)).then(|| {
+            let pressure = memory.status.cache_pressure.unwrap_or_default();
+            Event::warning("NotScaling", format!("{why}: {current} replicas, cache pressure {pressure:.2}"))
+        }),
+        Decision::Scale { to, why } => {
+            (memory.desired, memory.refrained) = (to, None);
+            let reason = if to > current { "ScaledUp" } else { "ScaledDown" };
+            Some(Event::normal(reason, format!("from {current} to {to} replicas: {why}")))
+        }
+    }
+}
+
+/// What would be lost with each replica whose report is known.
+pub fn deletion_costs(replicas: &[Replica]) -> Vec<(&Replica, String)> {
+    let cost = |replica: &Replica| Some(replica.report.as_ref()?.reusable_tokens.min(i32::MAX as u64).to_string());
+    replicas.iter().filter_map(|replica| Some((replica, cost(replica)?))).collect()
+}
+
+fn sample(replica: &Replica) -> Option<Sample> {
+    let report = replica.report.as_ref().filter(|_| replica.is_fresh && replica.is_ready())?;
+    Some(Sample {
+        pressure: report.pressure,
+        waiting: report.waiting_requests.saturating_sub(report.waiting_at_limit) as f64,
+        running: report.running_requests as f64,
+        uptime: report.uptime_seconds as i64,
+    })
+}
+
+/// In whole seconds, rounded up. A period that cannot be read has already made the model invalid.
+pub fn seconds(period: &Option<Period>, default: i64) -> i64 {
+    let duration = period.as_ref().and_then(|period| period.duration().ok());
+    duration.map_or(default, |duration| duration.as_secs_f64().ceil() as i64)
+}

@@ -1,0 +1,137 @@
+//! Resolves a model's settings, stores them in its Secret, and hurries them to its pods.
+
+use anyhow::Result;
+use kube::ResourceExt;
+use kube::api::{DynamicObject, PostParams};
+use kvlodge_crds::resources::{CachePolicy, POLICY_KIND, Pin, ROOT_SECRET_KEY, SecretRef};
+use kvlodge_crds::{Inputs, Resolved, Settings, new_root_secret, resolve};
+use serde_json::json;
+
+use super::apply::Writer;
+use super::memory::Memory;
+use super::replicas::{Replica, annotate};
+use super::{PROPAGATION, Pass, build, pins};
+use crate::cluster::{Kind, SecretSet, key};
+use crate::conditions::Cause;
+use crate::policy::edition;
+
+const NUDGE_ANNOTATION: &str = "kvlodge.dev/settings";
+/// Seconds between nudges. The first can reach the kubelet before the Secret does.
+const NUDGE_INTERVAL: i64 = 4;
+
+#[derive(Default)]
+pub struct Configuration {
+    pub settings: Option<Settings>,
+    /// Of `settings`, if they reached the Secret.
+    pub hash: String,
+    /// Why no new pods can be made from this generation.
+    pub unusable: Option<Cause>,
+    /// Why the policy in force is not the one asked for.
+    pub policy_refusal: Option<Cause>,
+    pub degraded: Vec<String>,
+    pub pins: Vec<Pin>,
+    pub policy_edition: String,
+}
+
+pub async fn configure(
+    pass: &Pass<'_>,
+    policy: Option<&CachePolicy>,
+    replicas: &[Replica],
+    memory: &mut Memory,
+) -> Result<Configuration> {
+    let (model, secret_name) = (&pass.model, build::settings_name(&pass.model));
+    let root = SecretRef { name: model.root_secret_name(), key: ROOT_SECRET_KEY.into() };
+    let tokens = model.spec.repositories().filter_map(|repository| repository.token_secret_ref.as_ref());
+    let references = policy.iter().flat_map(|policy| policy.spec.secret_refs()).chain(tokens).chain([&root]);
+    let reader = key(Kind::InferenceModel, &pass.namespace, &model.name_any());
+    let mut secrets =
+        pass.cluster.read_secrets(&reader, references.map(|secret| secret.name.clone()).collect()).await?;
+    if !secrets.versions.contains_key(&root.name) {
+        secrets.insert(&create_root_secret(pass).await?);
+    }
+    let (known, failures) = (&memory.status.pins, &mut memory.hub_failures);
+    let pinned = pins::pin(&pass.operator.hub, model, &secrets.values, known, failures, pass.now).await;
+
+    let mut writer = Writer::new(pass, &mut memory.applied);
+    if memory.settings.is_none()
+        && let Ok(Some(secret)) = writer.owned(Kind::Secret, &secret_name).await?
+    {
+        memory.settings = stored_settings(&secret);
+    }
+    let hash_before = memory.settings.as_ref().map(Settings::hash).unwrap_or_default();
+    let verdicts: Vec<_> = replicas.iter().filter_map(|replica| replica.report_on(&hash_before)).collect();
+    let is_accepted = !verdicts.is_empty() && verdicts.iter().all(|report| report.policy_error.is_none());
+    if let Some(settings) = memory.settings.as_mut().filter(|_| is_accepted) {
+        settings.fallback = None;
+    }
+
+    let mut configuration = Configuration {
+        unusable: pinned.failure.map(|failure| Cause::new("RevisionNotResolved", failure)),
+        degraded: pinned.broken_adapters,
+        pins: pinned.pins,
+        policy_edition: policy.map(|policy| edition(policy, &secrets)).unwrap_or_default(),
+        ..Configuration::default()
+    };
+    // Revoking a key must not wait for a mended root Secret, so a random one stands in.
+    let stand_in = memory.stand_in_root.get_or_insert_with(new_root_secret);
+    let root_secret = secrets.values.value(&root).unwrap_or_else(|cause| {
+        configuration.unusable = Some(Cause::new("RootSecretUnusable", cause));
+        stand_in.as_bytes()
+    });
+    let inputs = Inputs { model: &pinned.model, policy, secrets: &secrets.values, root_secret };
+    let Resolved { settings, invalid, degraded } = match resolve(&inputs, memory.settings.as_ref()) {
+        Ok(resolved) => resolved,
+        Err(problem) => return Ok(Configuration { unusable: Some(Cause::new("Invalid", problem)), ..configuration }),
+    };
+    configuration.degraded.extend(degraded.into_iter().map(|problem| problem.message));
+    match invalid {
+        Some(problem) if problem.concerns(POLICY_KIND) => {
+            configuration.policy_refusal = Some(Cause::new("PolicyInvalid", problem));
+        }
+        Some(problem) if problem.field == "spec.cachePolicyRef.name" => {
+            configuration.policy_refusal = Some(Cause::new("PolicyNotFound", problem.message));
+        }
+        Some(problem) => {
+            configuration.unusable = Some(Cause::new("Invalid", &problem));
+            configuration.policy_refusal = Some(Cause::new("Invalid", problem));
+        }
+        None => {}
+    }
+
+    let hash = settings.hash();
+    if hash != hash_before || memory.settings_since == 0 {
+        memory.settings_since = pass.now;
+    }
+    match writer.apply(Kind::Secret, &secret_name, build::settings_secret(&settings.encode()?)).await? {
+        Ok(_) => configuration.hash = hash,
+        Err(cause) => configuration.unusable = Some(cause),
+    }
+    memory.settings = Some(settings.clone());
+    configuration.settings = Some(settings);
+    nudge(pass, replicas, &configuration.hash, pass.now - memory.settings_since).await;
+    Ok(configuration)
+}
+
+fn stored_settings(secret: &DynamicObject) -> Option<Settings> {
+    let mut set = SecretSet::default();
+    set.insert(secret);
+    Settings::decode(set.values.0.get(&secret.name_any())?.get(build::SETTINGS_KEY)?).ok()
+}
+
+async fn create_root_secret(pass: &Pass<'_>) -> Result<DynamicObject> {
+    let (api, name) = (pass.cluster.api(Kind::Secret, &pass.namespace), pass.model.root_secret_name());
+    let content = json!({"stringData": {ROOT_SECRET_KEY: new_root_secret()}});
+    let secret = serde_json::from_value(build::owned_by(&pass.model, Kind::Secret, &name, content))?;
+    match api.create(&PostParams::default(), &secret).await {
+        Err(kube::Error::Api(status)) if status.is_already_exists() => Ok(api.get(&name).await?),
+        created => Ok(created?),
+    }
+}
+
+/// A kubelet refreshes a pod's volumes when the pod changes, and otherwise only once a minute.
+async fn nudge(pass: &Pass<'_>, replicas: &[Replica], hash: &str, age: i64) {
+    let value = format!("{hash}.{}", age.min(PROPAGATION) / NUDGE_INTERVAL);
+    let behind = replicas.iter().filter(|replica| replica.counts() && replica.report_on(hash).is_none());
+    let nudges = behind.map(|replica| (replica, value.clone())).collect();
+    annotate(pass, NUDGE_ANNOTATION, nudges).await;
+}

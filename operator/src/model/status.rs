@@ -1,0 +1,151 @@
+//! Judges a model's state. No client and no clock.
+
+use kube::ResourceExt;
+use kvlodge_crds::resources::{InferenceModel, InferenceModelStatus, Placement};
+use kvlodge_crds::{AdapterState, ReplicaReport};
+
+use super::memory::Memory;
+use super::replicas::Replica;
+use super::rollout::Workload;
+use super::settings::Configuration;
+use super::template::HTTP_PORT;
+use crate::cluster::MODEL_LABEL;
+use crate::conditions::{Cause, Conditions, Health};
+use crate::policy::Enforcement;
+
+/// A smaller move of the pressure, in absolute terms or as a part of it, is not worth a write.
+const FLICKER: f64 = 0.05;
+
+pub struct Observed<'a> {
+    pub configuration: &'a Configuration,
+    pub replicas: &'a [Replica],
+    pub workload: Option<&'a Workload>,
+    /// Why the objects could not be made as the spec asks.
+    pub blocked: Option<Cause>,
+}
+
+pub fn status(model: &InferenceModel, observed: &Observed, memory: &Memory, now: i64) -> InferenceModelStatus {
+    let (name, pins) = (model.name_any(), &observed.configuration.pins);
+    let desired = match model.spec.placement {
+        Placement::Replicated => memory.desired,
+        Placement::PerNode => observed.workload.map_or(0, Workload::desired),
+    };
+    let ready = observed.ready().count() as i32;
+    let serving = format!("{ready} of {desired} replicas serve");
+    let health = Health {
+        stalled: observed.stalled(model),
+        waiting: observed.waiting(desired),
+        ready: Cause::new(if desired == 0 { "ScaledToZero" } else { "Serving" }, &serving),
+        degraded: observed.degraded(),
+    };
+    let builder = Conditions { previous: &memory.status.conditions, generation: model.metadata.generation, now };
+    let mut conditions = builder.of(&health);
+    let availability = Cause::new(if ready > 0 { "Serving" } else { "NoReadyReplica" }, serving);
+    conditions.push(builder.one("Available", ready > 0, &availability));
+
+    InferenceModelStatus {
+        observed_generation: model.metadata.generation,
+        conditions,
+        replicas: observed.replicas.len() as i32,
+        ready_replicas: ready,
+        desired_replicas: desired,
+        selector: Some(format!("{MODEL_LABEL}={name}")),
+        url: Some(format!("http://{name}.{}.svc:{HTTP_PORT}/v1", model.namespace().unwrap_or_default())),
+        cache_pressure: observed.pressure(memory.status.cache_pressure),
+        resolved_revision: pins.iter().find(|pin| pin.adapter.is_none()).map(|pin| pin.commit.clone()),
+        pins: pins.clone(),
+        autoscaler: memory.autoscaler.as_ref().map(|autoscaler| autoscaler.status.clone()),
+    }
+}
+
+impl Observed<'_> {
+    pub fn enforcement(&self) -> Enforcement {
+        let counted = || self.replicas.iter().filter(|replica| replica.counts());
+        let refusal = self.policy_refusal().map(|cause| cause.message);
+        let reports = counted().filter_map(|replica| replica.report_on(&self.configuration.hash));
+        let is_as_written = self.configuration.policy_refusal.is_none();
+        Enforcement {
+            edition: self.configuration.policy_edition.clone(),
+            replicas: counted().count() as i32,
+            enforcing: reports.filter(|report| is_as_written && report.policy_error.is_none()).count() as i32,
+            refusal,
+        }
+    }
+
+    fn ready(&self) -> impl Iterator<Item = &Replica> {
+        self.replicas.iter().filter(|replica| replica.is_ready())
+    }
+
+    /// The pods of the current template.
+    fn current(&self) -> impl Iterator<Item = &Replica> {
+        self.replicas.iter().filter(|replica| self.workload.is_some_and(|workload| replica.runs(workload.template())))
+    }
+
+    /// The reports about the current settings.
+    fn reports(&self) -> impl Iterator<Item = &ReplicaReport> {
+        self.replicas.iter().filter_map(|replica| replica.report_on(&self.configuration.hash))
+    }
+
+    fn policy_refusal(&self) -> Option<Cause> {
+        let by_replica = || self.reports().find_map(|report| report.policy_error.as_ref());
+        self.configuration.policy_refusal.clone().or_else(|| by_replica().map(|why| Cause::new("PolicyInvalid", why)))
+    }
+
+    fn stalled(&self, model: &InferenceModel) -> Option<Cause> {
+        let has_no_nodes = model.spec.placement == Placement::PerNode
+            && self.workload.is_some_and(|workload| workload.is_observed() && workload.desired() == 0);
+        None.or_else(|| self.blocked.clone())
+            .or_else(|| self.current().find_map(Replica::failure))
+            .or_else(|| Some(Cause::new("PodsRefused", self.workload?.refusal()?)))
+            .or_else(|| {
+                has_no_nodes
+                    .then(|| Cause::new("NoNodes", "no node matches pod.nodeSelector, affinity and tolerations"))
+            })
+            .or_else(|| self.policy_refusal())
+    }
+
+    fn waiting(&self, desired: i32) -> Option<Cause> {
+        let ready = self.current().filter(|replica| replica.is_ready()).count();
+        let old = self.replicas.len() - self.current().count();
+        let behind = self.ready().filter(|replica| replica.report_on(&self.configuration.hash).is_none());
+        let (silent, stale): (Vec<_>, Vec<_>) = behind.partition(|replica| replica.report.is_none());
+        let mut adapters = self.reports().flat_map(|report| &report.adapters);
+        let progress = format!("{ready} of {desired} replicas are ready");
+        // A node may yet be added, so this is not a stall.
+        Some(if let Some((_, why)) = self.current().find_map(Replica::unschedulable) {
+            Cause::new("Unschedulable", format!("{progress}: {why}"))
+        } else if old > 0 {
+            Cause::new("RollingOut", format!("{progress}, and {old} old ones remain"))
+        } else if (ready as i32) < desired || !self.workload.is_some_and(Workload::is_observed) {
+            Cause::new("Starting", progress)
+        } else if self.replicas.len() as i32 > desired {
+            Cause::new("ScalingDown", progress)
+        } else if let Some(replica) = silent.first() {
+            Cause::new(
+                "ReplicaUnreadable",
+                format!("the operator cannot read the admin port of {}", replica.pod.name_any()),
+            )
+        } else if !stale.is_empty() {
+            Cause::new("Propagating", format!("{} replicas do not have the current settings yet", stale.len()))
+        } else {
+            let adapter = adapters.find(|adapter| adapter.state == AdapterState::Loading)?;
+            Cause::new("LoadingAdapters", format!("adapter {} is loading", adapter.name))
+        })
+    }
+
+    fn degraded(&self) -> Vec<String> {
+        let broken = self.reports().flat_map(|report| &report.adapters).filter_map(|adapter| match &adapter.state {
+            AdapterState::Broken { error } => Some(format!("adapter {} is broken: {error}", adapter.name)),
+            _ => None,
+        });
+        let broken: std::collections::BTreeSet<_> = broken.collect();
+        self.configuration.degraded.iter().cloned().chain(broken).collect()
+    }
+
+    fn pressure(&self, shown: Option<f64>) -> Option<f64> {
+        let pressures: Vec<_> = self.ready().filter_map(|replica| Some(replica.report.as_ref()?.pressure)).collect();
+        let mean = pressures.iter().sum::<f64>() / pressures.len() as f64;
+        let mean = Some((mean * 100.0).round() / 100.0).filter(|mean| mean.is_finite())?;
+        shown.filter(|shown| mean != 0.0 && (mean - shown).abs() < FLICKER * shown.max(1.0)).or(Some(mean))
+    }
+}

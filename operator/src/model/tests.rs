@@ -1,0 +1,206 @@
+//! The steps of a reconcile that need no cluster.
+
+use clap::Parser;
+use kvlodge_crds::{Inputs, ReplicaReport, Secrets, Settings, resolve};
+use serde_json::Value;
+
+use super::rollout::Plan;
+use super::template::TEMPLATE_ANNOTATION;
+use super::*;
+use crate::options::Options;
+
+const NOW: i64 = 1_000_000;
+
+fn model(mut spec: Value) -> InferenceModel {
+    spec["source"] = json!({"path": "/model"});
+    InferenceModel::new("smol", serde_json::from_value(spec).unwrap())
+}
+
+fn settings(model: &InferenceModel) -> Settings {
+    resolve(&Inputs { model, policy: None, secrets: &Secrets::default(), root_secret: b"r" }, None).unwrap().settings
+}
+
+fn template_with(image: &str, model: &InferenceModel) -> Template {
+    let options = Options::parse_from(["", "--daemon-image", image, "--cuda-image=cuda", "--cuda-runtime-class=nv"]);
+    Template::new(model, &settings(model).model, &options)
+}
+
+fn template(spec: Value) -> Template {
+    template_with("cpu", &model(spec))
+}
+
+/// The workload that a plan gives, with two pods that serve.
+fn applied(model: &InferenceModel, plan: &Plan) -> Workload {
+    let mut object = build::workload(model, plan, 2);
+    object["status"] = json!({"readyReplicas": 2});
+    Workload(Object::new(serde_json::from_value(object).unwrap()))
+}
+
+fn step(model: &InferenceModel, image: &str, live: Option<&Workload>, replicas: &[Replica], has_turn: bool) -> Plan {
+    let situation = Situation { model, live, retiring: false, replicas, now: NOW };
+    rollout::plan(template_with(image, model), &situation, || has_turn)
+}
+
+fn running(spec: Value) -> Workload {
+    let model = model(spec);
+    applied(&model, &step(&model, "cpu", None, &[], true))
+}
+
+fn pod(workload: &Workload, status: Value) -> Replica {
+    let pod = json!({"metadata": {"annotations": {TEMPLATE_ANNOTATION: workload.template()}}, "status": status});
+    Replica { pod: serde_json::from_value(pod).unwrap(), ..Replica::default() }
+}
+
+fn serving(workload: &Workload, report: ReplicaReport) -> Replica {
+    let ready = pod(workload, json!({"conditions": [{"type": "Ready", "status": "True"}]}));
+    Replica { report: Some(report), is_fresh: true, ..ready }
+}
+
+fn unschedulable(workload: &Workload, seconds: i64) -> Replica {
+    let since = Timestamp::from_second(NOW - seconds).unwrap().to_string();
+    let condition =
+        json!({"type": "PodScheduled", "status": "False", "reason": "Unschedulable", "lastTransitionTime": since});
+    pod(workload, json!({"conditions": [condition]}))
+}
+
+fn judged(workload: &Workload, replicas: &[Replica], memory: &Memory) -> kvlodge_crds::resources::InferenceModelStatus {
+    let configuration = Configuration { hash: "new".into(), ..Configuration::default() };
+    let observed = Observed { configuration: &configuration, replicas, workload: Some(workload), blocked: None };
+    status::status(&model(json!({})), &observed, memory, NOW)
+}
+
+#[test]
+fn pods_ask_for_their_true_memory_and_gpus() {
+    let resources = |spec| template(spec).value["spec"]["containers"][0]["resources"].clone();
+    assert_eq!(resources(json!({})), json!({"requests": {"memory": "3072Mi"}}));
+    assert_eq!(resources(json!({"kvCache": {"memory": "8Gi"}})), json!({"requests": {"memory": "10240Mi"}}));
+    let own = json!({"limits": {"memory": "2Gi"}});
+    assert_eq!(resources(json!({"pod": {"resources": own}})), own);
+    assert_eq!(resources(json!({"device": "cuda"}))["limits"], json!({"nvidia.com/gpu": "1"}));
+    let slice = json!({"nvidia.com/mig-1g.10gb": "1"});
+    assert_eq!(resources(json!({"device": "cuda", "pod": {"resources": {"limits": slice}}}))["limits"], slice);
+
+    let cuda = &template(json!({"device": "cuda"})).value["spec"];
+    assert_eq!(json!([cuda["containers"][0]["image"], cuda["runtimeClassName"]]), json!(["cuda", "nv"]));
+    assert_eq!(cuda["tolerations"][0]["key"], "nvidia.com/gpu");
+}
+
+#[test]
+fn a_users_additions_keep_the_defaults_that_they_do_not_name() {
+    let pod = json!({
+        "labels": {"team": "a", "kvlodge.dev/model": "other"},
+        "containerSecurityContext": {"runAsUser": 7},
+        "volumeMounts": [{"name": "mine", "mountPath": "/var/cache/kvlodge/"}],
+    });
+    let template = template(json!({"pod": pod})).value;
+    let (labels, container) = (&template["metadata"]["labels"], &template["spec"]["containers"][0]);
+    assert_eq!(json!([labels["team"], labels["kvlodge.dev/model"]]), json!(["a", "smol"]));
+    let security = &container["securityContext"];
+    assert_eq!(json!([security["runAsUser"], security["readOnlyRootFilesystem"]]), json!([7, true]));
+    let mounts: Vec<_> = container["volumeMounts"].as_array().unwrap().iter().map(|mount| &mount["name"]).collect();
+    assert_eq!(mounts, ["mine", "kvlodge-settings", "kvlodge-tmp"]);
+}
+
+#[test]
+fn only_a_change_that_needs_a_restart_causes_one_and_is_named() {
+    let live = running(json!({}));
+    let notes = |spec| step(&model(spec), "cpu", Some(&live), &[], true).events.into_iter().map(|event| event.note);
+    let harmless = json!({
+        "replicas": 5, "servedNames": ["other"], "adapters": [{"name": "legal", "source": {"path": "/legal"}}],
+        "cachePolicyRef": {"name": "teams"}, "autoscaling": {}, "rollout": {"surgeTimeout": "1m"},
+        "routing": {"forwarding": "Disabled"}, "kvCache": {"blockSize": 16},
+    });
+    assert_eq!(notes(harmless).count(), 0);
+    assert_eq!(
+        notes(json!({"kvCache": {"memory": "2Gi"}, "pod": {"nodeSelector": {"a": "b"}}})).collect::<Vec<_>>(),
+        ["replacing the pods, because spec.kvCache, spec.pod.nodeSelector changed"]
+    );
+}
+
+#[test]
+fn a_new_default_image_waits_for_its_turn_and_an_edit_does_not() {
+    let live = running(json!({}));
+    let image = |spec, has_turn| {
+        step(&model(spec), "next", Some(&live), &[], has_turn).template["spec"]["containers"][0]["image"].clone()
+    };
+    assert_eq!(image(json!({}), false), "cpu");
+    assert_eq!(image(json!({}), true), "next");
+    assert_eq!(image(json!({"maxContext": 99}), false), "next");
+}
+
+#[test]
+fn an_old_pod_stops_first_only_after_the_surge_timeout() {
+    let (old, new) = (running(json!({})), running(json!({"maxContext": 99})));
+    let plan = |timeout: &str, old_pods: usize, waited| {
+        let model = model(json!({"maxContext": 99, "rollout": {"surgeTimeout": timeout}}));
+        let old_pods = (0..old_pods).map(|_| serving(&old, ReplicaReport::default()));
+        step(&model, "cpu", Some(&new), &old_pods.chain([unschedulable(&new, waited)]).collect::<Vec<_>>(), true)
+    };
+    assert!(!plan("1m", 2, 59).stop_first && !plan("0s", 2, 9999).stop_first && !plan("1m", 0, 60).stop_first);
+    let (of_two, of_one) = (plan("1m", 2, 60), plan("1m", 1, 60));
+    assert!(of_two.stop_first && !of_two.events[0].note.contains("outage"));
+    assert!(of_one.stop_first && of_one.events[0].note.contains("outage"));
+}
+
+#[test]
+fn switching_autoscaling_on_or_off_makes_no_jump() {
+    let (by_hand, automatic) = (model(json!({"replicas": 3})), model(json!({"autoscaling": {}})));
+    let mut memory = Memory::default();
+    memory.settings = Some(settings(&by_hand));
+    let mut desired = |model: &InferenceModel, now| {
+        scaling::decide(model, &[], &mut memory, now);
+        memory.desired
+    };
+    assert_eq!([desired(&by_hand, 0), desired(&automatic, 1)], [3, 3]);
+    assert_eq!([2, 3, 32, 99].map(|now| desired(&model(json!({})), now)), [2, 2, 1, 1]);
+}
+
+#[test]
+fn a_queue_behind_a_tenants_own_limit_adds_no_replica() {
+    let (automatic, workload) = (model(json!({"autoscaling": {}})), running(json!({})));
+    let desired = |waiting_at_limit| {
+        let mut memory = Memory::default();
+        (memory.settings, memory.desired) = (Some(settings(&automatic)), 1);
+        let report =
+            ReplicaReport { waiting_requests: 50, waiting_at_limit, uptime_seconds: 999, ..Default::default() };
+        let replicas = [serving(&workload, report)];
+        (0..40).for_each(|now| _ = scaling::decide(&automatic, &replicas, &mut memory, now));
+        memory.desired
+    };
+    assert_eq!([desired(50), desired(0)], [1, 2]);
+}
+
+#[test]
+fn ready_says_what_it_waits_for() {
+    let (old, new) = (running(json!({})), running(json!({"maxContext": 99})));
+    let mut memory = Memory::default();
+    memory.desired = 1;
+    let with = |hash: &str| ReplicaReport { settings_hash: hash.into(), ..ReplicaReport::default() };
+    let ended = |end: Value| {
+        let container = json!({"name": "kvlodge", "state": {"waiting": {}}, "lastState": {"terminated": end}});
+        pod(&new, json!({"containerStatuses": [container]}))
+    };
+    for (replicas, expected) in [
+        (vec![serving(&new, with("new"))], "Serving: 1 of 1"),
+        (vec![serving(&new, with("old"))], "Propagating"),
+        (vec![serving(&old, with("new")), pod(&new, json!({}))], "RollingOut"),
+        (vec![unschedulable(&new, 0)], "Unschedulable"),
+        (vec![ended(json!({"exitCode": 137, "reason": "OOMKilled"}))], "OOMKilled"),
+        (vec![ended(json!({"exitCode": 1, "message": "{}\nerror: too small\n"}))], "code 1: too small"),
+    ] {
+        let ready = &judged(&new, &replicas, &memory).conditions[0];
+        let found = format!("{}: {}", ready.reason, ready.message);
+        assert!(found.contains(expected), "{found}");
+    }
+}
+
+#[test]
+fn a_flicker_of_pressure_changes_no_status() {
+    let (workload, mut memory) = (running(json!({})), Memory::default());
+    let shown = [0.5, 0.53, 0.47, 0.6, 0.03, 0.0].map(|pressure| {
+        let replica = serving(&workload, ReplicaReport { pressure, ..ReplicaReport::default() });
+        memory.status = judged(&workload, &[replica], &memory);
+        memory.status.cache_pressure.unwrap()
+    });
+    assert_eq!(shown, [0.5, 0.5, 0.5, 0.6, 0.03, 0.0]);
+}

@@ -1,0 +1,118 @@
+//! Reports whether a CachePolicy is valid and enforced. The models' reconciles do the enforcing.
+
+use std::time::Duration;
+
+use anyhow::Result;
+use k8s_openapi::jiff::Timestamp;
+use kube::ResourceExt;
+use kvlodge_crds::check_policy;
+use kvlodge_crds::resources::{CachePolicy, CachePolicyStatus};
+use serde_json::json;
+
+use crate::cluster::{Cluster, Kind, Object, SecretSet, fingerprint, key, parse};
+use crate::conditions::{self, Cause, Conditions, Health};
+use crate::controllers::Operator;
+
+const RESYNC: Duration = Duration::from_secs(300);
+
+/// How far one model has come with a policy.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Enforcement {
+    /// The [`edition`] that the rest describes.
+    pub edition: String,
+    pub replicas: i32,
+    pub enforcing: i32,
+    /// Why the policy is invalid for this model.
+    pub refusal: Option<String>,
+}
+
+/// Identifies a policy's spec together with its Secrets' values.
+pub fn edition(policy: &CachePolicy, secrets: &SecretSet) -> String {
+    let versions: Vec<_> = policy.spec.secret_refs().map(|secret| secrets.versions.get(&secret.name)).collect();
+    fingerprint(&json!([policy.uid(), policy.metadata.generation, versions]))
+}
+
+pub async fn reconcile(operator: &Operator, cluster: &Cluster, object: &Object) -> Result<Duration> {
+    let policy: CachePolicy = parse(object)?;
+    let (namespace, name) = (policy.namespace().unwrap_or_default(), policy.name_any());
+    let names = policy.spec.secret_refs().map(|secret| secret.name.clone()).collect();
+    let secrets = cluster.read_secrets(&key(Kind::CachePolicy, &namespace, &name), names).await?;
+    let models = cluster.models_using(&namespace, &name);
+    let Some(models) =
+        models.iter().map(|model| Some((model.name_any(), operator.memories.enforcement(model)?))).collect()
+    else {
+        // A new leader has not looked at every model yet. Each will queue this policy when it has.
+        return Ok(Duration::from_secs(1));
+    };
+    let status = status(&policy, &secrets, models, Timestamp::now().as_second());
+    if cluster.write_status(Kind::CachePolicy, object, json!(status)).await? {
+        operator.metrics.wrote(Kind::CachePolicy);
+        for event in conditions::events(&policy.status.unwrap_or_default().conditions, &status.conditions) {
+            cluster.publish(Kind::CachePolicy, object, &event).await;
+        }
+    }
+    Ok(RESYNC)
+}
+
+fn status(
+    policy: &CachePolicy,
+    secrets: &SecretSet,
+    models: Vec<(String, Enforcement)>,
+    now: i64,
+) -> CachePolicyStatus {
+    let (invalid, degraded) = check_policy(policy, &secrets.values);
+    let edition = edition(policy, secrets);
+    let current = || models.iter().filter(|(_, model)| model.edition == edition);
+    let replicas = models.iter().map(|(_, model)| model.replicas).sum();
+    let enforcing_replicas = current().map(|(_, model)| model.enforcing).sum();
+    let refusals: Vec<_> =
+        current().filter_map(|(name, model)| Some(format!("{name}: {}", model.refusal.as_ref()?))).collect();
+    let progress = format!("{enforcing_replicas} of {replicas} replicas enforce it");
+    let is_behind = enforcing_replicas < replicas || current().count() < models.len();
+    let health = Health {
+        stalled: match invalid {
+            Some(problem) => Some(Cause::new("Invalid", format!("{}: {}", problem.field, problem.message))),
+            None => (!refusals.is_empty()).then(|| Cause::new("InvalidForModel", conditions::listed(&refusals))),
+        },
+        waiting: is_behind.then(|| Cause::new("Propagating", &progress)),
+        ready: if models.is_empty() {
+            Cause::new("Valid", "no model uses it")
+        } else {
+            Cause::new("Enforced", progress)
+        },
+        degraded: degraded.into_iter().map(|problem| problem.message).collect(),
+    };
+    let previous = policy.status.as_ref().map_or(&[][..], |status| &status.conditions);
+    CachePolicyStatus {
+        observed_generation: policy.metadata.generation,
+        conditions: Conditions { previous, generation: policy.metadata.generation, now }.of(&health),
+        tenants: policy.spec.tenants.len() as i32,
+        models: models.into_iter().map(|(name, _)| name).collect(),
+        replicas,
+        enforcing_replicas,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn is_ready_only_when_every_replica_enforces_the_current_secrets() {
+        let spec = json!({"tenants": [{"name": "a", "apiKeySecretRef": {"name": "keys", "key": "a"}}]});
+        let policy = CachePolicy::new("teams", serde_json::from_value(spec).unwrap());
+        let secrets = |version: &str| SecretSet {
+            versions: [("keys".into(), Some(version.into()))].into(),
+            ..Default::default()
+        };
+        let reason = |version, enforcing, refusal: Option<&str>| {
+            let (edition, refusal) = (edition(&policy, &secrets(version)), refusal.map(Into::into));
+            let models = vec![("smol".into(), Enforcement { edition, replicas: 2, enforcing, refusal })];
+            status(&policy, &secrets("2"), models, 0).conditions[0].reason.clone()
+        };
+        assert_eq!(reason("2", 2, None), "Enforced");
+        assert_eq!(reason("2", 1, None), "Propagating");
+        assert_eq!(reason("1", 2, None), "Propagating");
+        assert_eq!(reason("2", 0, Some("too big")), "InvalidForModel");
+    }
+}
