@@ -1,0 +1,44 @@
+{{- with .Values.podMonitor }}
+{{- if .enabled }}
+---
+apiVersion: monitoring.coreos.com/v1
+kind: PodMonitor
+{{ include "kvlodge.metadata" (list $ .labels) }}
+spec:
+  selector:
+    matchLabels:
+      {{- include "kvlodge.selector" $ | nindent 6 }}
+  podMetricsEndpoints:
+    # The operator's `namespace` label is the model's or the policy's.
+    - {port: metrics, interval: {{ .interval }}, honorLabels: true}
+---
+apiVersion: monitoring.coreos.com/v1
+kind: PodMonitor
+metadata:
+  name: {{ $.Release.Name }}-daemons
+  namespace: {{ quote $.Release.Namespace }}
+  labels: {{ merge (include "kvlodge.labels" $ | fromYaml) .labels | toJson }}
+spec:
+  namespaceSelector: {{ empty $.Values.watchNamespaces | ternary (dict "any" true) (dict "matchNames" $.Values.watchNamespaces) | toJson }}
+  selector:
+    {{- include "kvlodge.daemonSelector" $ | nindent 4 }}
+  podMetricsEndpoints:
+    - {port: admin, interval: {{ .interval }}}
+{{- end }}
+{{- end }}
+{{- if .Values.prometheusRule.enabled }}
+---
+apiVersion: monitoring.coreos.com/v1
+kind: PrometheusRule
+{{ include "kvlodge.metadata" (list . .Values.prometheusRule.labels) }}
+spec:
+  {{- .Files.Get "files/alerts.yaml" | nindent 2 }}
+{{- end }}
+{{- if .Values.grafanaDashboard.enabled }}
+---
+apiVersion: v1
+kind: ConfigMap
+{{ include "kvlodge.metadata" (list . .Values.grafanaDashboard.labels) }}
+data:
+  kvlodge.json: {{ .Files.Get "files/dashboard.json" | quote }}
+{{- end }}

@@ -1,0 +1,68 @@
+operator:
+  image:
+    repository: kvlodge-operator
+    # Default: the chart's appVersion, here and in the other images.
+    tag: ""
+  # One leads, and the others wait. Models keep serving while there is none.
+  replicas: 1
+  resources:
+    requests: {cpu: 20m, memory: 64Mi}
+    limits: {memory: 1Gi}
+  # Such as RUST_LOG, or HTTPS_PROXY for the hub.
+  env: []
+  podSecurityContext:
+    runAsNonRoot: true
+    runAsUser: 65532
+    runAsGroup: 65532
+    seccompProfile: {type: RuntimeDefault}
+  podAnnotations: {}
+  nodeSelector: {}
+  tolerations: []
+  affinity: {}
+  priorityClassName: ""
+
+daemon:
+  # A change rolls one model at a time. A model's `pod.image` overrides it.
+  image:
+    repository: kvlodge
+    tag: ""
+  # For `device: cuda`. Default: `daemon.image`.
+  cudaImage:
+    repository: ""
+    tag: ""
+  cudaRuntimeClassName: ""
+
+# As in a pod: [{name: registry}]. Each must exist in this namespace and in every model's.
+imagePullSecrets: []
+
+# The only namespaces in which the operator acts and has rights. Default: all.
+watchNamespaces: []
+
+# A mirror of the Hugging Face hub, for the operator and the daemons.
+hubEndpoint: ""
+
+crds:
+  # Installs and upgrades the definitions, unless something else has installed them. Uninstalling keeps them.
+  enabled: true
+
+# The first two need the Prometheus Operator, and often the label that it selects by.
+podMonitor:
+  enabled: false
+  labels: {}
+  interval: 30s
+prometheusRule:
+  enabled: false
+  labels: {}
+# A ConfigMap for Grafana's sidecar.
+grafanaDashboard:
+  enabled: false
+  labels: {grafana_dashboard: "1"}
+
+# Closes the daemons' admin port to all but their namespace's daemons, the operator and `adminFrom`.
+networkPolicy:
+  enabled: false
+  # Where the models are. Default: `watchNamespaces`, or else this namespace.
+  namespaces: []
+  adminFrom:
+    - namespaceSelector:
+        matchLabels: {kubernetes.io/metadata.name: monitoring}
