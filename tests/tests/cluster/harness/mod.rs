@@ -1,0 +1,67 @@
+//! What the cluster tests share.
+
+mod hub;
+mod release;
+mod site;
+mod traffic;
+
+use std::fmt::Debug;
+use std::io::Write;
+use std::path::{Path, PathBuf};
+use std::process::{Child, Command, Stdio};
+use std::time::{Duration, Instant};
+
+pub use self::hub::commit;
+pub use self::release::{OPERATOR_NAMESPACE, install, uninstall};
+pub use self::site::{Site, condition, items, name_of};
+pub use self::traffic::{Endpoint, under_load};
+
+pub const ACME: &str = "example-key-of-acme";
+pub const GLOBEX: &str = "example-key-of-globex";
+/// Long enough for a busy two-core machine.
+const PATIENCE: Duration = Duration::from_secs(240);
+
+pub fn repository() -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("..")
+}
+
+pub fn read(path: &str) -> String {
+    std::fs::read_to_string(repository().join(path)).unwrap()
+}
+
+/// A program's output, or its complaint.
+pub fn run(program: &str, args: &[&str], input: &str) -> Result<String, String> {
+    let mut command = Command::new(program);
+    command.args(args).current_dir(repository()).stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
+    let mut child = command.spawn().unwrap_or_else(|error| panic!("cannot run {program}: {error}"));
+    child.stdin.take().unwrap().write_all(input.as_bytes()).unwrap();
+    let output = child.wait_with_output().unwrap();
+    match output.status.success() {
+        true => Ok(String::from_utf8_lossy(&output.stdout).into()),
+        false => Err(format!("{program} {}: {}", args.join(" "), String::from_utf8_lossy(&output.stderr))),
+    }
+}
+
+/// Looks until what it sees is what is wanted.
+#[track_caller]
+pub fn until<T: Debug>(what: &str, mut look: impl FnMut() -> T, is_wanted: impl Fn(&T) -> bool) -> T {
+    let start = Instant::now();
+    loop {
+        let seen = look();
+        if is_wanted(&seen) {
+            return seen;
+        }
+        assert!(start.elapsed() < PATIENCE, "gave up waiting for {what}, and last saw {seen:?}");
+        std::thread::sleep(Duration::from_millis(500));
+    }
+}
+
+/// A child process that ends with its owner.
+pub struct Running(pub Child);
+
+impl Drop for Running {
+    fn drop(&mut self) {
+        _ = self.0.kill();
+        _ = self.0.wait();
+    }
+}

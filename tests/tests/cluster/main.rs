@@ -1,0 +1,15 @@
+//! The chart, the operator and the real model on the cluster of `KUBECONFIG`, which must be a throw-away one.
+//! `docs/kubernetes.md` says what they need, and `.ci/cluster` provides it.
+
+mod admission;
+#[path = "../../../crds/tests/crds/cases.rs"]
+mod cases;
+mod harness;
+mod monitoring;
+mod peers;
+mod policy;
+mod repair;
+mod rollout;
+mod scaling;
+mod serving;
+mod whole_cluster;
