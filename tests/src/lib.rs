@@ -1,5 +1,7 @@
 //! What the workspace's tests share.
 
+mod adapter;
 mod models;
 
+pub use adapter::{seeded_values, write_adapter};
 pub use models::model;
