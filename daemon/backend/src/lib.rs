@@ -83,6 +83,12 @@ pub trait Backend: Send {
     /// Copies the first `slots` slots of a block, in every layer.
     fn copy(&mut self, from: BlockId, to: BlockId, slots: usize) -> Result<(), BackendError>;
 
+    /// All of a block's slots, leftovers included, in a layout of the back end's own.
+    fn export(&self, block: BlockId) -> Result<Vec<u8>, BackendError>;
+
+    /// Fills a block with what a back end of the same numerics exported.
+    fn import(&mut self, block: BlockId, bytes: &[u8]) -> Result<(), BackendError>;
+
     /// Writes the runs' KV, and gives each run's logits in order of position.
     fn forward(&mut self, runs: &[Run], logits: &mut LogitSink) -> Result<(), BackendError>;
 }

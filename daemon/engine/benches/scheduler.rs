@@ -73,6 +73,14 @@ impl Backend for Idle {
         Ok(())
     }
 
+    fn export(&self, _: BlockId) -> Result<Vec<u8>, BackendError> {
+        Ok(Vec::new())
+    }
+
+    fn import(&mut self, _: BlockId, _: &[u8]) -> Result<(), BackendError> {
+        Ok(())
+    }
+
     fn forward(&mut self, runs: &[Run], logits: &mut LogitSink) -> Result<(), BackendError> {
         for (index, run) in runs.iter().enumerate() {
             let end = run.start + run.tokens.len();

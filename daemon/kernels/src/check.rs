@@ -15,8 +15,11 @@ const HEADS: Heads = Heads { queries: 2, kv: 1, size: 32 };
 const WIDTH: usize = HEADS.queries * HEADS.size;
 
 pub(crate) fn compare(cpu: &mut Cpu, reference: &mut Cpu) -> Result<(), Error> {
-    let (got, expected) = (answer(cpu)?, answer(reference)?);
-    let distance: f32 = got.iter().zip(&expected).map(|(a, b)| (a - b) * (a - b)).sum();
+    agree(&answer(cpu)?, &answer(reference)?)
+}
+
+fn agree(got: &[f32], expected: &[f32]) -> Result<(), Error> {
+    let distance: f32 = got.iter().zip(expected).map(|(a, b)| (a - b) * (a - b)).sum();
     let error = (distance / expected.iter().map(|value| value * value).sum::<f32>()).sqrt();
     if error <= TOLERANCE { Ok(()) } else { Err(Error::Wrong(error)) }
 }
@@ -51,12 +54,11 @@ fn answer(cpu: &mut Cpu) -> Result<Vec<f32>, Error> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::{Format, Set};
 
     #[test]
-    fn other_arithmetic_is_noticed() {
-        let [mut bf16, mut int8] =
-            [Format::Bf16, Format::Int8].map(|format| Cpu::emulated(Set::Avx2, format, 1).unwrap());
-        assert!(matches!(compare(&mut int8, &mut bf16), Err(Error::Wrong(_))));
+    fn only_a_near_answer_agrees() {
+        assert!(agree(&[3.0, 4.01], &[3.0, 4.0]).is_ok());
+        assert!(agree(&[3.0, 4.1], &[3.0, 4.0]).is_err());
+        assert!(agree(&[3.0, f32::NAN], &[3.0, 4.0]).is_err());
     }
 }

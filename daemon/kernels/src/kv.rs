@@ -4,6 +4,7 @@
 //! pair of dimensions, a word for each slot. Its values follow: for each pair of slots, a word for each dimension.
 
 use std::f32::consts::LOG2_E;
+use std::ops::Range;
 
 use crate::attention::Attention;
 use crate::cpu::{Cpu, Error};
@@ -11,6 +12,7 @@ use crate::memory::{Buffer, Parts};
 use crate::packing::{GROUP, to_bf16};
 use crate::rows::{Norm, Rows};
 use crate::set::{compiled_for, with_vectors};
+use crate::vector::Vector;
 
 pub(crate) const PAGE: usize = 16;
 
@@ -72,6 +74,27 @@ impl PoolLayout {
         assert!(slot / PAGE < self.pages);
         ((layer * self.heads.kv + head) * self.pages + slot / PAGE) * self.heads.page_words()
     }
+
+    /// Each layer's each head.
+    fn all_heads(self) -> impl Iterator<Item = (usize, usize)> {
+        (0..self.layers).flat_map(move |layer| (0..self.heads.kv).map(move |head| (layer, head)))
+    }
+
+    /// Visits the halves of words that hold a block, in an order that depends on its size alone.
+    fn visit(self, block: Range<usize>, mut visit: impl FnMut(Range<usize>)) {
+        for (layer, head) in self.all_heads() {
+            let page = |slot: usize| 2 * self.page(layer, head, slot);
+            if block.len().is_multiple_of(PAGE) {
+                block
+                    .clone()
+                    .step_by(PAGE)
+                    .for_each(|slot| visit(page(slot)..page(slot) + 2 * self.heads.page_words()));
+            } else {
+                let halves = block.clone().flat_map(|slot| self.heads.halves(slot).map(move |half| page(slot) + half));
+                halves.for_each(|half| visit(half..half + 1));
+            }
+        }
+    }
 }
 
 impl KvPool {
@@ -92,11 +115,30 @@ impl KvPool {
         Ok(Self { layout, words })
     }
 
+    /// Appends the slots of one block to `bytes`.
+    pub fn export(&self, block: Range<usize>, bytes: &mut Vec<u8>) {
+        let halves: &[[u8; 2]] = bytemuck::cast_slice(&self.words);
+        self.layout.visit(block, |range| bytes.extend_from_slice(halves[range].as_flattened()));
+    }
+
+    /// Fills the slots of one block with what [`Self::export`] gave for another.
+    pub fn import(&mut self, block: Range<usize>, bytes: &[u8]) {
+        const INFINITE: u16 = 0x7f80;
+        let (halves, mut rest) = (bytemuck::cast_slice_mut::<_, u16>(&mut self.words), bytes.as_chunks::<2>().0);
+        self.layout.visit(block, |range| {
+            let given = rest.split_off(..range.len()).expect("the bytes fill the block");
+            for (half, &given) in halves[range].iter_mut().zip(given) {
+                let given = u16::from_ne_bytes(given);
+                *half = if given & INFINITE == INFINITE { 0 } else { given };
+            }
+        });
+    }
+
     /// Copies `slots` slots, in every layer.
     pub fn copy(&mut self, from: usize, to: usize, slots: usize) {
         let layout = self.layout;
         let halves: &mut [u16] = bytemuck::cast_slice_mut(&mut self.words);
-        for (layer, head) in (0..layout.layers).flat_map(|layer| (0..layout.heads.kv).map(move |head| (layer, head))) {
+        for (layer, head) in layout.all_heads() {
             for (from, to) in (from..).zip(to..).take(slots) {
                 let (source, target) = (2 * layout.page(layer, head, from), 2 * layout.page(layer, head, to));
                 for dimension in 0..layout.heads.size {
@@ -130,7 +172,7 @@ impl Cpu {
                 // SAFETY: only this task has this row.
                 let values = unsafe { qkv.part(row * stride..(row + 1) * stride) };
                 with_vectors!(vectors, |s| compiled_for!(s, {
-                    rotation.apply(layout.heads, row, values);
+                    rotation.apply(s, layout.heads, row, values);
                     // SAFETY: `Attention::plan` made sure that no two rows have the same slot.
                     unsafe { write_slot(&halves, layout, layer, slot, values) };
                 }));
@@ -141,7 +183,7 @@ impl Cpu {
 
 impl Rotation<'_> {
     #[inline(always)]
-    fn apply(&self, heads: Heads, row: usize, values: &mut [f32]) {
+    fn apply<S: Vector>(&self, s: S, heads: Heads, row: usize, values: &mut [f32]) {
         let (cosines, sines) = self.angles.row(row).split_at(heads.size / 2);
         // Scores come out as powers of two.
         let query_scale = LOG2_E / (heads.size as f32).sqrt();
@@ -149,7 +191,7 @@ impl Rotation<'_> {
             let is_key = index >= heads.queries;
             if let Some(norms) = self.norms {
                 let norm = norms[usize::from(is_key)];
-                let factor = norm.factor(head);
+                let factor = norm.factor(s, head);
                 for (value, gain) in head.iter_mut().zip(norm.gain) {
                     *value = *value * factor * gain;
                 }

@@ -14,6 +14,7 @@ mod matrix;
 mod memory;
 mod multiply;
 mod packing;
+mod quantize;
 mod rows;
 mod set;
 mod threads;

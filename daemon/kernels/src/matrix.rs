@@ -3,8 +3,10 @@
 //! A panel is two vectors of outputs. It holds, group after group, one word for each of its outputs and then the next.
 
 use crate::memory::{Arena, Buffer};
-use crate::packing::{Format, GROUP, Packing, QUADS, WEIGHT_OFFSET, padded, quantize, to_pairs};
+use crate::packing::{Format, GROUP, Packing, QUADS, WEIGHT_OFFSET, padded, to_pairs};
+use crate::quantize::quantize;
 use crate::set::{compiled_for, with_vectors};
+use crate::vector::Vector;
 
 pub struct Matrix {
     pub(crate) packing: Packing,
@@ -38,12 +40,12 @@ impl Matrix {
 
     pub fn set_row(&mut self, output: usize, values: &[f32]) {
         assert_eq!(values.len().div_ceil(GROUP), self.groups);
-        with_vectors!(self.packing.vectors, |s| compiled_for!(s, self.write_row(output, values)));
+        with_vectors!(self.packing.vectors, |s| compiled_for!(s, self.write_row(s, output, values)));
     }
 
     #[inline(always)]
-    fn write_row(&mut self, output: usize, values: &[f32]) {
-        let lanes = self.packing.lanes();
+    fn write_row<S: Vector>(&mut self, s: S, output: usize, values: &[f32]) {
+        let lanes = S::LANES;
         let (panel, column) = (output / (2 * lanes), output % (2 * lanes));
         for (group, values) in values.chunks(GROUP).enumerate() {
             let start = self.offset(lanes, panel, group);
@@ -54,7 +56,7 @@ impl Matrix {
                 }
                 continue;
             }
-            let quantized = quantize(&padded(values));
+            let quantized = quantize(s, &padded(values));
             for (index, quad) in quantized.quads.into_iter().enumerate() {
                 words[index * 2 * lanes + column] = quad ^ u32::from_ne_bytes([WEIGHT_OFFSET as u8; 4]);
             }
@@ -80,7 +82,7 @@ impl Matrix {
                 *value = match self.packing.format {
                     Format::Bf16 => half(word(index / 2), index % 2),
                     Format::Int8 => {
-                        let byte = i32::from(word(index % QUADS).to_le_bytes()[index / QUADS]) - WEIGHT_OFFSET;
+                        let byte = i32::from(word(index / 4).to_le_bytes()[index % 4]) - WEIGHT_OFFSET;
                         byte as f32 * half(words[QUADS * 2 * lanes + column % lanes], column / lanes)
                     }
                 };

@@ -160,7 +160,7 @@ impl Target<'_> {
                 for (group, sums) in (column / GROUP / unit..).zip(sums.as_chunks().0.chunks_exact(unit)) {
                     let values = if *gated { gate(s, &sums[0], &sums[1]) } else { sums[0] };
                     // SAFETY: the caller has this group alone.
-                    layout.packing.format.encode::<S>(&values, unsafe { words.part(layout.place::<S>(row, group)) });
+                    layout.packing.format.encode(s, &values, unsafe { words.part(layout.place::<S>(row, group)) });
                 }
             }
         }

@@ -1,7 +1,8 @@
 //! How weights and activations are written as 32-bit words, a group of 32 inputs at a time.
 
+use crate::quantize::{Quantized, quantize};
 use crate::set::{Vectors, with_vectors};
-use crate::vector::{Vector, by_halves};
+use crate::vector::Vector;
 
 pub(crate) const GROUP: usize = 32;
 /// The words of a group in bf16, and in bytes.
@@ -39,10 +40,10 @@ impl Format {
 
     /// Writes one row's group of activations.
     #[inline(always)]
-    pub(crate) fn encode<S: Vector>(self, values: &[f32; GROUP], words: &mut [u32]) {
+    pub(crate) fn encode<S: Vector>(self, s: S, values: &[f32; GROUP], words: &mut [u32]) {
         match self {
             Self::Int8 => {
-                let Quantized { quads, scale, sums } = quantize(values);
+                let Quantized { quads, scale, sums } = quantize(s, values);
                 let [low, high] = sums.map(|sum| (-WEIGHT_OFFSET * sum) as u32);
                 words[..QUADS].copy_from_slice(&quads);
                 words[QUADS] = scale.to_bits();
@@ -98,62 +99,17 @@ pub(crate) fn to_pairs(values: &[f32; GROUP]) -> [u32; PAIRS] {
 /// Up to a group of values, filled up with zeros.
 #[inline(always)]
 pub(crate) fn padded(values: &[f32]) -> [f32; GROUP] {
-    values.try_into().unwrap_or_else(|_| {
+    #[cold]
+    fn fill_up(values: &[f32]) -> [f32; GROUP] {
         let mut group = [0.0; GROUP];
         group[..values.len()].copy_from_slice(values);
         group
-    })
-}
-
-pub(crate) struct Quantized {
-    /// Value `i` is byte `i / QUADS` of word `i % QUADS`.
-    pub quads: [u32; QUADS],
-    /// Exact in bf16.
-    pub scale: f32,
-    /// Of the group's first and second half.
-    pub sums: [i32; 2],
-}
-
-/// Rounds a group to bytes whose products can be summed in 16 bits, which takes a third fewer instructions.
-///
-/// Each half of the group gets a length of at most 181, so by Cauchy–Schwarz its product with another such half is
-/// under 2^15. And two bytes that are multiplied together add up to at most 128, so their product never saturates.
-#[inline(always)]
-pub(crate) fn quantize(values: &[f32; GROUP]) -> Quantized {
-    /// Rounding adds up to 1 to a pair, and up to 2 to a half's length.
-    const LARGEST_PAIR: f32 = 127.0;
-    const LONGEST_HALF: f32 = 179.0;
-    /// Keeps squares, and products of scales, from vanishing.
-    const LEAST_SCALE: f32 = 1e-15;
-    /// Adding this leaves the nearest integer in a float's low bits.
-    const ROUNDER: f32 = 12_582_912.0;
-
-    // Magnitudes are compared as integers, which runs on vectors and keeps a NaN.
-    let magnitude = |value: f32| value.abs().to_bits();
-    let (mut reach, mut squares) = ([0; QUADS], [[0.0; QUADS]; 2]);
-    for (half, squares) in values.as_chunks::<PAIRS>().0.iter().zip(&mut squares) {
-        for word in 0..QUADS {
-            let (a, b) = (half[word], half[QUADS + word]);
-            reach[word] = reach[word].max(magnitude(a)).max(magnitude(b)).max(magnitude(a + b));
-            squares[word] = a * a + b * b;
-        }
     }
-    let reach = f32::from_bits(reach.into_iter().fold(0, u32::max));
-    let [first, second] = &mut squares;
-    let length = by_halves(first, |a, b| a + b).max(by_halves(second, |a, b| a + b)).sqrt();
-    let scale = magnitude(reach * LARGEST_PAIR.recip()).max(magnitude(length * LONGEST_HALF.recip()));
-    let scale = f32::from_bits((scale.max(LEAST_SCALE.to_bits()) + 0xffff) & 0xffff_0000);
-
-    let inverse = scale.recip();
-    let mut bytes = [0; GROUP];
-    for (byte, value) in bytes.iter_mut().zip(values) {
-        *byte = (value * inverse + ROUNDER).to_bits() as i8 as i32;
+    let filled;
+    *if let Some(group) = values.first_chunk() {
+        group
+    } else {
+        filled = fill_up(values);
+        &filled
     }
-    let mut quads = [0; QUADS];
-    for (byte, bytes) in bytes.as_chunks::<QUADS>().0.iter().enumerate() {
-        for (quad, &value) in quads.iter_mut().zip(bytes) {
-            *quad |= (value as u32 & 0xff) << (8 * byte);
-        }
-    }
-    Quantized { quads, scale, sums: [bytes[..PAIRS].iter().sum(), bytes[PAIRS..].iter().sum()] }
 }

@@ -7,7 +7,7 @@ use crate::cpu::Cpu;
 use crate::memory::{Buffer, Parts};
 use crate::packing::{GROUP, Packing, padded};
 use crate::set::{compiled_for, with_vectors};
-use crate::vector::{Vector, by_halves};
+use crate::vector::Vector;
 
 /// Rows of floats.
 pub struct Rows {
@@ -79,14 +79,13 @@ pub struct Norm<'a> {
 impl Norm<'_> {
     /// What `values` are multiplied by, before the gain.
     #[inline(always)]
-    pub(crate) fn factor(self, values: &[f32]) -> f32 {
-        let mut squares = [0.0; GROUP];
-        for group in values.chunks(GROUP) {
-            for (sum, value) in squares.iter_mut().zip(padded(group)) {
-                *sum += value * value;
-            }
+    pub(crate) fn factor<S: Vector>(self, s: S, values: &[f32]) -> f32 {
+        let (vectors, mut squares) = (values.chunks_exact(S::LANES), s.splat(0.0));
+        let rest: f32 = vectors.remainder().iter().map(|value| value * value).sum();
+        for values in vectors {
+            squares = s.mul_add(s.load(values), s.load(values), squares);
         }
-        (by_halves(&mut squares, |a, b| a + b) / values.len() as f32 + self.epsilon).sqrt().recip()
+        ((s.sum(squares) + rest) / values.len() as f32 + self.epsilon).sqrt().recip()
     }
 }
 
@@ -118,16 +117,17 @@ unsafe fn pack_row<S: Vector>(
     row: usize,
 ) {
     compiled_for!(s, {
-        let factor = if let Some(norm) = norm { norm.factor(values) } else { 1.0 };
+        let factor = if let Some(norm) = norm { norm.factor(s, values) } else { 1.0 };
         for (group, values) in values.chunks(GROUP).enumerate() {
             let mut scaled = padded(values);
             if let Some(norm) = norm {
-                for (value, gain) in scaled.iter_mut().zip(padded(&norm.gain[group * GROUP..][..values.len()])) {
-                    *value = *value * factor * gain;
+                let gain = padded(&norm.gain[group * GROUP..]);
+                for (values, gain) in scaled.chunks_exact_mut(S::LANES).zip(gain.chunks_exact(S::LANES)) {
+                    s.store(values, s.mul(s.mul(s.load(values), s.splat(factor)), s.load(gain)));
                 }
             }
             // SAFETY: the caller has this row alone.
-            layout.packing.format.encode::<S>(&scaled, unsafe { words.part(layout.place::<S>(row, group)) });
+            layout.packing.format.encode(s, &scaled, unsafe { words.part(layout.place::<S>(row, group)) });
         }
     });
 }

@@ -2,6 +2,9 @@
 
 #![expect(clippy::needless_range_loop, reason = "constant indices are what keeps a tile in registers")]
 
+use std::hint::black_box;
+use std::ops::Range;
+
 use crate::packing::{Format, QUADS};
 use crate::vector::{Vector, prefetch};
 
@@ -61,15 +64,22 @@ pub(crate) struct Tile<S: Vector, const R: usize> {
 
 impl<S: Vector, const R: usize> Tile<S, R> {
     #[inline(always)]
+    fn rows() -> Range<usize> {
+        0..if S::IN_REGISTERS { R } else { black_box(R) }
+    }
+
+    #[inline(always)]
     pub fn zero(s: S) -> Self {
         Self { s, sums: [[s.splat(0.0); 2]; R] }
     }
 
     #[inline(always)]
     pub fn load(s: S, from: &[f32], stride: usize) -> Self {
+        assert!((R - 1) * stride + 2 * S::LANES <= from.len());
         let mut tile = Self::zero(s);
-        for row in 0..R {
-            let from = &from[row * stride..][..2 * S::LANES];
+        for row in Self::rows() {
+            // SAFETY: the assertion covers the last row.
+            let from = unsafe { from.get_unchecked(row * stride..).get_unchecked(..2 * S::LANES) };
             tile.sums[row] = [s.load(from), s.load(&from[S::LANES..])];
         }
         tile
@@ -77,8 +87,10 @@ impl<S: Vector, const R: usize> Tile<S, R> {
 
     #[inline(always)]
     pub fn store(&self, to: &mut [f32], stride: usize) {
-        for row in 0..R {
-            let to = &mut to[row * stride..][..2 * S::LANES];
+        assert!((R - 1) * stride + 2 * S::LANES <= to.len());
+        for row in Self::rows() {
+            // SAFETY: the assertion covers the last row.
+            let to = unsafe { to.get_unchecked_mut(row * stride..).get_unchecked_mut(..2 * S::LANES) };
             self.s.store(to, self.sums[row][0]);
             self.s.store(&mut to[S::LANES..], self.sums[row][1]);
         }
@@ -92,18 +104,23 @@ impl<S: Vector, const R: usize> Tile<S, R> {
         let step_words = if S::DOTS { 1 } else { 2 };
         assert!(steps > 0 && (R - 1) * row_stride + steps * step_words <= rows.len());
         assert!((steps - 1) * stride + S::LANES <= left.len().min(right.len()));
+        // Unrolling, or keeping the pairs for their second halves, would take more registers than there are.
+        let (steps, again) = (black_box(steps), [black_box(left), black_box(right)]);
         for step in 0..steps {
             ahead.fetch();
-            let at = step * stride..step * stride + S::LANES;
-            // SAFETY: the second assertion covers the last step.
-            let pairs = unsafe { [s.load(left.get_unchecked(at.clone())), s.load(right.get_unchecked(at))] };
             for word in 0..step_words {
-                let weights = match word {
-                    _ if S::DOTS => pairs,
-                    0 => [s.low(pairs[0]), s.low(pairs[1])],
-                    _ => [s.high(pairs[0]), s.high(pairs[1])],
-                };
-                for row in 0..R {
+                let mut weights = [s.splat(0.0); 2];
+                for side in 0..2 {
+                    let words = if word == 0 { [left, right] } else { again }[side];
+                    // SAFETY: the second assertion covers the last step.
+                    let pairs = s.load(unsafe { words.get_unchecked(step * stride..).get_unchecked(..S::LANES) });
+                    weights[side] = match word {
+                        _ if S::DOTS => pairs,
+                        0 => s.low(pairs),
+                        _ => s.high(pairs),
+                    };
+                }
+                for row in Self::rows() {
                     // SAFETY: the first assertion covers the last row's last word.
                     let input =
                         s.splat_bits(unsafe { *rows.get_unchecked(row * row_stride + step * step_words + word) });
@@ -126,13 +143,13 @@ impl<S: Vector, const R: usize> Tile<S, R> {
         let row_words = Format::Int8.row_words::<S>();
         let (rows, panel) = (&rows[..R * row_words], &panel[..Format::Int8.panel_vectors() * S::LANES]);
         let mut integers = Self::zero(s).sums;
-        for row in 0..R {
+        for row in Self::rows() {
             integers[row] = [s.splat_bits(rows[row * row_words + QUADS + 1]); 2];
         }
         for step in 0..QUADS {
             ahead.fetch();
             let weights = [s.load(&panel[2 * step * S::LANES..]), s.load(&panel[(2 * step + 1) * S::LANES..])];
-            for row in 0..R {
+            for row in Self::rows() {
                 let input = s.splat_bits(rows[row * row_words + step]);
                 for side in 0..2 {
                     integers[row][side] = s.dot_quads(integers[row][side], weights[side], input);
@@ -141,7 +158,7 @@ impl<S: Vector, const R: usize> Tile<S, R> {
         }
         let scales = s.load(&panel[2 * QUADS * S::LANES..]);
         let scales = [s.low(scales), s.high(scales)];
-        for row in 0..R {
+        for row in Self::rows() {
             let row_scale = s.splat_bits(rows[row * row_words + QUADS]);
             for side in 0..2 {
                 let sum = &mut sums[row * stride + side * S::LANES..];

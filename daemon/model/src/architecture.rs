@@ -123,6 +123,10 @@ impl Architecture {
         self.windows.len()
     }
 
+    pub fn kv_bytes_per_token(&self) -> usize {
+        self.layers() * 2 * self.kv_heads * self.head_size * size_of::<half::bf16>()
+    }
+
     /// A projection's outputs and inputs.
     pub fn shape(&self, projection: Projection) -> [usize; 2] {
         match projection {

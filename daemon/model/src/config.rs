@@ -76,8 +76,7 @@ impl Config {
 
     /// The pool takes exactly this for each of its slots.
     pub fn kv_bytes_per_token(&self) -> usize {
-        let Architecture { kv_heads, head_size, .. } = self.architecture;
-        self.architecture.layers() * 2 * kv_heads * head_size * size_of::<half::bf16>()
+        self.architecture.kv_bytes_per_token()
     }
 
     pub fn end_tokens(&self) -> &[Token] {

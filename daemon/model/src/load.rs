@@ -4,7 +4,7 @@ use std::any::Any;
 use std::path::Path;
 use std::sync::Arc;
 
-use kvlodge_backend::{Adapter, Backend, Digest, Shape};
+use kvlodge_backend::{Adapter, Backend, BackendError, Digest, Run, Shape, Token};
 use kvlodge_kernels::{Cpu, Format, Packing};
 
 use crate::architecture::Architecture;
@@ -22,6 +22,8 @@ pub struct Model {
     pub backend: Box<dyn Backend>,
     /// Covers `config.json` and every tensor in the folder, a vision tower's included.
     pub digest: Digest,
+    /// Equal for two models only if their exported blocks are interchangeable, bit for bit.
+    pub numerics: Digest,
     pub adapters: AdapterLoader,
 }
 
@@ -32,10 +34,26 @@ pub fn load(folder: &Path, config: &Config, options: &Options) -> Result<Model> 
         let digest = scope.spawn(|| files.digest());
         (backend(config, &files, options), digest.join().expect("hashing does not panic"))
     });
-    let (backend, adapters) = backend?;
+    let (mut backend, adapters) = backend?;
     let mut hasher = blake3::Hasher::new_derive_key("kvlodge model content 1");
     let digest = hasher.update(&config.digest).update(&weights?).finalize().into();
-    Ok(Model { backend, digest, adapters })
+    let numerics = numerics(&mut *backend, &digest, options).map_err(|error| Error::Compute(error.0))?;
+    Ok(Model { backend, digest, numerics, adapters })
+}
+
+/// Includes a short answer and its block, so that a change of arithmetic or layout shows even if no name changes.
+fn numerics(backend: &mut dyn Backend, model: &Digest, options: &Options) -> Result<Digest, BackendError> {
+    const TOKENS: usize = 8;
+    let Options { kernels, quantization, block_size, .. } = *options;
+    let mut hasher = blake3::Hasher::new_derive_key("kvlodge numerics 1");
+    hasher
+        .update(model)
+        .update(format!("{} {kernels} {quantization} {block_size}\n", env!("CARGO_PKG_VERSION")).as_bytes());
+    let tokens =
+        (0..TOKENS.min(block_size)).map(|index| (index * backend.shape().vocabulary / TOKENS) as Token).collect();
+    let run = Run { tokens, blocks: vec![0], logit_rows: 1, ..Run::default() };
+    backend.forward(&[run], &mut |_, _, logits| _ = hasher.update(bytemuck::cast_slice(logits)))?;
+    Ok(hasher.update(&backend.export(0)?).finalize().into())
 }
 
 pub(crate) fn backend(

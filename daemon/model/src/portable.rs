@@ -205,21 +205,41 @@ impl Portable {
     }
 }
 
+fn failed(error: candle_core::Error) -> BackendError {
+    BackendError(error.to_string())
+}
+
 impl Backend for Portable {
     fn shape(&self) -> Shape {
         self.shape
     }
 
     fn copy(&mut self, from: BlockId, to: BlockId, slots: usize) -> std::result::Result<(), BackendError> {
-        step::check_copy(from, to, slots, self.shape)?;
-        let [from, to] = [from, to].map(|block| block as usize * self.shape.block_size);
+        let [from, to] = step::copy_starts(from, to, slots, self.shape)?;
         let copy = |layer: &Layer| layer.kv.slice_set(&layer.kv.narrow(0, from, slots)?.force_contiguous()?, 0, to);
-        self.layers.iter().try_for_each(copy).map_err(|error| BackendError(error.to_string()))
+        self.layers.iter().try_for_each(copy).map_err(failed)
+    }
+
+    fn export(&self, block: BlockId) -> std::result::Result<Vec<u8>, BackendError> {
+        let slots = step::slots(block, self.shape)?;
+        let read = |layer: &Layer| layer.kv.narrow(0, slots.start, slots.len())?.flatten_all()?.to_vec1::<half::bf16>();
+        let layers = self.layers.iter().map(read).collect::<Result<Vec<_>>>().map_err(failed)?;
+        Ok(bytemuck::cast_slice(&layers.concat()).to_vec())
+    }
+
+    fn import(&mut self, block: BlockId, bytes: &[u8]) -> std::result::Result<(), BackendError> {
+        step::check_import(bytes, self.shape, &self.architecture)?;
+        let slots = step::slots(block, self.shape)?;
+        let shape = [slots.len(), 2 * self.architecture.kv_heads, self.architecture.head_size];
+        let write = |(layer, bytes): (&Layer, &[u8])| {
+            layer.kv.slice_set(&Tensor::from_raw_buffer(bytes, DType::BF16, &shape, DEVICE)?, 0, slots.start)
+        };
+        self.layers.iter().zip(bytes.chunks(bytes.len() / self.layers.len())).try_for_each(write).map_err(failed)
     }
 
     fn forward(&mut self, runs: &[Run], logits: &mut LogitSink) -> std::result::Result<(), BackendError> {
         step::check_runs(runs, self.shape, self.architecture.hidden, |_: &PortableAdapter| true)?;
         let outcome = step::passes(runs, &mut Vec::new(), |rows| self.pass(runs, rows, logits));
-        outcome.map_err(|error| BackendError(error.to_string()))
+        outcome.map_err(failed)
     }
 }

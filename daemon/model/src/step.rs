@@ -4,6 +4,8 @@ use std::ops::Range;
 
 use kvlodge_backend::{BackendError, BlockId, Run, Shape};
 
+use crate::architecture::Architecture;
+
 /// Larger steps run in several passes, which bounds the working memory and changes no bits.
 pub(crate) const PASS_ROWS: usize = 512;
 
@@ -101,9 +103,24 @@ pub(crate) fn check_runs<T: 'static>(
     Ok(())
 }
 
-pub(crate) fn check_copy(from: BlockId, to: BlockId, slots: usize, shape: Shape) -> Result<(), BackendError> {
-    if from.max(to) as usize >= shape.blocks || slots > shape.block_size {
-        return Err(BackendError(format!("a copy of {slots} slots from block {from} to {to} is outside the pool")));
+/// The first slots of a copy's two blocks.
+pub(crate) fn copy_starts(from: BlockId, to: BlockId, count: usize, shape: Shape) -> Result<[usize; 2], BackendError> {
+    if count > shape.block_size {
+        return Err(BackendError(format!("a block has fewer than {count} slots")));
     }
-    Ok(())
+    Ok([slots(from, shape)?.start, slots(to, shape)?.start])
+}
+
+/// The slots of a block of the pool.
+pub(crate) fn slots(block: BlockId, shape: Shape) -> Result<Range<usize>, BackendError> {
+    let first = block as usize * shape.block_size;
+    let inside = ((block as usize) < shape.blocks).then_some(first..first + shape.block_size);
+    inside.ok_or_else(|| BackendError(format!("block {block} is outside the pool")))
+}
+
+pub(crate) fn check_import(bytes: &[u8], shape: Shape, architecture: &Architecture) -> Result<(), BackendError> {
+    match shape.block_size * architecture.kv_bytes_per_token() {
+        size if size == bytes.len() => Ok(()),
+        size => Err(BackendError(format!("a block has {size} bytes, not {}", bytes.len()))),
+    }
 }

@@ -81,7 +81,7 @@ impl Fold<'_> {
             for (query, (row, columns)) in self.places().enumerate() {
                 for (group, values) in self.context.queries.row(row)[columns].chunks(GROUP).enumerate() {
                     let words = &mut queries[(group * count + query) * Format::Bf16.row_words::<S>()..];
-                    Format::Bf16.encode::<S>(&padded(values), words);
+                    Format::Bf16.encode(s, &padded(values), words);
                 }
             }
         });

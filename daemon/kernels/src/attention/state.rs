@@ -41,7 +41,7 @@ impl<'a> States<'a> {
             greatest = s.max(greatest, s.load(scores));
         }
         if s.any_greater(greatest, s.splat(*reference + HEADROOM)) {
-            let raised = s.reduce(greatest, |a, b| if a > b { a } else { b });
+            let raised = s.greatest(greatest);
             let factor = s.exp2(s.splat(*reference - raised));
             for sums in sums.chunks_exact_mut(S::LANES) {
                 s.store(sums, s.mul(s.load(sums), factor));
@@ -75,7 +75,7 @@ impl<'a> States<'a> {
     #[inline(always)]
     pub fn write<S: Vector>(&self, s: S, query: usize, output: &mut [f32]) {
         let state = &self.floats[query * self.stride..];
-        let factor = s.reduce(s.load(&state[self.width..]), |a, b| a + b).recip();
+        let factor = s.sum(s.load(&state[self.width..])).recip();
         for (output, value) in output.iter_mut().zip(state) {
             *output = value * factor;
         }

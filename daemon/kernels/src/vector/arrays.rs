@@ -1,23 +1,26 @@
 //! Vectors as plain arrays: what each instruction is specified to do, on any processor.
 
 use std::array::from_fn;
+use std::hint::black_box;
 
 use bytemuck::cast;
 
-use super::{LEAST_EXPONENT, Vector};
+use super::{LEAST_EXPONENT, MOST_LANES, Vector};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Arrays<const LANES: usize, const TILE_ROWS: usize, const DOTS: bool>;
 
-/// Methods that work lane by lane. They stay out of line, since speed matters less here than the time to compile.
+/// Methods that work lane by lane. They are neither inlined nor unrolled: here the time to compile matters most.
 macro_rules! lanewise {
     ($(fn $name:ident($($argument:ident),*) $body:block)*) => {$(
         #[inline(never)]
         fn $name(self, $($argument: Self::V),*) -> Self::V {
-            from_fn(|lane| {
+            let mut lanes = [0.0; LANES];
+            for (lane, result) in lanes.iter_mut().enumerate().take(black_box(LANES)) {
                 $(let $argument = $argument[lane];)*
-                $body
-            })
+                *result = $body;
+            }
+            lanes
         }
     )*};
 }
@@ -27,6 +30,7 @@ impl<const LANES: usize, const TILE_ROWS: usize, const DOTS: bool> Vector for Ar
     const LANES: usize = LANES;
     const TILE_ROWS: usize = TILE_ROWS;
     const DOTS: bool = DOTS;
+    const IN_REGISTERS: bool = false;
 
     #[inline(never)]
     fn enter<T>(self, work: impl FnOnce() -> T) -> T {
@@ -40,6 +44,16 @@ impl<const LANES: usize, const TILE_ROWS: usize, const DOTS: bool> Vector for Ar
 
     fn any_greater(self, a: Self::V, b: Self::V) -> bool {
         a.iter().zip(&b).any(|(a, b)| a > b)
+    }
+
+    #[inline(never)]
+    fn exchange(self, a: Self::V, distance: usize) -> Self::V {
+        from_fn(|lane| a[lane ^ distance])
+    }
+
+    #[inline(never)]
+    fn low_bytes(self, a: Self::V) -> [u32; 4] {
+        cast::<[u8; MOST_LANES], _>(from_fn(|lane| a[lane % LANES].to_bits() as u8))
     }
 
     lanewise! {

@@ -25,6 +25,9 @@ pub(crate) trait Vector: Copy + Sync {
     /// Whether one instruction multiplies and adds bf16 pairs, and one byte quads.
     const DOTS: bool;
 
+    /// Whether loops over a tile's rows are worth unrolling.
+    const IN_REGISTERS: bool = true;
+
     /// Runs `work`, which must be inlined, as a function of its own that may use these instructions.
     fn enter<T>(self, work: impl FnOnce() -> T) -> T;
 
@@ -41,6 +44,11 @@ pub(crate) trait Vector: Copy + Sync {
     fn any_greater(self, a: Self::V, b: Self::V) -> bool;
     /// `a` times two to a whole `exponent` of at most 127, or zero below [`LEAST_EXPONENT`].
     fn times_power(self, a: Self::V, exponent: Self::V) -> Self::V;
+
+    /// Gives lane `i` the value of lane `i ^ distance`, for a power of two below the count of lanes.
+    fn exchange(self, a: Self::V, distance: usize) -> Self::V;
+    /// Each lane's lowest byte, from the first word on.
+    fn low_bytes(self, a: Self::V) -> [u32; MOST_LANES / 4];
 
     /// The first of each bf16 pair.
     fn low(self, pairs: Self::V) -> Self::V;
@@ -75,12 +83,27 @@ pub(crate) trait Vector: Copy + Sync {
         unsafe { to.as_mut_ptr().cast::<Self::V>().write_unaligned(vector) }
     }
 
-    /// Joins the lanes by halves.
     #[inline(always)]
-    fn reduce(self, vector: Self::V, join: impl Fn(f32, f32) -> f32) -> f32 {
+    fn sum(self, mut lanes: Self::V) -> f32 {
+        for level in 0..Self::LANES.ilog2() {
+            lanes = self.add(lanes, self.exchange(lanes, 1 << level));
+        }
+        self.first(lanes)
+    }
+
+    #[inline(always)]
+    fn greatest(self, mut lanes: Self::V) -> f32 {
+        for level in 0..Self::LANES.ilog2() {
+            lanes = self.max(lanes, self.exchange(lanes, 1 << level));
+        }
+        self.first(lanes)
+    }
+
+    #[inline(always)]
+    fn first(self, vector: Self::V) -> f32 {
         let mut lanes = [0.0; MOST_LANES];
         self.store(&mut lanes, vector);
-        by_halves(&mut lanes[..Self::LANES], join)
+        lanes[0]
     }
 
     /// A minimax polynomial: within four millionths, and exactly 1 at 0.
@@ -94,17 +117,6 @@ pub(crate) trait Vector: Copy + Sync {
         }
         self.times_power(power, whole)
     }
-}
-
-/// Joins a power of two of values in an order that suits vectors.
-#[inline(always)]
-pub(crate) fn by_halves(values: &mut [f32], join: impl Fn(f32, f32) -> f32) -> f32 {
-    for level in (0..values.len().ilog2()).rev() {
-        for index in 0..1 << level {
-            values[index] = join(values[index], values[index + (1 << level)]);
-        }
-    }
-    values[0]
 }
 
 /// Asks for a cache line to be brought near. Any address will do.

@@ -66,6 +66,15 @@ impl Vector for Avx2 {
             let product = _mm256_mul_ps(a, _mm256_castsi256_ps(_mm256_slli_epi32::<23>(biased)));
             _mm256_and_ps(product, _mm256_cmp_ps::<_CMP_NLT_UQ>(exponent, _mm256_set1_ps(LEAST_EXPONENT)))
         }
+        fn exchange(a: __m256, distance: usize) -> __m256 {
+            let lanes = _mm256_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7);
+            _mm256_permutevar8x32_ps(a, _mm256_xor_si256(lanes, _mm256_set1_epi32(distance as i32)))
+        }
+        fn low_bytes(a: __m256) -> [u32; 4] {
+            let quads = _mm256_shuffle_epi8(_mm256_castps_si256(a), _mm256_set1_epi32(0x0c08_0400));
+            let quads = _mm_unpacklo_epi32(_mm256_castsi256_si128(quads), _mm256_extracti128_si256::<1>(quads));
+            transmute::<__m128i, [u32; 4]>(quads)
+        }
         fn low(pairs: __m256) -> __m256 { _mm256_castsi256_ps(_mm256_slli_epi32::<16>(_mm256_castps_si256(pairs))) }
         fn high(pairs: __m256) -> __m256 { _mm256_and_ps(pairs, _mm256_castsi256_ps(_mm256_set1_epi32(HIGH_HALF))) }
         fn dot_quads(sums: __m256, unsigned: __m256, signed: __m256) -> __m256 {
@@ -121,6 +130,13 @@ impl<const DOTS: bool> Vector for Avx512<DOTS> {
         fn times_power(a: __m512, exponent: __m512) -> __m512 {
             let kept = _mm512_cmp_ps_mask::<_CMP_NLT_UQ>(exponent, _mm512_set1_ps(LEAST_EXPONENT));
             _mm512_maskz_scalef_ps(kept, a, exponent)
+        }
+        fn exchange(a: __m512, distance: usize) -> __m512 {
+            let lanes = _mm512_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15);
+            _mm512_permutexvar_ps(_mm512_xor_si512(lanes, _mm512_set1_epi32(distance as i32)), a)
+        }
+        fn low_bytes(a: __m512) -> [u32; 4] {
+            transmute::<__m128i, [u32; 4]>(_mm512_cvtepi32_epi8(_mm512_castps_si512(a)))
         }
         fn low(pairs: __m512) -> __m512 { _mm512_castsi512_ps(_mm512_slli_epi32::<16>(_mm512_castps_si512(pairs))) }
         fn high(pairs: __m512) -> __m512 { _mm512_and_ps(pairs, _mm512_castsi512_ps(_mm512_set1_epi32(HIGH_HALF))) }

@@ -40,9 +40,20 @@ impl Backend for Tuned {
     }
 
     fn copy(&mut self, from: BlockId, to: BlockId, slots: usize) -> Result<(), BackendError> {
-        step::check_copy(from, to, slots, self.shape)?;
-        let [from, to] = [from, to].map(|block| block as usize * self.shape.block_size);
+        let [from, to] = step::copy_starts(from, to, slots, self.shape)?;
         self.workspace.pool.copy(from, to, slots);
+        Ok(())
+    }
+
+    fn export(&self, block: BlockId) -> Result<Vec<u8>, BackendError> {
+        let mut bytes = Vec::with_capacity(self.shape.block_size * self.architecture.kv_bytes_per_token());
+        self.workspace.pool.export(step::slots(block, self.shape)?, &mut bytes);
+        Ok(bytes)
+    }
+
+    fn import(&mut self, block: BlockId, bytes: &[u8]) -> Result<(), BackendError> {
+        step::check_import(bytes, self.shape, &self.architecture)?;
+        self.workspace.pool.import(step::slots(block, self.shape)?, bytes);
         Ok(())
     }
 
