@@ -1,0 +1,51 @@
+//! Runs models as the engine does.
+
+use std::path::Path;
+use std::sync::Arc;
+
+use kvlodge_backend::{Adapter, Run, Token};
+use kvlodge_model::{Config, Error, Kernels, Model, Options, Quantization};
+
+pub const BLOCK_SIZE: usize = 16;
+
+pub fn options(kernels: Kernels) -> Options {
+    Options { blocks: 32, block_size: BLOCK_SIZE, threads: 2, quantization: Quantization::None, kernels }
+}
+
+/// The sets that this processor has, without the portable one.
+pub fn tuned_kernels() -> impl Iterator<Item = Kernels> {
+    Kernels::available().into_iter().filter(|&kernels| kernels != Kernels::Portable)
+}
+
+pub fn load(folder: &Path, options: &Options) -> Result<Model, Error> {
+    kvlodge_model::load(folder, &Config::read(folder)?, options)
+}
+
+/// A whole sequence, with logits for all its tokens.
+pub fn whole(tokens: &[Token]) -> Run {
+    let blocks = (0..tokens.len().div_ceil(BLOCK_SIZE) as u32).collect();
+    Run { tokens: tokens.to_vec(), blocks, logit_rows: tokens.len(), ..Run::default() }
+}
+
+pub fn adapted(run: Run, adapter: Adapter) -> Run {
+    let start = |tokens: &Vec<Token>| run.tokens.windows(tokens.len()).rposition(|window| window == tokens).unwrap();
+    Run { adapter_from: adapter.invocation.as_ref().map_or(0, start), adapter: Some(Arc::new(adapter)), ..run }
+}
+
+pub fn log_softmax(logits: &[f32]) -> Vec<f32> {
+    let greatest = logits.iter().copied().fold(f32::MIN, f32::max);
+    let total = logits.iter().map(|logit| f64::from((logit - greatest).exp())).sum::<f64>().ln() as f32;
+    logits.iter().map(|logit| logit - greatest - total).collect()
+}
+
+pub fn log_probabilities(model: &mut Model, run: Run) -> Vec<Vec<f32>> {
+    let mut rows = Vec::new();
+    model.backend.forward(&[run], &mut |_, _, logits| rows.push(log_softmax(logits))).unwrap();
+    rows
+}
+
+/// The greatest difference, which is not a number if any is not.
+pub fn distance(a: &[f32], b: &[f32]) -> f32 {
+    assert_eq!(a.len(), b.len());
+    a.iter().zip(b).map(|(a, b)| (a - b).abs()).max_by(f32::total_cmp).unwrap()
+}

@@ -1,0 +1,219 @@
+//! Folders as people save them, and what is wrong with broken ones.
+
+use std::collections::{BTreeMap, HashMap};
+use std::fs;
+use std::path::Path;
+
+use candle_core::{DType, Tensor};
+use kvlodge_model::{ADAPTER_FILES, Config, Kernels, Model, Options, SamplingDefaults};
+use serde_json::{Value, json};
+
+use crate::common::{load, log_probabilities, options, whole};
+use crate::generated::{Case, REFERENCES};
+
+fn llama() -> &'static Case {
+    &REFERENCES.models["llama"]
+}
+
+fn usual() -> Options {
+    options(Kernels::available()[0])
+}
+
+fn loaded(folder: &Path) -> Model {
+    load(folder, &usual()).unwrap()
+}
+
+fn answer(folder: &Path) -> Vec<Vec<f32>> {
+    log_probabilities(&mut loaded(folder), whole(&REFERENCES.tokens[..5]))
+}
+
+#[track_caller]
+fn assert_names<T>(result: Result<T, kvlodge_model::Error>, words: &[&str]) {
+    let message = result.err().unwrap_or_else(|| panic!("nothing was refused for {words:?}")).to_string();
+    assert!(words.iter().all(|word| message.contains(word)), "{message:?} does not name {words:?}");
+}
+
+fn save(tensors: &HashMap<String, Tensor>, path: &Path) {
+    candle_core::safetensors::save(tensors, path).unwrap();
+}
+
+#[test]
+fn each_type_of_number_gives_the_same_answer() {
+    let folder = llama().as_model();
+    let expected = answer(folder.path());
+    for kind in [DType::BF16, DType::F16] {
+        let tensors = llama().values().into_iter().map(|(name, tensor)| (name, tensor.to_dtype(kind).unwrap()));
+        save(&tensors.collect(), &folder.path().join("model.safetensors"));
+        assert_eq!(answer(folder.path()), expected);
+    }
+}
+
+#[test]
+fn shards_give_the_same_answer_and_digest() {
+    let folder = llama().as_model();
+    let (folder, mut map) = (folder.path(), BTreeMap::new());
+    let expected = (answer(folder), loaded(folder).digest);
+    fs::remove_file(folder.join("model.safetensors")).unwrap();
+    let (first, second): (HashMap<_, _>, _) = llama().values().into_iter().partition(|(name, _)| name.contains("mlp"));
+    for (file, tensors) in [("model-00001-of-00002.safetensors", first), ("model-00002-of-00002.safetensors", second)] {
+        map.extend(tensors.keys().map(|name| (name.clone(), file)));
+        save(&tensors, &folder.join(file));
+    }
+    fs::write(folder.join("model.safetensors.index.json"), json!({"weight_map": map}).to_string()).unwrap();
+    assert_eq!((answer(folder), loaded(folder).digest), expected);
+
+    fs::remove_file(folder.join("model-00002-of-00002.safetensors")).unwrap();
+    assert_names(load(folder, &usual()), &["model-00002-of-00002.safetensors"]);
+}
+
+#[test]
+fn a_config_from_a_windows_editor_gives_the_same_answer_and_digest() {
+    let folder = llama().as_model();
+    let folder = folder.path();
+    let expected = (answer(folder), loaded(folder).digest);
+    let text = format!("\u{feff}{:#}\n", llama().config).replace('\n', "\r\n");
+    for bytes in [text.clone().into_bytes(), text.encode_utf16().flat_map(u16::to_le_bytes).collect()] {
+        fs::write(folder.join("config.json"), bytes).unwrap();
+        assert_eq!((answer(folder), loaded(folder).digest), expected);
+    }
+}
+
+#[test]
+fn the_digest_follows_weights_and_settings() {
+    let folder = llama().as_model();
+    let original = loaded(folder.path()).digest;
+    assert_ne!(loaded(llama().with(json!({"rope_theta": 7})).as_model().path()).digest, original);
+    let mut tensors = llama().values();
+    tensors.insert("model.norm.weight".into(), tensors["model.norm.weight"].neg().unwrap());
+    save(&tensors, &folder.path().join("model.safetensors"));
+    assert_ne!(loaded(folder.path()).digest, original);
+}
+
+#[test]
+fn only_the_needed_files_are_chosen() {
+    let chosen =
+        |listing: &str| kvlodge_model::model_files(&listing.split(' ').map(String::from).collect::<Vec<_>>()).join(" ");
+    assert_eq!(chosen("config.json model.safetensors onnx/model.safetensors a.bin"), "config.json model.safetensors");
+    assert_eq!(
+        chosen("consolidated.safetensors model-1-of-1.safetensors model.safetensors.index.json"),
+        "model-1-of-1.safetensors model.safetensors.index.json"
+    );
+}
+
+#[test]
+fn generation_settings_are_read() {
+    let folder = llama().with(json!({"eos_token_id": 2})).as_model();
+    let with = |settings: Value| {
+        fs::write(folder.path().join("generation_config.json"), settings.to_string()).unwrap();
+        Config::read(folder.path())
+    };
+    assert_eq!(Config::read(folder.path()).unwrap().end_tokens(), [2]);
+    let config = with(json!({"eos_token_id": [5, 7], "temperature": 0.6, "top_k": 20, "top_p": null})).unwrap();
+    assert_eq!(config.end_tokens(), [5, 7]);
+    assert_eq!(config.sampling(), &SamplingDefaults { temperature: Some(0.6), top_k: Some(20), ..Default::default() });
+    assert_names(with(json!({"num_beams": 4})), &["generation_config.json", "num_beams"]);
+    assert_names(with(json!({"top_p": 2})), &["top_p", "out of range"]);
+}
+
+#[test]
+fn an_unsupported_setting_is_named() {
+    for (change, word) in [
+        (json!({"model_type": "gemma3"}), "gemma3"),
+        (json!({"architectures": ["LlamaForSequenceClassification"]}), "LlamaForSequenceClassification"),
+        (json!({"quantization_config": {"quant_method": "awq"}}), "quantization_config"),
+        (json!({"hidden_act": "gelu"}), "hidden_act"),
+        (json!({"rope_scaling": {"type": "yarn", "factor": 4}}), "yarn"),
+        (json!({"rope_parameters": {"rope_type": "dynamic", "factor": 4}}), "rope_parameters.rope_type"),
+        (json!({"partial_rotary_factor": 0.5}), "partial_rotary_factor"),
+        (json!({"num_key_value_heads": 3}), "num_key_value_heads"),
+        (json!({"hidden_size": 0}), "hidden_size"),
+        (json!({"vocab_size": "many"}), "vocab_size"),
+    ] {
+        assert_names(load(llama().with(change).as_model().path(), &usual()), &["config.json", word]);
+    }
+}
+
+#[test]
+fn broken_weights_are_named() {
+    let folder = llama().as_model();
+    let path = folder.path().join("model.safetensors");
+    let (bytes, refused) = (fs::read(&path).unwrap(), || load(folder.path(), &usual()));
+    for (content, cause) in [
+        (&bytes[..bytes.len() - 1], "truncated"),
+        (&bytes[..100], "truncated"),
+        (&bytes[..0], "truncated"),
+        (b"version https://git-lfs.github.com/spec/v1\n".as_slice(), "Git LFS"),
+        (b"<!DOCTYPE html><html></html>".as_slice(), "not a safetensors file"),
+    ] {
+        fs::write(&path, content).unwrap();
+        assert_names(refused(), &["model.safetensors", cause]);
+    }
+    const NAME: &str = "model.layers.1.mlp.up_proj.weight";
+    let good = &llama().values()[NAME];
+    for (tensor, cause) in [
+        (None, "missing"),
+        (good.t().unwrap().contiguous().ok(), "shape"),
+        (good.to_dtype(DType::U8).ok(), "U8"),
+        (good.log().ok(), "not a finite number"),
+    ] {
+        let mut tensors = llama().values();
+        tensors.remove(NAME);
+        tensors.extend(tensor.map(|tensor| (NAME.to_owned(), tensor)));
+        save(&tensors, &path);
+        assert_names(refused(), &[NAME, cause]);
+    }
+    fs::remove_file(&path).unwrap();
+    assert_names(refused(), &["only safetensors"]);
+}
+
+#[test]
+fn a_pool_that_cannot_be_had_is_named() {
+    let folder = llama().as_model();
+    for kernels in crate::common::tuned_kernels() {
+        assert_names(
+            load(folder.path(), &Options { blocks: 1 << 31, block_size: 1 << 20, ..options(kernels) }),
+            &["KV pool"],
+        );
+    }
+    assert_names(load(folder.path(), &Options { blocks: 0, ..usual() }), &["0 blocks"]);
+}
+
+#[test]
+fn an_unsupported_adapter_is_named() {
+    let (adapters, plain) = (loaded(llama().as_model().path()).adapters, &REFERENCES.adapters["plain"]);
+    for (key, value) in [
+        ("use_dora", json!(true)),
+        ("bias", json!("all")),
+        ("lora_bias", json!(true)),
+        ("modules_to_save", json!(["lm_head"])),
+        ("fan_in_fan_out", json!(true)),
+        ("layer_replication", json!([[0, 2]])),
+        ("init_lora_weights", json!("pissa")),
+        ("peft_type", json!("IA3")),
+        ("alora_invocation_tokens", json!([101])),
+        ("rank_pattern", json!({"(": 2})),
+        ("r", json!(513)),
+        ("an_option_of_a_later_release", json!(true)),
+    ] {
+        assert_names(adapters.load(plain.with(json!({key: value})).as_adapter().path()), &[&format!("`{key}`")]);
+    }
+    assert_names(adapters.load(plain.with(json!({"r": 4})).as_adapter().path()), &["lora_A", "shape"]);
+    let mut with_head = plain.clone();
+    with_head.tensors.insert("base_model.model.lm_head.lora_A.weight".into(), vec![3, 48]);
+    assert_names(adapters.load(with_head.as_adapter().path()), &["lm_head.lora_A"]);
+
+    let folder = plain.as_adapter();
+    fs::File::options().write(true).open(folder.path().join(ADAPTER_FILES[1])).unwrap().set_len(5000).unwrap();
+    assert_names(adapters.size(folder.path()), &[ADAPTER_FILES[1], "truncated"]);
+}
+
+#[test]
+fn an_adapters_digest_follows_its_effect() {
+    let (adapters, plain) = (loaded(llama().as_model().path()).adapters, &REFERENCES.adapters["plain"]);
+    let digest = |change: Value| adapters.load(plain.with(change).as_adapter().path()).unwrap().digest;
+    let original = digest(json!({}));
+    assert_eq!(digest(json!({"lora_dropout": 0.1, "base_model_name_or_path": "elsewhere"})), original);
+    for change in [json!({"lora_alpha": 7}), json!({"use_rslora": true}), json!({"alora_invocation_tokens": [1]})] {
+        assert_ne!(digest(change), original);
+    }
+}

@@ -1,0 +1,107 @@
+//! SmolLM2-135M-Instruct against candle-transformers' Llama in float32.
+
+use std::collections::HashMap;
+use std::path::PathBuf;
+use std::sync::LazyLock;
+
+use candle_core::{DType, Device, Tensor};
+use candle_nn::VarBuilder;
+use candle_transformers::models::llama::{Cache, Llama, LlamaConfig};
+use kvlodge_backend::{Run, Token};
+use kvlodge_model::{Kernels, Model, Options, Quantization};
+
+use crate::common::{adapted, distance, load, log_probabilities, log_softmax, options, tuned_kernels, whole};
+
+const TEXT: &str = "\
+The ferry to the island leaves at a quarter past seven, and in winter it is the only one of the day. Marta had missed \
+it twice that month, both times because the baker was late with the order for the school. On the third morning she \
+came down to the quay an hour early and sat on a crate, watching the gulls quarrel over a torn net. The harbour master \
+brought her a cup of tea without being asked. \"Wind's turning,\" he said. \"You may not get back tonight.\" She said \
+that she had a sister over there, and a sofa if it came to that.\n\n\
+Tides are caused mainly by the pull of the Moon, which is stronger on the near side of the Earth than on the far side. \
+Most coasts see two high tides in about 24 hours and 50 minutes, but the shape of a bay can change their height a great \
+deal. Engineers who plan a harbour therefore measure the water for at least a year before they decide how tall the \
+walls must be, and they add a margin for storms.\n\n\
+To make the soup, soften two onions in butter, add the diced potatoes and enough stock to cover them, and simmer for \
+twenty minutes. Stir in the fish at the very end, so that it stays in pieces, and season with pepper and dill.";
+/// The oracle takes this many tokens as a prompt, and then a few more one at a time.
+const PROMPT: usize = 70;
+const COMPARED: usize = 6;
+
+static FOLDER: LazyLock<PathBuf> = LazyLock::new(|| kvlodge_tests::model("HuggingFaceTB/SmolLM2-135M-Instruct"));
+static TOKENS: LazyLock<Vec<Token>> = LazyLock::new(|| {
+    let tokenizer = tokenizers::Tokenizer::from_file(FOLDER.join("tokenizer.json")).unwrap();
+    tokenizer.encode(TEXT, false).unwrap().get_ids().to_vec()
+});
+
+fn weights() -> HashMap<String, Tensor> {
+    candle_core::safetensors::load(FOLDER.join("model.safetensors"), &Device::Cpu).unwrap()
+}
+
+fn oracle(weights: HashMap<String, Tensor>) -> Vec<Vec<f32>> {
+    let config: LlamaConfig = serde_json::from_slice(&std::fs::read(FOLDER.join("config.json")).unwrap()).unwrap();
+    let config = config.into_config(false);
+    let llama = Llama::load(VarBuilder::from_tensors(weights, DType::F32, &Device::Cpu), &config).unwrap();
+    let mut cache = Cache::new(true, DType::F32, &config, &Device::Cpu).unwrap();
+    let steps = std::iter::once(0..PROMPT).chain((PROMPT..).map(|position| position..position + 1));
+    let mut step = |positions: std::ops::Range<usize>| -> candle_core::Result<Vec<f32>> {
+        let tokens = Tensor::new(&TOKENS[positions.clone()], &Device::Cpu)?.unsqueeze(0)?;
+        llama.forward(&tokens, positions.start, &mut cache)?.flatten_all()?.to_vec1()
+    };
+    steps.take(COMPARED).map(|positions| log_softmax(&step(positions).unwrap())).collect()
+}
+
+fn compared_run() -> Run {
+    Run { logit_rows: COMPARED, ..whole(&TOKENS[..PROMPT + COMPARED - 1]) }
+}
+
+/// The mean Kullback–Leibler divergence.
+fn divergence(expected: &[Vec<f32>], got: &[Vec<f32>]) -> f32 {
+    let terms = expected.iter().flatten().zip(got.iter().flatten()).map(|(p, q)| f64::from(p.exp() * (p - q)));
+    terms.sum::<f64>() as f32 / expected.len() as f32
+}
+
+fn assert_within_rounding(model: &mut Model, run: Run, expected: &[Vec<f32>], kernels: Kernels) {
+    let got = log_probabilities(model, run);
+    let (worst, divergence) = (distance(&expected.concat(), &got.concat()), divergence(expected, &got));
+    println!("{kernels}: the worst log-probability is off by {worst}, and the divergence is {divergence}");
+    // Logits reach 32, where bf16 has steps of 0.25.
+    assert!(worst < 0.25 && divergence < 5e-4, "{kernels}: {worst}, {divergence}");
+}
+
+#[test]
+fn log_probabilities_agree_with_float32_with_and_without_an_adapter() {
+    let adapter = tempfile::tempdir().unwrap();
+    kvlodge_tests::write_adapter(adapter.path(), &FOLDER, 1, None);
+    let halves =
+        candle_core::safetensors::load(adapter.path().join("adapter_model.safetensors"), &Device::Cpu).unwrap();
+    let merge = |(name, weight): (&String, &Tensor)| -> candle_core::Result<(String, Tensor)> {
+        let half = |which| halves.get(&format!("base_model.model.{}", name.replace("weight", which)));
+        let (Some(down), Some(up)) = (half("lora_A.weight"), half("lora_B.weight")) else {
+            return Ok((name.clone(), weight.clone()));
+        };
+        Ok((name.clone(), (weight.to_dtype(DType::F32)? + (up * 2.0)?.matmul(down)?)?))
+    };
+    let weights = weights();
+    let merged = oracle(weights.iter().map(merge).collect::<Result<_, _>>().unwrap());
+    let plain = oracle(weights);
+    assert!(divergence(&plain, &merged) > 0.01, "the adapter changes too little to be noticed");
+
+    for kernels in Kernels::available() {
+        let mut model = load(&FOLDER, &options(kernels)).unwrap();
+        assert_within_rounding(&mut model, compared_run(), &plain, kernels);
+        let run = adapted(compared_run(), model.adapters.load(adapter.path()).unwrap());
+        assert_within_rounding(&mut model, run, &merged, kernels);
+    }
+}
+
+#[test]
+fn int8_stays_close_to_bf16_on_ordinary_text() {
+    let answer = |options| log_probabilities(&mut load(&FOLDER, &options).unwrap(), whole(&TOKENS));
+    let Some(bf16) = tuned_kernels().next().map(|kernels| answer(options(kernels))) else { return };
+    for kernels in tuned_kernels() {
+        let divergence = divergence(&bf16, &answer(Options { quantization: Quantization::Int8, ..options(kernels) }));
+        println!("{kernels}: int8 diverges by {divergence} over {} tokens", TOKENS.len());
+        assert!(divergence > 0.0 && divergence < 0.02, "{kernels}: {divergence}");
+    }
+}
