@@ -2,21 +2,23 @@
 
 use std::fmt::Write;
 use std::sync::{Arc, OnceLock};
+use std::thread;
 
 use kvlodge_backend::{Constraint, Token};
 use llguidance::api::TopLevelGrammar;
 use llguidance::toktrie::{ApproximateTokEnv, SimpleVob, TokEnv, TokRxInfo, TokTrie};
 use llguidance::{Matcher, ParserFactory};
 use parking_lot::Mutex;
-use serde_json::{Value, json};
+use serde_json::json;
 
 use crate::parser::{CallRules, Thinking};
+use crate::schema::Schemas;
 use crate::style::{ARGS, CALL_ID, CallFormat, TAG_CLOSE};
 use crate::vocabulary::Vocabulary;
 use crate::{Error, ResponseFormat, Tool};
 
-/// Of all the schemas that one request enforces. llguidance's own limits bound the work that they ask for.
-const MAX_SCHEMA_BYTES: usize = 256 << 10;
+/// llguidance recurses through references and properties, as deep as a schema is long. Unused pages cost nothing.
+const COMPILER_STACK_BYTES: usize = 256 << 20;
 
 /// What an answer must be.
 pub struct Demand<'a> {
@@ -40,11 +42,12 @@ impl Grammars {
 
     /// Gives `None` where any text will do.
     pub fn compile(&self, demand: &Demand) -> Result<Option<Grammar>, Error> {
+        let mut schemas = Schemas::default();
         let answer = match demand.format {
             _ if !demand.may_answer => None,
             ResponseFormat::Text => return Ok(None),
-            ResponseFormat::JsonObject => Some(json_rule(json!({"type": "object"}), true)?),
-            ResponseFormat::JsonSchema(schema) => Some(json_rule(schema.clone(), true)?),
+            ResponseFormat::JsonObject => Some(schemas.rule(json!({"type": "object"}), true)?),
+            ResponseFormat::JsonSchema(schema) => Some(schemas.rule(schema.clone(), true)?),
         };
         let tags = demand.thinking.and_then(|thinking| {
             let (open, close) = (self.vocabulary.added(thinking.open)?, self.vocabulary.added(thinking.close)?);
@@ -58,17 +61,19 @@ impl Grammars {
             choices.push("answer");
         }
         if let Some((calls, tools)) = demand.calls {
-            rules += &self.call_rules(calls, tools)?;
+            rules += &self.call_rules(calls, tools, &mut schemas)?;
             choices.push("calls");
-        }
-        if rules.len() > MAX_SCHEMA_BYTES {
-            return Err(Error::Schema(format!("it is over the limit of {} KiB", MAX_SCHEMA_BYTES >> 10)));
         }
         let gap = if tags.is_some() { r#""\n\n"? "# } else { "" };
         let lark = format!("start: {gap}({})\n{rules}", choices.join(" | "));
 
         let factory = self.factory.get_or_init(|| self.factory()).as_ref().map_err(Error::invalid)?;
-        let mut matcher = Matcher::new(factory.create_parser(TopLevelGrammar::from_lark(lark)));
+        let compile = || factory.create_parser(TopLevelGrammar::from_lark(lark));
+        let parser = thread::scope(|scope| {
+            let compiler = thread::Builder::new().stack_size(COMPILER_STACK_BYTES).spawn_scoped(scope, compile);
+            compiler.map_err(Error::invalid)?.join().map_err(|_| Error::Schema("it cannot be compiled".into()))
+        });
+        let mut matcher = Matcher::new(parser?);
         // The first mask finds a schema that nothing satisfies, before the request is taken.
         matcher.compute_mask().map_err(|cause| Error::Schema(first_line(&cause)))?;
         let (vocabulary, phase) = (self.vocabulary.clone(), tags.unwrap_or(Phase::Answering));
@@ -76,12 +81,12 @@ impl Grammars {
     }
 
     /// Calls are spelled as the templates spell them, so that they stay cached when they are sent back.
-    fn call_rules(&self, calls: &CallRules, tools: &[&Tool]) -> Result<String, Error> {
+    fn call_rules(&self, calls: &CallRules, tools: &[&Tool], schemas: &mut Schemas) -> Result<String, Error> {
         let opener = self.literal(calls.format.opener());
         let mut rules = String::new();
         let mut each = Vec::new();
         for (index, tool) in tools.iter().enumerate() {
-            _ = writeln!(rules, "arguments_{index}: {}", json_rule(arguments_schema(tool), tool.strict)?);
+            _ = writeln!(rules, "arguments_{index}: {}", schemas.arguments_rule(tool)?);
             let name = &tool.name;
             let head = |key: &str| json!(format!(r#"{{"name": "{name}", "{key}": "#));
             each.push(match calls.format {
@@ -134,37 +139,17 @@ impl Grammars {
     }
 }
 
-/// Arguments are an object, and have no key that the tool does not name unless its schema says so.
-fn arguments_schema(tool: &Tool) -> Value {
-    let mut schema = tool.parameters.clone().unwrap_or_else(|| json!({"properties": {}}));
-    if let Some(keywords) = schema.as_object_mut() {
-        keywords.insert("type".into(), "object".into());
-        let is_combined = ["allOf", "anyOf", "oneOf", "$ref"].iter().any(|keyword| keywords.contains_key(*keyword));
-        let named = keywords.get("properties").and_then(Value::as_object);
-        let required = keywords.get("required").and_then(Value::as_array).into_iter().flatten();
-        let mut required = required.filter_map(Value::as_str);
-        if !is_combined && named.is_some_and(|named| required.all(|key| named.contains_key(key))) {
-            keywords.entry("additionalProperties").or_insert(false.into());
-        }
-    }
-    schema
-}
-
-fn json_rule(mut schema: Value, strict: bool) -> Result<String, Error> {
-    // Free white space lets a small model write nothing else until it runs out of tokens.
-    let options = json!({"whitespace_flexible": false, "item_separator": ", ", "key_separator": ": ", "lenient": !strict, "coerce_one_of": !strict});
-    schema
-        .as_object_mut()
-        .ok_or_else(|| Error::Schema("it must be an object".into()))?
-        .insert("x-guidance".into(), options);
-    Ok(format!("%json {schema}"))
-}
-
-/// The rest of llguidance's message quotes the grammar.
+/// The rest of llguidance's message quotes the grammar, or speaks of options that a client cannot set.
 fn first_line(cause: &impl ToString) -> String {
     let text = cause.to_string();
-    let line = text.lines().next().unwrap_or_default();
-    format!("{:.300}", line.rsplit_once("failed to compile JSON schema: ").map_or(line, |(_, cause)| cause))
+    let line = text.lines().next().unwrap_or_default().trim_end_matches(':');
+    match line.rsplit_once("failed to compile JSON schema: ").map_or(line, |(_, cause)| cause) {
+        "NoExtensionBias" => "nothing satisfies it".into(),
+        cause if cause.starts_with("panic") => "it is too large or complex".into(),
+        cause if cause.starts_with("oneOf") => "the choices of `oneOf` may overlap: use `anyOf`".into(),
+        cause if cause.starts_with("Unable to determine if regex") => "its patterns are too complex".into(),
+        cause => format!("{cause:.300}"),
+    }
 }
 
 /// A model that reasons may do so freely first.

@@ -1,0 +1,136 @@
+use kvlodge_backend::Token;
+use kvlodge_text::{Conversation, Processor, Prompt, ResponseFormat, ToolChoice};
+use rand::prelude::*;
+use serde_json::{Map, Value, json};
+
+use crate::families::{FAMILIES, Reply, SCOPE, SMOLLM, ask, ask_with_tools, load, refusal, spell, vocabulary};
+
+/// A model that knows nothing: it writes `opening`, and then any token that is allowed.
+fn babble(processor: &Processor, prompt: &Prompt, opening: &str, rng: &mut StdRng) -> Reply {
+    let mut constraint = prompt.answer.constraint().unwrap();
+    let size = vocabulary(processor).len();
+    let mut opening = spell(processor, opening).into_iter();
+    let mut tokens = Vec::new();
+    for _ in 0..20_000 {
+        // A model's table is often longer than its vocabulary.
+        let mut logits = vec![0.0; size + 40];
+        constraint.mask(&mut logits).unwrap();
+        let allowed = (0..).zip(&logits).filter(|(_, logit)| logit.is_finite()).map(|(token, _)| token);
+        let allowed: Vec<Token> = allowed.collect();
+        let token = opening.next().unwrap_or_else(|| *allowed.choose(rng).unwrap());
+        assert!(allowed.contains(&token));
+        tokens.push(token);
+        if constraint.accept(token).unwrap() || processor.end_tokens().contains(&token) {
+            return Reply::to(prompt, &tokens);
+        }
+    }
+    panic!("no end to {}", processor.decode(&tokens).text);
+}
+
+fn with_schema(schema: Value) -> Conversation {
+    Conversation { response_format: ResponseFormat::JsonSchema(schema), ..ask("Hi") }
+}
+
+fn object(text: &str) -> Map<String, Value> {
+    serde_json::from_str(text).unwrap_or_else(|cause| panic!("{cause}: {text}"))
+}
+
+#[test]
+fn any_model_keeps_to_a_schema() {
+    let conversation = with_schema(json!({
+        "$defs": {"unit": {"enum": ["°C", "</s>", "<think>"]}},
+        "type": "object",
+        "properties": {
+            "city": {"type": "string", "maxLength": 5},
+            "degrees": {"type": "integer", "minimum": -9, "maximum": 40},
+            "unit": {"$ref": "#/$defs/unit"},
+        },
+        "required": ["city", "degrees", "unit"],
+        "additionalProperties": false,
+    }));
+    let mut rng = StdRng::seed_from_u64(4);
+    let small = FAMILIES.map(load);
+    for (processor, rounds) in small.iter().map(|processor| (processor, 10)).chain([(&*SMOLLM, 2)]) {
+        let prompt = processor.chat(&conversation, SCOPE).unwrap();
+        for _ in 0..rounds {
+            let answer = object(&babble(processor, &prompt, "", &mut rng).content);
+            assert_eq!(answer.len(), 3);
+            assert!(answer["city"].as_str().unwrap().chars().count() <= 5);
+            assert!((-9.0..=40.0).contains(&answer["degrees"].as_f64().unwrap()));
+            assert!(["°C", "</s>", "<think>"].contains(&answer["unit"].as_str().unwrap()));
+        }
+    }
+}
+
+#[test]
+fn a_json_object_may_follow_reasoning() {
+    let processor = load("qwen3");
+    let conversation = Conversation { response_format: ResponseFormat::JsonObject, ..ask("Hi") };
+    let prompt = processor.chat(&conversation, SCOPE).unwrap();
+    let reply = babble(&processor, &prompt, "<think>\nNo JSON.\n</think>\n\n{\"a\": 1", &mut StdRng::seed_from_u64(5));
+    assert_eq!(reply.reasoning, "No JSON.");
+    assert!(object(&reply.content)["a"].is_number());
+}
+
+#[test]
+fn a_forced_call_is_a_valid_call_in_each_format() {
+    let mut rng = StdRng::seed_from_u64(6);
+    for family in FAMILIES {
+        let processor = load(family);
+        for tool_choice in [ToolChoice::Required, ToolChoice::Named("weather".into())] {
+            let is_named = tool_choice != ToolChoice::Required;
+            let prompt = processor.chat(&Conversation { tool_choice, ..ask_with_tools() }, SCOPE).unwrap();
+            for _ in 0..6 {
+                let Reply { content, calls, .. } = babble(&processor, &prompt, "", &mut rng);
+                assert_eq!(content, "", "{family}");
+                assert!(calls.len() == 1 || (calls.len() > 1 && !is_named), "{family}: {calls:?}");
+                for (name, arguments) in calls {
+                    let keys: Vec<_> = object(&arguments).into_iter().map(|(key, _)| key).collect();
+                    match name.as_str() {
+                        "weather" => assert_eq!(keys, ["city"]),
+                        _ => assert!(name == "time" && keys.is_empty() && !is_named, "{family}: {name}"),
+                    }
+                }
+            }
+        }
+    }
+}
+
+#[test]
+fn a_schema_that_is_invalid_or_too_costly_is_refused_by_cause() {
+    let processor = load("qwen2.5");
+    let choice = json!({"anyOf": (0..8).map(|key| json!({"required": [key.to_string()]})).collect::<Vec<_>>()});
+    let named = |count: usize| Map::from_iter((0..count).map(|name| (name.to_string(), json!({}))));
+    let cases = [
+        (json!(7), "must be an object"),
+        (json!({"type": "strng"}), "strng"),
+        (json!({"$ref": "#/$defs/missing"}), "missing"),
+        (json!({"$ref": "file:///schema.json"}), "schema.json"),
+        (json!({"type": "array", "uniqueItems": true}), "uniqueItems"),
+        (json!({"type": "string", "pattern": "("}), "regex"),
+        (json!({"type": "integer", "minimum": 2, "maximum": 1}), "minimum"),
+        (json!({"enum": (0..100_000).collect::<Vec<_>>()}), "256 KiB"),
+        (json!({"allOf": vec![choice; 30]}), "too large"),
+        (json!({"$ref": "#"}), "nothing satisfies it"),
+        (json!({"oneOf": [{"type": "number"}, {"type": "integer"}]}), "use `anyOf`"),
+        (json!({"properties": named(2001)}), "2000 properties"),
+        (json!({"required": Vec::from_iter(named(2001).keys())}), "2000 properties"),
+        (json!({"properties": named(101), "minProperties": 1}), "100 properties with `minProperties`"),
+        (json!({"patternProperties": named(129)}), "128 patterns"),
+    ];
+    for (schema, cause) in cases {
+        let message = refusal(&processor, &with_schema(schema));
+        assert!(message.starts_with("invalid JSON schema: ") && message.contains(cause), "{cause}: {message}");
+    }
+}
+
+#[test]
+fn the_deepest_schema_that_fits_overflows_no_stack() {
+    const LINKS: usize = 220;
+    let link =
+        |next: usize| (0..110).fold(json!({"$ref": format!("#/$defs/{next}")}), |items, _| json!({"items": items}));
+    let mut links = Map::from_iter((0..LINKS).map(|index| (index.to_string(), link(index + 1))));
+    links.insert(LINKS.to_string(), json!({}));
+    let conversation = with_schema(json!({"$defs": links, "$ref": "#/$defs/0"}));
+    assert!(refusal(&load("qwen2.5"), &conversation).contains("too large"));
+}

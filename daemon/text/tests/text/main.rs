@@ -1,0 +1,7 @@
+mod calls;
+mod families;
+mod grammars;
+mod images;
+mod streams;
+mod templates;
+mod tokens;
