@@ -44,6 +44,8 @@ pub enum Output<'a> {
     Pack(&'a mut Operand),
     /// `silu(gate) * up`, from a matrix whose rows are placed by [`gated_row`].
     Gate(&'a mut Operand),
+    /// GELU, in its approximation by `tanh`.
+    Gelu(&'a mut Operand),
 }
 
 /// The row of a gated matrix that holds this row of the gate projection, or of the up projection.
@@ -53,7 +55,7 @@ pub fn gated_row(row: usize, up: bool) -> usize {
 
 enum Target<'a> {
     Rows { values: Parts<'a, f32>, stride: usize, add: bool },
-    Operand { words: Parts<'a, u32>, layout: Layout, gated: bool },
+    Operand { words: Parts<'a, u32>, layout: Layout, gated: bool, gelu: bool },
 }
 
 struct Job<'a> {
@@ -80,14 +82,15 @@ impl Cpu {
         output: Output<'a>,
     ) {
         let (add, gated) = (matches!(output, Output::Add(_)), matches!(output, Output::Gate(_)));
+        let gelu = matches!(output, Output::Gelu(_));
         let target = match output {
             Output::Replace(to) | Output::Add(to) => {
                 assert_eq!(to.stride, matrix.outputs);
                 Target::Rows { values: Parts::new(&mut to.values), stride: to.stride, add }
             }
-            Output::Pack(to) | Output::Gate(to) => {
+            Output::Pack(to) | Output::Gate(to) | Output::Gelu(to) => {
                 assert_eq!(to.layout.packing, self.packing);
-                Target::Operand { words: Parts::new(&mut to.words), layout: to.layout, gated }
+                Target::Operand { words: Parts::new(&mut to.words), layout: to.layout, gated, gelu }
             }
         };
         let job = Job { input, matrix, updates, target };
@@ -155,10 +158,14 @@ impl Target<'_> {
                     s.store(values, if *add { s.add(s.load(values), s.load(sums)) } else { s.load(sums) });
                 }
             }
-            Self::Operand { words, layout, gated } => {
+            Self::Operand { words, layout, gated, gelu } => {
                 let unit = if *gated { 2 } else { 1 };
                 for (group, sums) in (column / GROUP / unit..).zip(sums.as_chunks().0.chunks_exact(unit)) {
-                    let values = if *gated { gate(s, &sums[0], &sums[1]) } else { sums[0] };
+                    let values = match () {
+                        _ if *gated => gate(s, &sums[0], &sums[1]),
+                        _ if *gelu => gelu_as_gate(s, &sums[0]),
+                        _ => sums[0],
+                    };
                     // SAFETY: the caller has this group alone.
                     layout.packing.format.encode(s, &values, unsafe { words.part(layout.place::<S>(row, group)) });
                 }
@@ -178,6 +185,19 @@ fn gate<S: Vector>(s: S, gates: &[f32; GROUP], ups: &[f32; GROUP]) -> [f32; GROU
         s.store(&mut gated[at..], s.div(s.mul(gate, s.load(&ups[at..])), divisor));
     }
     gated
+}
+
+/// `gelu(x) = x · sigmoid(kx) = silu(kx) / k`, where `k = √(8/π) · (1 + 0.044715x²)`.
+#[inline(always)]
+fn gelu_as_gate<S: Vector>(s: S, values: &[f32; GROUP]) -> [f32; GROUP] {
+    let (mut gates, mut ups) = ([0.0; GROUP], [0.0; GROUP]);
+    for at in (0..GROUP).step_by(S::LANES) {
+        let x = s.load(&values[at..]);
+        let k = s.mul(s.splat(1.595_769), s.mul_add(s.mul(x, x), s.splat(0.044715), s.splat(1.0)));
+        s.store(&mut gates[at..], s.mul(k, x));
+        s.store(&mut ups[at..], s.div(s.splat(1.0), k));
+    }
+    gate(s, &gates, &ups)
 }
 
 /// Adds the product of `rows` of `input` and `columns` of `matrix` to `sums`.

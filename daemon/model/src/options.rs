@@ -57,7 +57,8 @@ impl Kernels {
         all.into_iter().filter(|kernels| kernels.set().is_none_or(Set::is_available)).collect()
     }
 
-    pub(crate) fn set(self) -> Option<Set> {
+    /// `None` for the portable path.
+    pub fn set(self) -> Option<Set> {
         match self {
             Self::Avx512Bf16 | Self::Arrays => Some(Set::Avx512Bf16),
             Self::Avx512 => Some(Set::Avx512),

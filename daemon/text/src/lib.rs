@@ -10,6 +10,7 @@ mod messages;
 mod parser;
 mod processor;
 mod python;
+mod schema;
 mod stops;
 mod style;
 mod template;
@@ -22,6 +23,7 @@ use std::path::{Path, PathBuf};
 pub use answer::{Answer, Event, Reader};
 pub use conversation::{Conversation, Ending, Message, Part, ResponseFormat, Role, Tool, ToolCall, ToolChoice};
 pub use files::processor_files;
+pub use kvlodge_vision::Compute;
 pub use processor::{Decoded, Processor, Prompt};
 pub use stops::Stops;
 

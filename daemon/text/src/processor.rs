@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use kvlodge_backend::{Media, Token};
-use kvlodge_vision::{IMAGE_TOKEN, Image, Vision};
+use kvlodge_vision::{Compute, IMAGE_TOKEN, Image, Vision};
 
 use crate::files::{Settings, Source};
 use crate::grammar::{Demand, Grammars};
@@ -17,6 +17,7 @@ use crate::utf8::Utf8;
 use crate::{Answer, Conversation, Ending, Error, Part, ResponseFormat, Scope, ToolChoice};
 
 const MAX_IMAGES: usize = 16;
+const MAX_NAME_BYTES: usize = 256;
 
 pub struct Processor {
     tokenizer: Tokenizer,
@@ -41,11 +42,11 @@ pub struct Decoded {
 }
 
 impl Processor {
-    /// `end_tokens` are those of the model's configuration.
-    pub fn load(folder: &Path, end_tokens: &[Token]) -> Result<Self, Error> {
+    /// `end_tokens` are those of the model's configuration. `compute` is for its vision tower, if it has one.
+    pub fn load(folder: &Path, end_tokens: &[Token], compute: Compute) -> Result<Self, Error> {
         let settings = Settings::load(folder)?;
         let tokenizer = Tokenizer::load(folder, &settings, end_tokens)?;
-        let vision = Vision::load(folder)?;
+        let vision = Vision::load(folder, compute)?;
         let compile = |source: Source| {
             let template = Template::new(&source, &settings, &tokenizer)?;
             let style = Style::of(&template, &source.text);
@@ -134,9 +135,11 @@ impl Processor {
         self.check_bytes(parts.map(|part| if let Part::Text(text) = part { text.len() } else { 0 }).sum(), scope)?;
         // Templates put a name between quotes as it is.
         let breaks_quotes = |character: char| character.is_control() || matches!(character, '"' | '\\');
-        if let Some(index) = tools.iter().position(|tool| tool.name.is_empty() || tool.name.contains(breaks_quotes)) {
+        let is_unfit = |name: &str| !(1..=MAX_NAME_BYTES).contains(&name.len()) || name.contains(breaks_quotes);
+        if let Some(index) = tools.iter().position(|tool| is_unfit(&tool.name)) {
             return Err(Error::invalid(format!(
-                "the name of `tools[{index}]` is empty, or has a quote, a backslash or a control character"
+                "the name of `tools[{index}]` must have 1 to {MAX_NAME_BYTES} bytes, and no quote, backslash or control \
+                 character"
             )));
         }
         match tool_choice {

@@ -18,7 +18,7 @@ use serde_json::Value;
 
 use crate::picture::Picture;
 use crate::tiling::{Preprocessing, Tiling};
-use crate::tower::Tower;
+pub use crate::tower::Compute;
 use crate::worker::Worker;
 
 /// The token that a chat template writes for an image, and that fills each of its tiles.
@@ -65,18 +65,20 @@ struct Config {
 
 impl Vision {
     /// Gives `None` for a model that takes no images.
-    pub fn load(folder: &Path) -> Result<Option<Self>, Error> {
+    pub fn load(folder: &Path, compute: Compute) -> Result<Option<Self>, Error> {
         let path = folder.join("config.json");
         let config: Value = read_json(&path)?;
         if config["model_type"] != "idefics3" && config["model_type"] != "smolvlm" {
             return Ok(None);
         }
         let config = Config::deserialize(config).map_err(|cause| Error::file(&path, cause))?;
+        config.tower.check().map_err(|cause| Error::file(&path, cause))?;
         let preprocessing = Preprocessing::load(folder, config.tower.tile_size())?;
-        let tower = Tower::load(folder, &config.tower)?;
+        let rows_per_tile = config.tower.rows_per_tile();
+        let tower = tower::load(folder, config.tower, compute)?;
         Ok(Some(Self {
             image_token: config.image_token_id,
-            rows_per_tile: config.tower.rows_per_tile(),
+            rows_per_tile,
             worker: Worker::start(tower).map_err(|cause| Error::file(folder, cause))?,
             preprocessing,
         }))

@@ -40,7 +40,7 @@ enum State {
 }
 
 impl Worker {
-    pub fn start(tower: Tower) -> std::io::Result<Self> {
+    pub fn start(tower: Box<dyn Tower>) -> std::io::Result<Self> {
         let (queue, jobs) = channel();
         let runner = Runner { tower, kept: VecDeque::new() };
         std::thread::Builder::new().name("vision".into()).spawn(move || runner.serve(jobs))?;
@@ -68,7 +68,7 @@ impl Embedder for Job {
 }
 
 struct Runner {
-    tower: Tower,
+    tower: Box<dyn Tower>,
     /// Found by address, not by content, so that no request gains time from another's picture.
     kept: VecDeque<(Weak<Picture>, Vec<RgbImage>)>,
 }

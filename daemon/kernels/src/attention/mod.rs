@@ -63,6 +63,12 @@ impl Attention {
         self.plan.make(rows, tables);
     }
 
+    /// Lets every row of a plan for one sequence see all of them, as an encoder's rows do.
+    pub fn see_all(&mut self) {
+        let last = self.plan.entries.iter().map(|entry| entry.position).max().unwrap_or(0);
+        self.plan.entries.iter_mut().for_each(|entry| entry.position = last);
+    }
+
     pub(crate) fn slots(&self) -> &[usize] {
         &self.plan.slots
     }

@@ -8,7 +8,7 @@ use indicatif::BinaryBytes;
 use kvlodge_crds::settings::{self, DEFAULT_POOL_BYTES, Device, Settings};
 use kvlodge_engine::{Engine, Sampling};
 use kvlodge_model::{AdapterLoader, Config, Kernels, Options, Quantization};
-use kvlodge_text::Processor;
+use kvlodge_text::{Compute, Processor};
 
 use crate::{host, hub};
 
@@ -61,8 +61,9 @@ impl Model {
             settings::Quantization::Int8 => Quantization::Int8,
         };
         let options = Options { blocks, block_size, threads, quantization, kernels: Kernels::chosen()? };
+        let compute = Compute { set: options.kernels.set(), threads };
         let (weights, processor) = std::thread::scope(|scope| {
-            let processor = scope.spawn(|| Processor::load(folder, config.end_tokens()));
+            let processor = scope.spawn(|| Processor::load(folder, config.end_tokens(), compute));
             (kvlodge_model::load(folder, &config, &options), processor.join())
         });
         let (weights, processor) = (weights?, processor.ok().context("the tokenizer's loader panicked")??);

@@ -1,0 +1,3 @@
+mod pictures;
+mod tiny;
+mod tower;
