@@ -19,6 +19,7 @@ Examples:
   kvlodge serve --model HuggingFaceTB/SmolLM2-135M-Instruct
   kvlodge check -f model.yaml -f policy.yaml
   kvlodge serve -f model.yaml -f policy.yaml
+  kvlodge bench http://127.0.0.1:8000 --html bench.html
   kvlodge completions bash > ~/.local/share/bash-completion/completions/kvlodge";
 
 /// An inference server whose prefix cache is declared, enforced and measured.
@@ -29,6 +30,8 @@ enum Command {
     Serve(serve::Args),
     /// Validate manifests and print the settings that they resolve to, with no weights and no network
     Check(check::Args),
+    /// Measure the prefix cache of any OpenAI-compatible server, cold and warm apart
+    Bench(kvlodge_bench::Args),
     /// Check every kernel set that this processor runs against the reference
     Selftest(selftest::Args),
     /// Print a shell's completion script
@@ -39,6 +42,7 @@ fn main() -> ExitCode {
     let outcome = match Command::parse() {
         Command::Serve(args) => serve::run(args),
         Command::Check(args) => check::run(args),
+        Command::Bench(args) => bench(args),
         Command::Selftest(args) => selftest::run(args),
         Command::Completions { shell } => print_completions(shell),
     };
@@ -46,6 +50,11 @@ fn main() -> ExitCode {
     // The operator copies a failed pod's last line into the model's condition.
     eprintln!("error: {}", format!("{error:#}").replace('\n', " "));
     ExitCode::FAILURE
+}
+
+#[tokio::main(flavor = "current_thread")]
+async fn bench(args: kvlodge_bench::Args) -> anyhow::Result<()> {
+    kvlodge_bench::run(args).await
 }
 
 fn print_completions(shell: clap_complete::Shell) -> anyhow::Result<()> {
