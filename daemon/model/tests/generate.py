@@ -115,9 +115,7 @@ def seeded(name, shape):
     seed = 0
     for byte in name.encode():
         seed = (seed ^ byte) * MIXER & MASK
-    mixed = (
-        (seed ^ index) * MIXER & MASK for index in range(torch.Size(shape).numel())
-    )
+    mixed = ((seed ^ index) * MIXER & MASK for index in range(torch.Size(shape).numel()))
     values = torch.tensor(
         [((value ^ value >> 32) * MIXER & MASK) >> 56 for value in mixed],
         dtype=torch.uint8,
@@ -128,9 +126,7 @@ def seeded(name, shape):
 
 def reseed(path):
     """Replaces the file's values, and returns its shapes."""
-    shapes = {
-        name: list(tensor.shape) for name, tensor in sorted(load_file(path).items())
-    }
+    shapes = {name: list(tensor.shape) for name, tensor in sorted(load_file(path).items())}
     save_file(
         {name: seeded(name, shape) for name, shape in shapes.items()},
         path,
@@ -146,12 +142,7 @@ def answers(model, run):
         for parameter in model.eval().parameters():
             parameter.data = parameter.data.to(dtype)
         with torch.no_grad():
-            return (
-                run(dtype)
-                .logits[0]
-                .float()
-                .log_softmax(-1)[range(len(TOKENS) - 1), TOKENS[1:]]
-            )
+            return run(dtype).logits[0].float().log_softmax(-1)[range(len(TOKENS) - 1), TOKENS[1:]]
 
     exact, rounded = of_next_tokens(torch.float32), of_next_tokens(torch.bfloat16)
     expected = [round(exact[position].item(), 4) for position in POSITIONS]
@@ -163,39 +154,25 @@ def answers(model, run):
 
 def model_reference(config, folder):
     has_images = "text_config" in config
-    kind = (
-        transformers.AutoModelForImageTextToText
-        if has_images
-        else transformers.AutoModelForCausalLM
-    )
+    kind = transformers.AutoModelForImageTextToText if has_images else transformers.AutoModelForCausalLM
     (folder / "config.json").write_text(json.dumps(config))
-    kind.from_config(transformers.AutoConfig.from_pretrained(folder)).save_pretrained(
-        folder
-    )
+    kind.from_config(transformers.AutoConfig.from_pretrained(folder)).save_pretrained(folder)
     (folder / "config.json").write_text(json.dumps(config))
     shapes = reseed(folder / "model.safetensors")
-    model = kind.from_pretrained(
-        folder, dtype=torch.float32, attn_implementation="eager"
-    )
+    model = kind.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
     rows = model.get_input_embeddings()(torch.tensor([TOKENS])).detach()
     image = [IMAGE_START, IMAGE_ROWS] if has_images else None
     if image:
-        rows[0, IMAGE_START : IMAGE_START + IMAGE_ROWS] = seeded(
-            "image", [IMAGE_ROWS, rows.shape[-1]]
-        )
+        rows[0, IMAGE_START : IMAGE_START + IMAGE_ROWS] = seeded("image", [IMAGE_ROWS, rows.shape[-1]])
     found = answers(model, lambda dtype: model(inputs_embeds=rows.to(dtype)))
     return {"config": config, "tensors": shapes, "image": image, **found}
 
 
 def adapter_reference(options, base, folder):
     def load():
-        return transformers.AutoModelForCausalLM.from_pretrained(
-            base, dtype=torch.float32
-        )
+        return transformers.AutoModelForCausalLM.from_pretrained(base, dtype=torch.float32)
 
-    peft.get_peft_model(
-        load(), peft.LoraConfig(task_type="CAUSAL_LM", **options)
-    ).save_pretrained(folder)
+    peft.get_peft_model(load(), peft.LoraConfig(task_type="CAUSAL_LM", **options)).save_pretrained(folder)
     shapes = reseed(folder / "adapter_model.safetensors")
     config = json.loads((folder / "adapter_config.json").read_text())
     config |= {
@@ -211,13 +188,7 @@ def adapter_reference(options, base, folder):
 
 
 def section(cases):
-    return (
-        "{\n"
-        + ",\n".join(
-            f"{json.dumps(name)}: {json.dumps(case)}" for name, case in cases.items()
-        )
-        + "\n}"
-    )
+    return "{\n" + ",\n".join(f"{json.dumps(name)}: {json.dumps(case)}" for name, case in cases.items()) + "\n}"
 
 
 def main():
@@ -225,28 +196,16 @@ def main():
         folders = {name: Path(temporary, name) for name in [*MODELS, *ADAPTERS]}
         for folder in folders.values():
             folder.mkdir()
-        models = {
-            name: model_reference(config, folders[name])
-            for name, config in MODELS.items()
-        }
-        adapters = {
-            name: adapter_reference(each, folders["llama"], folders[name])
-            for name, each in ADAPTERS.items()
-        }
+        models = {name: model_reference(config, folders[name]) for name, config in MODELS.items()}
+        adapters = {name: adapter_reference(each, folders["llama"], folders[name]) for name, each in ADAPTERS.items()}
     parts = {
-        "made_with": json.dumps(
-            f"transformers {transformers.__version__}, peft {peft.__version__}"
-        ),
+        "made_with": json.dumps(f"transformers {transformers.__version__}, peft {peft.__version__}"),
         "tokens": json.dumps(TOKENS),
         "positions": json.dumps(POSITIONS),
         "models": section(models),
         "adapters": section(adapters),
     }
-    text = (
-        "{\n"
-        + ",\n".join(f'"{key}": {value}' for key, value in parts.items())
-        + "\n}\n"
-    )
+    text = "{\n" + ",\n".join(f'"{key}": {value}' for key, value in parts.items()) + "\n}\n"
     (Path(__file__).parent / "model" / "references.json").write_text(text)
 
 

@@ -1,0 +1,98 @@
+"""A daemon for text and one for images, and the official clients pointed at them."""
+
+import json
+import os
+import socket
+import subprocess
+import time
+import urllib.request
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import anthropic
+import openai
+import pytest
+from huggingface_hub import snapshot_download
+
+ROOT = Path(__file__).parents[2]
+PROGRAM = os.environ.get("KVLODGE", ROOT / "target/release/kvlodge")
+KEY = "the-key-of-acme"
+
+
+@dataclass
+class Daemon:
+    url: str
+    key: str = KEY
+
+    @property
+    def openai(self):
+        return openai.OpenAI(base_url=f"{self.url}/v1", api_key=self.key, max_retries=0)
+
+    @property
+    def anthropic(self):
+        return anthropic.Anthropic(base_url=self.url, api_key=self.key, max_retries=0)
+
+
+def download(repo):
+    return Path(snapshot_download(repo, allow_patterns=["*.json", "model.safetensors"], ignore_patterns=["*/*"]))
+
+
+def free_address():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return f"127.0.0.1:{listener.getsockname()[1]}"
+
+
+def is_ready(admin):
+    try:
+        urllib.request.urlopen(f"http://{admin}/readyz", timeout=5).close()
+    except OSError:
+        return False
+    return True
+
+
+@contextmanager
+def serve(model, scratch):
+    def resource(kind, spec):
+        return {"apiVersion": "kvlodge.dev/v1alpha1", "kind": kind, "metadata": {"name": "smol"}, "spec": spec}
+
+    spec = {"source": {"path": str(model)}, "kvCache": {"memory": "128Mi"}, "cachePolicyRef": {"name": "smol"}}
+    items = [
+        resource("InferenceModel", spec),
+        resource("CachePolicy", {"tenants": [{"name": "acme", "apiKeySecretRef": {"name": "keys", "key": "acme"}}]}),
+        {"apiVersion": "v1", "kind": "Secret", "metadata": {"name": "keys"}, "stringData": {"acme": KEY}},
+    ]
+    manifest, log = scratch / "manifest.json", scratch / "log"
+    manifest.write_text(json.dumps({"apiVersion": "v1", "kind": "List", "items": items}))
+    address, admin = free_address(), free_address()
+    command = [PROGRAM, "serve", "-f", manifest, "--listen", address, "--admin-listen", admin]
+    with log.open("w") as output, subprocess.Popen(command, stderr=output) as process:
+        try:
+            deadline = time.monotonic() + 300
+            while not is_ready(admin):
+                assert process.poll() is None and time.monotonic() < deadline, log.read_text()
+                time.sleep(0.1)
+            yield Daemon(f"http://{address}")
+        finally:
+            process.kill()
+
+
+@pytest.fixture(scope="session")
+def daemon(tmp_path_factory):
+    with serve(download("HuggingFaceTB/SmolLM2-135M-Instruct"), tmp_path_factory.mktemp("text")) as daemon:
+        yield daemon
+
+
+@pytest.fixture(scope="module")
+def vision_daemon(tmp_path_factory):
+    """SmolVLM, set to make one tile of a picture instead of up to 17, and with a template that can raise."""
+    model = tmp_path_factory.mktemp("smolvlm")
+    for file in download("HuggingFaceTB/SmolVLM-256M-Instruct").iterdir():
+        if file.name != "preprocessor_config.json":
+            (model / file.name).symlink_to(file)
+        else:
+            (model / file.name).write_text(json.dumps(json.loads(file.read_text()) | {"size": {"longest_edge": 512}}))
+    template = json.loads((model / "chat_template.json").read_text())["chat_template"]
+    (model / "chat_template.jinja").write_text("{{ raise_exception(refusal) if refusal }}" + template)
+    with serve(model, tmp_path_factory.mktemp("vision")) as daemon:
+        yield daemon
