@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 use super::{Choices, Envelope, MAX_TOP_LOGPROBS, UNLIKELY, conversation, finish_reason, token_text};
 use crate::http::call::Spelling;
 use crate::http::options::Options;
-use crate::http::run::Output;
+use crate::http::run::{Ending, Output};
 use crate::http::{ApiError, Call, Fields, Reply, Result, random_id};
 
 pub fn chat(call: &Call, fields: &Fields) -> Result<Reply> {
@@ -111,6 +111,7 @@ impl Choices for Messages {
     const ID_PREFIX: &str = "chatcmpl-";
     const OBJECT: &str = "chat.completion";
     const CHUNK_OBJECT: &str = "chat.completion.chunk";
+    const OPENS_ALONE: bool = true;
 
     fn choice(&self, output: Output, is_chunk: bool) -> impl Serialize {
         let logprobs = self.spelling.as_ref().filter(|_| !output.scores.is_empty()).map(|spelling| {
@@ -127,9 +128,11 @@ impl Choices for Messages {
         let mut message = message(output.events, is_chunk);
         if output.opening.is_some() {
             message.role = Some("assistant");
-            // An answer that only calls tools has `null`, and any other has text, if only an empty one.
-            let empty = (message.tool_calls.is_empty() && (!is_chunk || output.ending.is_some())).then(String::new);
-            message.content.get_or_insert(empty);
+            message.content.get_or_insert(None);
+        }
+        // Only an answer that ends in tool calls may leave its content `null`.
+        if output.ending.as_ref().is_some_and(|ending| !matches!(ending, Ending::ToolCalls)) {
+            message.content.get_or_insert_default().get_or_insert_default();
         }
         let said = if is_chunk { Said::Delta(message) } else { Said::Message(message) };
         Choice { index: output.index, said, logprobs, finish_reason: finish_reason(output.ending.as_ref()) }

@@ -141,6 +141,7 @@ impl Choices for Texts {
     const ID_PREFIX: &str = "cmpl-";
     const OBJECT: &str = "text_completion";
     const CHUNK_OBJECT: &str = Self::OBJECT;
+    const OPENS_ALONE: bool = false;
 
     fn choice(&self, output: Output, _: bool) -> impl Serialize {
         let (mut text, mut logprobs) = (String::new(), Logprobs::default());

@@ -34,6 +34,9 @@ trait Choices: Send {
     const ID_PREFIX: &str;
     const OBJECT: &str;
     const CHUNK_OBJECT: &str;
+    /// Whether a stream opens each choice with a chunk that holds nothing else. OpenAI's client counts the scores of a
+    /// chat choice's first chunk twice.
+    const OPENS_ALONE: bool;
 
     fn choice(&self, output: Output, is_chunk: bool) -> impl Serialize;
 }
@@ -93,9 +96,11 @@ impl<C: Choices> Format for Envelope<C> {
         Json(self.body(choices, Some(usage), false)).into_response()
     }
 
-    fn events(&mut self, output: Output, usage: Usage) -> Vec<Event> {
+    fn events(&mut self, mut output: Output, usage: Usage) -> Vec<Event> {
         let usage = (self.stream_options.continuous_usage_stats == Some(true)).then_some(usage);
-        vec![event(None, &self.body(vec![output], usage, true))]
+        let opening = output.opening.take_if(|_| C::OPENS_ALONE);
+        let opening = opening.is_some().then(|| Output { index: output.index, opening, ..Output::default() });
+        opening.into_iter().chain([output]).map(|output| event(None, &self.body(vec![output], usage, true))).collect()
     }
 
     fn last_events(&mut self, usage: Usage) -> Vec<Event> {
