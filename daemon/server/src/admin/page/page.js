@@ -15,7 +15,7 @@
 
 const REFRESH_MS = 2000;
 const PERIOD_SECONDS = 10;
-const COLUMNS = 60;
+const COLUMNS = { least: 8, most: 60 };
 const MARGIN = { left: 52, right: 30, top: 18, bottom: 22 };
 
 /** @type {(name: string, children: Children, className?: string) => HTMLElement} */
@@ -45,10 +45,13 @@ const time = (value) => (value < 1 ? `${Math.round(value * 1000)} ms` : `${value
 const row = (cells, tag = "td") => html("tr", cells.map((cell) => html(tag, [cell])));
 const noTraffic = () => [html("p", ["No recent requests."], "empty")];
 
-/** @type {(value: number) => string} */
+/**
+ * Three digits, so 1,000 MiB and more are written in GiB.
+ * @type {(value: number) => string}
+ */
 function size(value) {
   const units = ["B", "KiB", "MiB", "GiB", "TiB"];
-  const rank = Math.min(Math.floor(Math.log2(Math.max(value, 1)) / 10), units.length - 1);
+  const rank = Math.max(0, units.findLastIndex((_, power) => value >= 0.976 * 1024 ** power));
   return `${Number((value / 1024 ** rank).toPrecision(3))} ${units[rank]}`;
 }
 
@@ -124,9 +127,11 @@ function tenants(report) {
 function history(report) {
   const oldest = report.history[0];
   if (!oldest) return noTraffic();
-  const step = PERIOD_SECONDS * Math.ceil((report.time - oldest.start + PERIOD_SECONDS) / PERIOD_SECONDS / COLUMNS);
-  const start = (Math.floor(report.time / step) + 1 - COLUMNS) * step;
-  const columns = Array.from({ length: COLUMNS }, () => /** @type {Map<string, number>} */ (new Map()));
+  const periods = Math.max(COLUMNS.least, Math.floor((report.time - oldest.start) / PERIOD_SECONDS) + 1);
+  const count = Math.min(COLUMNS.most, 4 * Math.ceil(periods / 4));
+  const step = PERIOD_SECONDS * Math.ceil(periods / count);
+  const start = (Math.floor(report.time / step) + 1 - count) * step;
+  const columns = Array.from({ length: count }, () => /** @type {Map<string, number>} */ (new Map()));
   for (const period of report.history) {
     const column = columns[Math.max(0, Math.floor((period.start - start) / step))];
     for (const [kind, tokens] of Object.entries({ reused: period.cached_tokens, ...period.missed_tokens })) {
@@ -135,11 +140,11 @@ function history(report) {
   }
   const kinds = [...new Set(columns.flatMap((column) => [...column.keys()]))];
   const tallest = Math.max(4, ...columns.map((column) => sum([...column.values()])));
-  const unit = 4 * 10 ** Math.floor(Math.log10(tallest / 4));
+  const unit = 4 * Math.ceil(10 ** Math.floor(Math.log10(tallest / 4)) / 2);
   const top = Math.ceil(tallest / unit) * unit;
   const compact = new Intl.NumberFormat(undefined, { notation: "compact" });
   const clock = (/** @type {number} */ share) =>
-    new Date((start + share * COLUMNS * step) * 1000).toLocaleTimeString(undefined, { hourCycle: "h23" });
+    new Date((start + share * count * step) * 1000).toLocaleTimeString(undefined, { hourCycle: "h23" });
   const { x, y, canvas } = chart("history", 190, clock, (share) => compact.format(share * top));
   canvas.append(svg("text", { x: x(0), y: 10 }, [`tokens in ${step} s`]));
   columns.forEach((column, index) => {
@@ -147,7 +152,7 @@ function history(report) {
     for (const kind of kinds.filter((each) => column.get(each))) {
       const tokens = column.get(kind) ?? 0;
       below += tokens;
-      const across = { x: x(index / COLUMNS), width: 0.85 * (x(1 / COLUMNS) - x(0)) };
+      const across = { x: x(index / count), width: 0.85 * (x(1 / count) - x(0)) };
       const upright = { y: y(below / top), height: y(0) - y(tokens / top) };
       const title = svg("title", {}, [`${kind}: ${tokens.toLocaleString()}`]);
       canvas.append(svg("rect", { class: `miss ${kind}`, ...across, ...upright }, [title]));
