@@ -1,0 +1,126 @@
+use std::io::{Read, Write};
+use std::net::TcpStream;
+
+use kvlodge_tests::{Manifests, merged, prompt};
+use serde_json::json;
+
+use crate::shared::{DAEMON, guest};
+use crate::{CHAT, COMPLETIONS, MESSAGES, chat};
+
+#[test]
+fn a_bad_completion_is_refused_by_name() {
+    let client = guest("careless");
+    for (fields, words) in [
+        (json!({"prompt": null}), "`prompt`: this field is required"),
+        (json!({"prompt": ""}), "the prompt is empty"),
+        (json!({"prompt": []}), "the prompt is empty"),
+        (json!({"prompt": [1, -2]}), "`prompt[1]`"),
+        (json!({"prompt": ["a", 5]}), "`prompt[1]`"),
+        (json!({"prompt": [49_152]}), "49152 is outside the vocabulary"),
+        (json!({"prompt": vec!["a"; 129], "n": 2}), "limit of 256"),
+        (json!({"prompt": "word ".repeat(1 << 20)}), "maximum context length"),
+        (json!({"n": 17}), "`n`: 17 is over the limit of 16"),
+        (json!({"n": 0}), "`n`"),
+        (json!({"max_tokens": -1}), "`max_tokens`"),
+        (json!({"max_tokens": 1.5}), "not a whole number"),
+        (json!({"temperature": "hot"}), "`temperature`"),
+        (json!({"top_p": 1.5}), "`top_p`"),
+        (json!({"seed": 0.5}), "`seed`"),
+        (json!({"logprobs": 21}), "limit of 20"),
+        (json!({"logit_bias": {"a": 1}}), "not a token id"),
+        (json!({"logit_bias": {"49152": 1}}), "outside the vocabulary"),
+        (json!({"stop": vec!["a"; 10_001]}), "limit of 10000"),
+        (json!({"cache_salt": ""}), "`cache_salt`"),
+        (json!({"suffix": "b"}), "`suffix`"),
+        (json!({"best_of": 2}), "`best_of`"),
+        (json!({"min_tokens": 2}), "`min_tokens`"),
+        (json!({"guided_regex": "a+"}), "`guided_regex`"),
+    ] {
+        let error =
+            client.post(COMPLETIONS, merged(json!({"prompt": "a", "max_tokens": 1}), fields)).refused(400, words);
+        assert_eq!(error["error"]["type"], "invalid_request_error");
+    }
+    let nested =
+        |depth: usize| format!(r#"{{"prompt": "a", "x": {}{}}}"#, "[".repeat(depth - 1), "]".repeat(depth - 1));
+    client.post("/tokenize", nested(128)).ok();
+    client.post("/tokenize", nested(129)).refused(400, "limit of 128");
+    for body in ["", "[]", r#"{"prompt": "a""#] {
+        client.post(COMPLETIONS, body).refused(400, "not a JSON object");
+    }
+    client.post("/v1/embeddings", "{}").refused(404, "no route");
+    client.get(COMPLETIONS).refused(405, "no route");
+
+    let harmless =
+        json!({"suffix": "", "best_of": 1, "top_k": -1, "max_tokens": 1.0, "seed": -5, "user": "u", "n": null});
+    client.complete(&prompt(1, 2), harmless);
+}
+
+#[test]
+fn a_bad_conversation_is_refused_by_name() {
+    let client = guest("rambling");
+    let said = |content| json!({"messages": [{"role": "user", "content": content}]});
+    let schema =
+        |schema| json!({"response_format": {"type": "json_schema", "json_schema": {"name": "s", "schema": schema}}});
+    let image = json!({"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}});
+    for (fields, words) in [
+        (json!({"messages": []}), "`messages` is empty"),
+        (json!({"messages": [{"role": "robot", "content": "a"}]}), "`messages[0].role`"),
+        (said(json!(null)), "`messages[0].content`"),
+        (said(json!([{"type": "text", "text": 5}])), "`messages[0].content[0].text`"),
+        (said(json!([{"type": "input_audio"}])), "`input_audio` is not supported"),
+        (said(json!([{"type": "image_url", "image_url": 5}])), "image_url.url"),
+        (said(json!([image])), "does not take images"),
+        (said(json!(vec![image; 17])), "limit of 16"),
+        (schema(json!({"type": "colour"})), "invalid JSON schema"),
+        (schema(json!({"$ref": "#/nowhere"})), "invalid JSON schema"),
+        (json!({"response_format": {"type": "yaml"}}), "`yaml` is not supported"),
+        (json!({"chat_template_kwargs": {"refuse": true}}), "roles must alternate"),
+        (json!({"tool_choice": "required"}), "needs `tools`"),
+        (json!({"tools": [{"type": "custom"}]}), "`tools[0].type`"),
+        (json!({"functions": [{"name": "f"}]}), "`functions`"),
+        (json!({"top_logprobs": 2}), "needs `logprobs: true`"),
+        (json!({"modalities": ["text", "audio"]}), "`modalities`"),
+    ] {
+        client.post(CHAT, merged(chat("A", "B"), fields)).refused(400, words);
+    }
+    for (fields, words) in [
+        (json!({"max_tokens": null}), "`max_tokens`: this field is required"),
+        (json!({"messages": [], "system": "A"}), "`messages`"),
+        (said(json!([{"type": "tool_use"}])), "`messages[0].content[0]`"),
+        (said(json!([{"type": "tool_result"}])), "needs `tool_use_id`"),
+        (said(json!([{"type": "document", "source": {"type": "base64", "data": "AAAA"}}])), "not plain text"),
+        (json!({"tools": [{"type": "web_search_20250305", "name": "web_search"}]}), "`tools[0].type`"),
+        (json!({"output_config": {"format": {"type": "json_schema", "schema": {"type": 5}}}}), "invalid JSON schema"),
+    ] {
+        let error = client.post(MESSAGES, merged(chat("A", "B"), fields)).refused(400, words);
+        assert_eq!((&error["type"], &error["error"]["type"]), (&json!("error"), &json!("invalid_request_error")));
+    }
+}
+
+fn open_request(framing: &str) -> TcpStream {
+    let mut connection = TcpStream::connect(&DAEMON.address).unwrap();
+    let key = Manifests::key("acme");
+    write!(connection, "POST /tokenize HTTP/1.1\r\nhost: x\r\nx-api-key: {key}\r\n{framing}\r\n\r\n").unwrap();
+    connection
+}
+
+#[test]
+fn a_body_past_the_limit_is_refused_whether_or_not_it_is_announced() {
+    let mut unannounced = open_request("transfer-encoding: chunked");
+    let body = vec![b' '; (32 << 20) + 1];
+    write!(unannounced, "{:x}\r\n", body.len()).unwrap();
+    unannounced.write_all(&body).unwrap();
+    for mut connection in [unannounced, open_request(&format!("content-length: {}", body.len()))] {
+        let mut response = String::new();
+        connection.read_to_string(&mut response).unwrap();
+        assert!(response.starts_with("HTTP/1.1 413") && response.contains("limit of 32 MiB"), "{response}");
+    }
+}
+
+#[test]
+fn idle_connections_and_slow_senders_hold_nobody_up() {
+    let idle: Vec<_> = (0..300).map(|_| TcpStream::connect(&DAEMON.address).unwrap()).collect();
+    let slow: Vec<_> = (0..300).map(|_| open_request("content-length: 30000000")).collect();
+    DAEMON.tenant("acme").complete(&prompt(1, 2), json!({}));
+    drop((idle, slow));
+}

@@ -1,0 +1,77 @@
+use std::fs;
+use std::process::{Command, Output};
+
+use kvlodge_tests::{Manifests, SMOL, model};
+use serde_json::{Value, json};
+
+use crate::PROGRAM;
+
+const SERVE: [&str; 5] = ["serve", "--listen", "127.0.0.1:0", "--admin-listen", "127.0.0.1:0"];
+
+fn run(arguments: &[&str], manifests: &Manifests) -> Output {
+    let file = tempfile::Builder::new().suffix("-teams.json").tempfile().unwrap();
+    fs::write(&file, manifests.to_string()).unwrap();
+    Command::new(PROGRAM).args(arguments).arg("-f").arg(file.path()).output().unwrap()
+}
+
+/// The operator shows the last line as the cause.
+#[track_caller]
+fn fails(output: Output, words: &[&str]) {
+    let log = String::from_utf8(output.stderr).unwrap();
+    let last = log.lines().last().unwrap_or_default();
+    assert!(last.starts_with("error: ") && words.iter().all(|word| last.contains(word)), "{log}");
+    assert_eq!(output.status.code(), Some(1));
+}
+
+#[test]
+fn check_prints_the_settings_without_secrets_or_names_the_fault() {
+    let mut manifests = Manifests::new(8, json!({"acme": {"ttl": "10m"}}));
+    manifests.model["source"] = json!({"path": "/no/weights/here"});
+    let output = run(&["check"], &manifests);
+    assert!(output.status.success());
+    let tenant = &serde_json::from_slice::<Value>(&output.stdout).unwrap()["policy"]["tenants"][0];
+    assert_eq!(
+        (&tenant["keys"], &tenant["terms"]["ttl"], tenant["terms"].get("salt")),
+        (&json!(1), &json!("10m"), None)
+    );
+
+    manifests.tenant("acme")["memroy"] = json!({"limit": "1Gi"});
+    for command in [&["check"][..], &SERVE] {
+        fails(run(command, &manifests), &["-teams.json", "memroy", "memory"]);
+    }
+}
+
+#[test]
+fn what_cannot_be_served_is_named_at_the_start() {
+    let refused = |field: &str, value: Value, words: &[&str]| {
+        let mut manifests = Manifests::new(8, json!({"acme": {}}));
+        manifests.model[field] = value;
+        fails(run(&SERVE, &manifests), words);
+    };
+    refused("device", json!("cuda"), &["cuda is not supported"]);
+    refused("kvCache", json!({"spill": {"path": "/spill", "size": "1Gi"}}), &["spill is not supported"]);
+    refused("kvCache", json!({"memory": "1Ki"}), &["less than one block"]);
+    refused("maxContext", json!(1_000_000), &["maxContext", "8192"]);
+    refused("source", json!({"path": "/no/weights/here"}), &["/no/weights/here is not a folder"]);
+
+    let (real, folder) = (model(SMOL), tempfile::tempdir().unwrap());
+    let config = fs::read_to_string(real.join("config.json")).unwrap();
+    fs::write(folder.path().join("config.json"), config.replace("llama", "mamba").replace("Llama", "Mamba")).unwrap();
+    refused("source", json!({"path": folder.path()}), &["config.json", "amba"]);
+    fs::write(folder.path().join("config.json"), config).unwrap();
+    let mut weights = std::io::Read::take(fs::File::open(real.join("model.safetensors")).unwrap(), 1 << 20);
+    std::io::copy(&mut weights, &mut fs::File::create(folder.path().join("model.safetensors")).unwrap()).unwrap();
+    refused("source", json!({"path": folder.path()}), &["model.safetensors"]);
+
+    let manifests = Manifests::new(8, json!({"acme": {}}));
+    fails(run(&[&SERVE[..], &["--peers", "127.0.0.1:0"]].concat(), &manifests), &["--peers is not supported"]);
+    fails(Command::new(PROGRAM).args(["selftest", "--device", "cuda"]).output().unwrap(), &["cuda is not supported"]);
+}
+
+#[test]
+fn selftest_and_completions_run() {
+    for (arguments, word) in [(&["selftest"][..], "portable"), (&["completions", "bash"], "--admin-listen")] {
+        let output = Command::new(PROGRAM).args(arguments).output().unwrap();
+        assert!(output.status.success() && String::from_utf8_lossy(&output.stdout).contains(word), "{output:?}");
+    }
+}

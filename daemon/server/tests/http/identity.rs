@@ -1,0 +1,91 @@
+use std::io::{Read, Write};
+use std::net::TcpStream;
+
+use kvlodge_tests::{Manifests, SMOL, prompt};
+use serde_json::{Value, json};
+
+use crate::shared::{DAEMON, GATEWAY_KEY, guest};
+use crate::{CHAT, COMPLETIONS, MESSAGES};
+
+/// Each of these tenants has its own limit, so the largest request shows who the daemon takes the caller for.
+fn identify(headers: &[(&str, &str)]) -> &'static str {
+    let response = DAEMON.client(headers).get("/v1/models");
+    if response.status == 401 {
+        return "nobody";
+    }
+    match response.ok()["data"][0]["max_model_len"].as_u64().unwrap() / 16 {
+        10 => "acme",
+        11 => "rotating",
+        40 => "unlisted",
+        _ => "another",
+    }
+}
+
+#[test]
+fn a_key_picks_its_tenant() {
+    let acme = Manifests::key("acme");
+    assert_eq!(identify(&[("authorization", &format!("Bearer {acme}"))]), "acme");
+    assert_eq!(identify(&[("authorization", &format!("bearer  {acme}"))]), "acme");
+    assert_eq!(identify(&[("x-api-key", &acme)]), "acme");
+    assert_eq!(identify(&[("x-api-key", &acme), ("authorization", "Bearer placeholder")]), "acme");
+    assert_eq!(identify(&[("x-api-key", "sk-old")]), "rotating");
+    assert_eq!(identify(&[("x-api-key", "sk-new")]), "rotating");
+
+    assert_eq!(identify(&[]), "nobody");
+    assert_eq!(identify(&[("x-api-key", "")]), "nobody");
+    assert_eq!(identify(&[("x-api-key", &acme[1..])]), "nobody");
+    assert_eq!(identify(&[("authorization", &format!("Basic {acme}"))]), "nobody");
+    assert_eq!(identify(&[("x-api-key", &Manifests::key("twin-a"))]), "nobody");
+    assert_eq!(identify(&[("x-api-key", &acme), ("authorization", "Bearer sk-new")]), "nobody");
+}
+
+#[test]
+fn only_the_gateway_is_believed_about_the_header() {
+    let gateway = ("x-api-key", GATEWAY_KEY);
+    assert_eq!(identify(&[gateway, ("x-tenant-id", "acme")]), "acme");
+    assert_eq!(identify(&[gateway, ("x-tenant-id", "newcomer")]), "unlisted");
+    assert_eq!(identify(&[("x-api-key", "sk-new"), ("x-tenant-id", "acme")]), "rotating");
+    assert_eq!(identify(&[gateway, ("authorization", "Bearer sk-new"), ("x-tenant-id", "acme")]), "rotating");
+
+    assert_eq!(identify(&[("x-tenant-id", "acme")]), "nobody");
+    assert_eq!(identify(&[gateway]), "nobody");
+    assert_eq!(identify(&[gateway, ("x-tenant-id", "acme"), ("x-tenant-id", "acme")]), "nobody");
+    for name in ["", "acme, rotating", "locked-out", &"x".repeat(300)] {
+        assert_eq!(identify(&[gateway, ("x-tenant-id", name)]), "nobody", "{name}");
+    }
+}
+
+#[test]
+fn every_route_refuses_a_stranger_before_the_body_comes() {
+    for route in [COMPLETIONS, CHAT, MESSAGES, "/v1/messages/count_tokens", "/tokenize", "/detokenize"] {
+        let mut connection = TcpStream::connect(&DAEMON.address).unwrap();
+        write!(connection, "POST {route} HTTP/1.1\r\nhost: x\r\ncontent-length: 1000000\r\n\r\n").unwrap();
+        let mut response = String::new();
+        connection.read_to_string(&mut response).unwrap();
+        assert!(response.starts_with("HTTP/1.1 401") && response.contains("authentication_error"), "{response}");
+        assert!(response.contains("x-request-id: req_") && response.contains("x-kvlodge-replica: "), "{response}");
+    }
+    DAEMON.client(&[]).get("/health").ok();
+}
+
+#[test]
+fn a_tenant_sees_and_uses_only_its_adapters() {
+    let names = |models: Value| models["data"].as_array().unwrap().iter().map(|model| model["id"].clone()).collect();
+    let listed = |tenant| Value::Array(names(DAEMON.tenant(tenant).get("/v1/models").ok()));
+    assert_eq!(listed("acme"), json!(["smol", SMOL]));
+    assert_eq!(listed("tuned-too"), json!(["smol", SMOL, "legal"]));
+    assert_eq!(listed("tuned"), json!(["smol", SMOL, "legal", "medical", "activated"]));
+    assert_eq!(guest("browsing").get(&format!("/v1/models/{SMOL}")).ok()["id"], SMOL);
+    assert_eq!(DAEMON.tenant("tuned").get("/v1/models/legal").ok()["parent"], "smol");
+
+    let ask = |tenant, model| DAEMON.tenant(tenant).post(COMPLETIONS, json!({"model": model, "prompt": prompt(0, 1)}));
+    let refusal = |model| ask("tuned-too", model).refused(404, model).to_string().replace(model, "NAME");
+    for model in ["medical", "broken", "absent"] {
+        assert_eq!(refusal(model), refusal("unheard-of"));
+    }
+    ask("tuned", "broken").refused(503, "could not be loaded");
+    let broken = &DAEMON.cache()["adapters"][3];
+    assert!(broken["error"].as_str().unwrap().contains("use_dora"), "{broken}");
+    assert_eq!(DAEMON.metric("kvlodge_adapter_ready", &[("adapter", "broken")]), 0.0);
+    assert_eq!(DAEMON.metric("kvlodge_adapter_ready", &[]), 3.0);
+}

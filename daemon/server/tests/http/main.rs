@@ -1,0 +1,42 @@
+//! The real program with the real model, over HTTP.
+
+mod admin;
+mod answers;
+mod bad_input;
+mod budgets;
+mod commands;
+mod downloads;
+mod edits;
+mod identity;
+mod pods;
+mod reuse;
+mod shared;
+mod soak;
+
+use serde_json::{Value, json};
+
+const PROGRAM: &str = env!("CARGO_BIN_EXE_kvlodge");
+const COMPLETIONS: &str = "/v1/completions";
+const CHAT: &str = "/v1/chat/completions";
+const MESSAGES: &str = "/v1/messages";
+
+/// How many prompt tokens an answer of either API reused, and why it reused no more.
+fn reuse(answer: &Value) -> (u64, &str) {
+    let usage = &answer["usage"];
+    let (tokens, details) = match usage.get("prompt_tokens_details") {
+        Some(details) => (&details["cached_tokens"], details),
+        None => (&usage["cache_read_input_tokens"], usage),
+    };
+    (tokens.as_u64().unwrap(), details["cache_miss_reason"].as_str().unwrap())
+}
+
+fn prompt_tokens(answer: &Value) -> u64 {
+    let count = |field: &str| answer["usage"][field].as_u64();
+    count("prompt_tokens").unwrap_or_else(|| count("input_tokens").unwrap() + reuse(answer).0)
+}
+
+/// A request for one greedy token that both chat routes take.
+fn chat(system: &str, question: &str) -> Value {
+    let messages = json!([{"role": "system", "content": system}, {"role": "user", "content": question}]);
+    json!({"model": "smol", "messages": messages, "max_tokens": 1, "temperature": 0})
+}

@@ -1,0 +1,64 @@
+//! A model, its policy and their keys, as a file for `serve -f`.
+
+use std::fmt;
+
+use serde_json::{Map, Value, json};
+
+pub const SMOL: &str = "HuggingFaceTB/SmolLM2-135M-Instruct";
+/// Sixteen tokens of [`SMOL`].
+pub const BLOCK_BYTES: u64 = 16 * 23_040;
+
+#[derive(Clone)]
+pub struct Manifests {
+    /// The spec of the model `smol`.
+    pub model: Value,
+    /// The spec of its policy.
+    pub policy: Value,
+    /// The entries of the Secret `keys`.
+    pub keys: Value,
+}
+
+/// `base` with the fields of `more` added or replaced.
+pub fn merged(mut base: Value, more: Value) -> Value {
+    base.as_object_mut().unwrap().extend(more.as_object().cloned().unwrap());
+    base
+}
+
+impl Manifests {
+    /// [`SMOL`] with a pool of `blocks`. `tenants` maps names to their other fields, and each gets a key.
+    pub fn new(blocks: u64, tenants: Value) -> Self {
+        let tenants = tenants.as_object().unwrap();
+        let listed = tenants.iter().map(|(name, fields)| {
+            merged(json!({"name": name, "apiKeySecretRef": {"name": "keys", "key": name}}), fields.clone())
+        });
+        Self {
+            model: json!({
+                "source": {"path": crate::model(SMOL)},
+                "kvCache": {"memory": blocks * BLOCK_BYTES},
+                "cachePolicyRef": {"name": "teams"},
+            }),
+            policy: json!({"tenants": listed.collect::<Vec<_>>()}),
+            keys: tenants.keys().map(|name| (name.clone(), Self::key(name).into())).collect::<Map<_, _>>().into(),
+        }
+    }
+
+    pub fn key(tenant: &str) -> String {
+        format!("sk-key-of-{tenant}")
+    }
+
+    pub fn tenant(&mut self, name: &str) -> &mut Value {
+        self.policy["tenants"].as_array_mut().unwrap().iter_mut().find(|tenant| tenant["name"] == name).unwrap()
+    }
+}
+
+impl fmt::Display for Manifests {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        let version = "kvlodge.dev/v1alpha1";
+        let items = json!([
+            {"apiVersion": version, "kind": "InferenceModel", "metadata": {"name": "smol"}, "spec": self.model},
+            {"apiVersion": version, "kind": "CachePolicy", "metadata": {"name": "teams"}, "spec": self.policy},
+            {"apiVersion": "v1", "kind": "Secret", "metadata": {"name": "keys"}, "stringData": self.keys},
+        ]);
+        json!({"apiVersion": "v1", "kind": "List", "items": items}).fmt(f)
+    }
+}
