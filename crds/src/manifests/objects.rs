@@ -13,7 +13,7 @@ use serde_json::{Value, json};
 use super::schema::{Checker, nearest};
 use crate::Problem;
 use crate::definitions::{SCHEMA, definitions};
-use crate::resources::{CachePolicy, InferenceModel, MODEL_KIND, POLICY_KIND, SecretRef};
+use crate::resources::{CachePolicy, InferenceModel, MODEL_KIND, OBJECT_NAME, POLICY_KIND, SecretRef};
 
 const API_VERSION: &str = "kvlodge.dev/v1alpha1";
 const SECRET_KIND: &str = "Secret";
@@ -28,7 +28,10 @@ static SCHEMAS: LazyLock<[Value; 3]> = LazyLock::new(|| {
     let mut metadata = schemars::schema_for!(ObjectMeta).to_value();
     metadata["required"] = json!(["name"]);
     let [model, policy] = definitions().map(|definition| definition.pointer(SCHEMA).cloned().unwrap_or_default());
-    [model, policy, secret].map(|mut schema| {
+    let mut named = metadata.clone();
+    named["properties"]["name"] = json!({"type": "string", "maxLength": 253, "pattern": OBJECT_NAME});
+    // A model's name has a stricter rule of its own.
+    [(model, &metadata), (policy, &named), (secret, &named)].map(|(mut schema, metadata)| {
         schema["properties"]["metadata"] = metadata.clone();
         schema["properties"]["apiVersion"] = json!({});
         schema["properties"]["kind"] = json!({});

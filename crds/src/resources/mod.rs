@@ -20,7 +20,7 @@ pub const POLICY_KIND: &str = "CachePolicy";
 /// The key of the root secret in the Secret that [`InferenceModel::root_secret_name`] names.
 pub const ROOT_SECRET_KEY: &str = "secret";
 
-const OBJECT_NAME: &str = r"^[a-z0-9]([-.a-z0-9]*[a-z0-9])?$";
+pub(crate) const OBJECT_NAME: &str = r"^[a-z0-9]([-.a-z0-9]*[a-z0-9])?$";
 const PRINTABLE: &str = r"^[^\x00-\x20\x7f]([^\x00-\x1f\x7f]*[^\x00-\x20\x7f])?$";
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]

@@ -107,6 +107,7 @@ fn a_file_that_cannot_be_read_says_why_and_shows_no_key() {
         (text.replace("example-key-of-acme", "[example-key-of-acme").into(), "line".into()),
         // Stricter than kubectl, which keeps the last.
         (text.replace("ttl: 30m", "ttl: 30m\n      ttl: 1m").into(), "duplicate mapping key: ttl".into()),
+        (text.replace("\n  name: keys", "\n  name: Keys").into(), "Secret Keys: metadata.name".into()),
         (text.replace("stringData:", "data:").into(), "plain text goes in stringData".into()),
         (text.replace("kind: CachePolicy", "kind: CachPolicy").into(), "the nearest is CachePolicy".into()),
         (text.replace("v1alpha1", "v1").into(), "must be kvlodge.dev/v1alpha1".into()),
