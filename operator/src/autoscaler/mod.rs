@@ -136,7 +136,8 @@ impl Autoscaler {
         now: i64,
     ) -> Decision {
         let (value, needed, settling) = match signal {
-            Signal::Pressure => (load.pressure, load.pressure / goal.target, goal.window),
+            // Traffic takes a while to move to a new replica, and only then starts to leave the others' windows.
+            Signal::Pressure => (load.pressure, load.pressure / goal.target, goal.window * 3 / 2),
             Signal::Queue => (load.waiting, 1.0 + load.waiting / load.running.max(1.0), 2 * STANDING.min(goal.window)),
         };
         // Replicas that are still starting already answer the load that the others show.

@@ -45,7 +45,8 @@ pub fn decide(model: &InferenceModel, replicas: &[Replica], memory: &mut Memory,
         Decision::Scale { to, why } => {
             (memory.desired, memory.refrained) = (to, None);
             let reason = if to > current { "ScaledUp" } else { "ScaledDown" };
-            Some(Event::normal(reason, format!("from {current} to {to} replicas: {why}")))
+            let is_new = memory.status.observed_generation.is_none();
+            (!is_new).then(|| Event::normal(reason, format!("from {current} to {to} replicas: {why}")))
         }
     }
 }
