@@ -14,7 +14,8 @@ const BLOCK_BYTES: f64 = 16.0 * 23_040.0;
 fn keys_salts_and_budgets_change_with_no_restart() {
     let site = Site::new("edits");
     site.apply_policy();
-    site.apply_model("smol", json!({"replicas": 2, "cachePolicyRef": {"name": "teams"}}));
+    let routing = json!({"forwarding": "Disabled"});
+    site.apply_model("smol", json!({"replicas": 2, "cachePolicyRef": {"name": "teams"}, "routing": routing}));
     site.ready();
     let (pods, incarnations) = (site.serving_pods(), site.incarnations());
     let (replicas, admin) = ([0, 1].map(|index| site.pod(&pods[index], 8000)), site.pod(&pods[0], 8001));

@@ -13,9 +13,10 @@ const MODEL: &str = "inferencemodels/smol";
 fn pressure_scales_a_model_up_and_idleness_scales_it_down() {
     let site = Site::new("autoscale");
     let autoscaling = json!({"maxReplicas": 3, "targetPressure": 0.8, "scaleDownDelay": "2s"});
+    let routing = json!({"forwarding": "Disabled"});
     site.apply_model(
         "smol",
-        json!({"kvCache": {"memory": "3Mi"}, "pressureWindow": "20s", "autoscaling": autoscaling}),
+        json!({"kvCache": {"memory": "3Mi"}, "pressureWindow": "20s", "autoscaling": autoscaling, "routing": routing}),
     );
     site.ready();
     // Ten blocks of prompts for pools of eight. Like a gateway, the client keeps each prompt on one replica.

@@ -104,12 +104,13 @@ fn upgrades_renew_the_definitions_narrow_the_rights_and_leave_resources_behind()
     let site = Site::alone("chart", &[]);
     site.apply_model("smol", json!({"replicas": 0}));
     site.wait("inferencemodels/smol", "Ready");
-    let definition = "crd/cachepolicies.kvlodge.dev";
-    let older = json!([{"op": "remove", "path": "/spec/versions/0/additionalPrinterColumns"}]);
-    site.kubectl(&format!("patch {definition} --field-manager=helm --type=json -p {older}"));
+    let definition = || site.kubectl("get crd/cachepolicies.kvlodge.dev -o json");
+    let older = definition().replace("\"Enforcing\"", "\"Older\"");
+    site.try_kubectl("apply --server-side --field-manager=helm -f-", &older).unwrap();
+    assert!(definition().contains("\"Older\""));
 
     install(&[&format!("watchNamespaces={{{}}}", site.namespace)]);
-    assert!(site.kubectl(&format!("get {definition} -o json")).contains("enforcingReplicas\","));
+    assert!(!definition().contains("\"Older\""));
     let account = format!("--as=system:serviceaccount:{OPERATOR_NAMESPACE}:kvlodge-operator");
     let may = |words: &str| site.try_kubectl(&format!("auth can-i {words} {account}"), "").is_ok();
     assert!(may("get secrets") && !may("get secrets -n default") && !may("patch kvm") && !may("create pods"));

@@ -178,6 +178,8 @@ impl Drop for Site {
                 println!("$ kubectl {words}\n{}", self.try_kubectl(words, "").unwrap_or_else(|error| error));
             }
         }
+        // The namespace's controller would leave the models for half of their pods' grace period.
+        _ = self.try_kubectl("delete kvm --all --wait=false", "");
         _ = self.try_kubectl(&format!("delete namespace {} --wait=false", self.namespace), "");
     }
 }
