@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::net::{IpAddr, SocketAddr};
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use futures::future::join_all;
 use k8s_openapi::api::core::v1::{ContainerStatus, Pod, PodCondition};
 use kube::ResourceExt;
@@ -18,6 +18,8 @@ use crate::conditions::Cause;
 
 /// Seconds for which a report stands in for a missed one, so that one slow answer changes no condition.
 const REPORT_LIFE: i64 = 30;
+/// `pod.image` can be anything, and must not exhaust the memory of an operator that all namespaces share.
+const LARGEST_REPORT: usize = 16 << 20;
 
 /// A pod that is not stopping or finished.
 #[derive(Default)]
@@ -59,9 +61,19 @@ async fn ask(http: &reqwest::Client, pod: &Pod) -> Option<ReplicaReport> {
     let status = pod.status.as_ref()?;
     status.container_statuses.iter().flatten().find_map(|container| container.state.as_ref()?.running.as_ref())?;
     let address = SocketAddr::new(status.pod_ip.as_ref()?.parse::<IpAddr>().ok()?, ADMIN_PORT);
-    let report = async { http.get(format!("http://{address}/cache")).send().await?.error_for_status()?.json().await };
-    let report = report.await.inspect_err(|error| tracing::debug!(pod = pod.name_any(), %error, "no report"));
-    report.ok().filter(|report: &ReplicaReport| !report.settings_hash.is_empty())
+    let report =
+        fetch(http, address).await.inspect_err(|error| tracing::debug!(pod = pod.name_any(), %error, "no report"));
+    report.ok().filter(|report| !report.settings_hash.is_empty())
+}
+
+async fn fetch(http: &reqwest::Client, address: SocketAddr) -> Result<ReplicaReport> {
+    let mut response = http.get(format!("http://{address}/cache")).send().await?.error_for_status()?;
+    let mut body = Vec::new();
+    while let Some(chunk) = response.chunk().await? {
+        body.extend_from_slice(&chunk);
+        ensure!(body.len() <= LARGEST_REPORT, "the report is too large");
+    }
+    Ok(serde_json::from_slice(&body)?)
 }
 
 /// Gives each pod its value of an annotation. These are hints, so a failure stops nothing.
