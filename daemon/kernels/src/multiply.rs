@@ -218,13 +218,14 @@ fn accumulate<S: Vector>(
     // A single tile reads each weight once, and does that fastest in the order of memory.
     let depth = if tiles == 1 { matrix.groups } else { matrix.groups.div_ceil(matrix.groups.div_ceil(DEPTH)) };
     let steps = if format == Format::Int8 { QUADS } else { PAIRS };
-    let fetch_step = (format.panel_vectors() * size_of::<S::V>()).div_ceil(steps * tiles);
+    // The bytes that a row fetches in a step, in 256ths.
+    let pace = (256 * format.panel_vectors() * size_of::<S::V>()).div_ceil(steps * rows.len());
     for first in (0..matrix.groups).step_by(depth) {
         let end = matrix.groups.min(first + depth);
         for panel in panels.clone() {
             let start = matrix.offset(S::LANES, panel, first);
             let weights = &matrix.words[start..matrix.offset(S::LANES, panel, end)];
-            // Several tiles each fetch their share of the weights that come next.
+            // Several tiles fetch the weights that come next, in proportion to their rows, so memory is never idle.
             let next = match () {
                 _ if tiles == 1 => start + LEAD,
                 _ if panel + 1 < panels.end => matrix.offset(S::LANES, panel + 1, first),
@@ -234,9 +235,9 @@ fn accumulate<S: Vector>(
             for tile in 0..tiles {
                 let top = rows.start.max((first_tile + tile) * S::TILE_ROWS);
                 let count = rows.end.min((first_tile + tile + 1) * S::TILE_ROWS) - top;
-                let share =
-                    matrix.words.as_ptr().wrapping_add(next).wrapping_byte_add(tile * fetch_step * steps * depth);
-                let ahead = Ahead::along(share, fetch_step);
+                let fetched = (top - rows.start) * pace * steps * depth / 256;
+                let share = matrix.words.as_ptr().wrapping_add(next).wrapping_byte_add(fetched);
+                let ahead = Ahead::along(share, (count * pace).div_ceil(256));
                 let sums = &mut sums[(top - rows.start) * TASK_COLUMNS + (panel - panels.start) * 2 * S::LANES..];
                 let inputs = &input.words[input.layout.place::<S>(top, first).start..];
                 match format {

@@ -1,12 +1,9 @@
 //! The innermost loops: a few rows times two vectors of columns, summed in registers.
 
-#![expect(clippy::needless_range_loop, reason = "constant indices are what keeps a tile in registers")]
-
-use std::hint::black_box;
-use std::ops::Range;
+#![allow(clippy::needless_range_loop, reason = "constant indices are what keeps a tile in registers")]
 
 use crate::packing::{Format, QUADS};
-use crate::vector::{Vector, prefetch};
+use crate::vector::{Vector, opaque, prefetch};
 
 /// Evaluates `$body`, compiled for `$s`, with the constant `$R` equal to `$rows`.
 macro_rules! with_rows {
@@ -26,27 +23,50 @@ macro_rules! with_rows {
 
 pub(crate) use with_rows;
 
+/// Runs `$body` for each of a tile's `R` rows. Left to the compiler, a long loop stays one, and its sums stay in memory.
+macro_rules! each_row {
+    (|$row:ident| $body:block) => {
+        each_row!(|$row| $body, 0 1 2 3 4 5 6 7 8 9 10 11)
+    };
+    (|$row:ident| $body:block, $($index:literal)*) => {
+        if const { S::IN_REGISTERS } {
+            $(if const { $index < R } {
+                let $row: usize = $index;
+                $body
+            })*
+        } else {
+            for $row in 0..std::hint::black_box(R) $body
+        }
+    };
+}
+
 /// Memory that will be needed soon, fetched two lines a step while a tile computes.
 #[derive(Clone, Copy)]
 pub(crate) struct Ahead {
-    pub at: [*const u8; 2],
-    /// In bytes.
-    pub step: usize,
+    at: *const u8,
+    /// In bytes, from a step's first line to its second, and to the next step's first.
+    gap: usize,
+    step: usize,
 }
 
 impl Ahead {
-    /// Fetches consecutive memory.
+    /// Fetches one stretch of memory, `step` bytes a step.
     #[inline(always)]
     pub fn along(start: *const u32, step: usize) -> Self {
-        Self { at: [start.cast(), start.wrapping_byte_add(step / 2).cast()], step }
+        Self { at: start.cast(), gap: step / 2, step }
+    }
+
+    /// Fetches two stretches, `step` bytes of each a step.
+    #[inline(always)]
+    pub fn along_both(first: *const u32, second: *const u32, step: usize) -> Self {
+        Self { at: first.cast(), gap: second.addr().wrapping_sub(first.addr()), step }
     }
 
     #[inline(always)]
     fn fetch(&mut self) {
-        for at in &mut self.at {
-            prefetch(*at);
-            *at = at.wrapping_add(self.step);
-        }
+        prefetch(self.at);
+        prefetch(self.at.wrapping_add(self.gap));
+        self.at = self.at.wrapping_add(self.step);
     }
 }
 
@@ -64,11 +84,6 @@ pub(crate) struct Tile<S: Vector, const R: usize> {
 
 impl<S: Vector, const R: usize> Tile<S, R> {
     #[inline(always)]
-    fn rows() -> Range<usize> {
-        0..if S::IN_REGISTERS { R } else { black_box(R) }
-    }
-
-    #[inline(always)]
     pub fn zero(s: S) -> Self {
         Self { s, sums: [[s.splat(0.0); 2]; R] }
     }
@@ -77,23 +92,23 @@ impl<S: Vector, const R: usize> Tile<S, R> {
     pub fn load(s: S, from: &[f32], stride: usize) -> Self {
         assert!((R - 1) * stride + 2 * S::LANES <= from.len());
         let mut tile = Self::zero(s);
-        for row in Self::rows() {
+        each_row!(|row| {
             // SAFETY: the assertion covers the last row.
             let from = unsafe { from.get_unchecked(row * stride..).get_unchecked(..2 * S::LANES) };
             tile.sums[row] = [s.load(from), s.load(&from[S::LANES..])];
-        }
+        });
         tile
     }
 
     #[inline(always)]
     pub fn store(&self, to: &mut [f32], stride: usize) {
         assert!((R - 1) * stride + 2 * S::LANES <= to.len());
-        for row in Self::rows() {
+        each_row!(|row| {
             // SAFETY: the assertion covers the last row.
             let to = unsafe { to.get_unchecked_mut(row * stride..).get_unchecked_mut(..2 * S::LANES) };
             self.s.store(to, self.sums[row][0]);
             self.s.store(&mut to[S::LANES..], self.sums[row][1]);
-        }
+        });
     }
 
     /// Adds the products of `rows`, which are `row_stride` words apart, and `columns`, one pair of inputs a step. The
@@ -105,35 +120,49 @@ impl<S: Vector, const R: usize> Tile<S, R> {
         assert!(steps > 0 && (R - 1) * row_stride + steps * step_words <= rows.len());
         assert!((steps - 1) * stride + S::LANES <= left.len().min(right.len()));
         // Unrolling, or keeping the pairs for their second halves, would take more registers than there are.
-        let (steps, again) = (black_box(steps), [black_box(left), black_box(right)]);
-        for step in 0..steps {
+        let (left, right) = (left.as_ptr(), right.as_ptr());
+        let (left_again, right_again) = (opaque(left), opaque(right));
+        let (mut inputs, end, mut at) = (rows.as_ptr(), rows.as_ptr().wrapping_add(steps * step_words), 0);
+        while inputs != end {
             ahead.fetch();
-            for word in 0..step_words {
-                let mut weights = [s.splat(0.0); 2];
-                for side in 0..2 {
-                    let words = if word == 0 { [left, right] } else { again }[side];
-                    // SAFETY: the second assertion covers the last step.
-                    let pairs = s.load(unsafe { words.get_unchecked(step * stride..).get_unchecked(..S::LANES) });
-                    weights[side] = match word {
-                        _ if S::DOTS => pairs,
-                        0 => s.low(pairs),
-                        _ => s.high(pairs),
-                    };
-                }
-                for row in Self::rows() {
-                    // SAFETY: the first assertion covers the last row's last word.
-                    let input =
-                        s.splat_bits(unsafe { *rows.get_unchecked(row * row_stride + step * step_words + word) });
-                    for side in 0..2 {
-                        let sum = &mut self.sums[row][side];
-                        *sum = match S::DOTS {
-                            true => s.dot_pairs(*sum, weights[side], input),
-                            false => s.mul_add(weights[side], input, *sum),
-                        };
-                    }
+            let again = if S::FOLDS_SPLATS { opaque(inputs) } else { inputs };
+            // SAFETY: the assertions cover the last step, and any bits make a vector.
+            unsafe {
+                let read = |words: *const u32| words.add(at).cast::<S::V>().read_unaligned();
+                if S::DOTS {
+                    self.add_word([inputs, again], row_stride, [read(left), read(right)]);
+                } else {
+                    self.add_word([inputs, again], row_stride, [s.low(read(left)), s.low(read(right))]);
+                    let high = [s.high(read(left_again)), s.high(read(right_again))];
+                    self.add_word([inputs.add(1), again.add(1)], row_stride, high);
                 }
             }
+            (inputs, at) = (opaque(inputs.wrapping_add(step_words)), at + stride);
         }
+    }
+
+    /// Adds the products of `weights` and one word of each row.
+    ///
+    /// # Safety
+    ///
+    /// Both pointers point to that word of the first of `R` rows.
+    #[inline(always)]
+    unsafe fn add_word(&mut self, [inputs, again]: [*const u32; 2], row_stride: usize, weights: [S::V; 2]) {
+        let s = self.s;
+        each_row!(|row| {
+            // Reading a word once for each side saves an instruction and costs a load. Two rows in three balance them.
+            let second = if row % 3 == 2 { inputs } else { again };
+            // SAFETY: the caller vouches for this row.
+            let words = unsafe { [*inputs.add(row * row_stride), *second.add(row * row_stride)] };
+            for side in 0..2 {
+                let (sum, input) = (&mut self.sums[row][side], s.splat_bits(words[side]));
+                *sum = if S::DOTS {
+                    s.dot_pairs(*sum, weights[side], input)
+                } else {
+                    s.mul_add(weights[side], input, *sum)
+                };
+            }
+        });
     }
 
     /// Adds the product of one group in [`Format::Int8`] to `sums`, whose rows are `stride` apart. The integer sums take
@@ -143,28 +172,28 @@ impl<S: Vector, const R: usize> Tile<S, R> {
         let row_words = Format::Int8.row_words::<S>();
         let (rows, panel) = (&rows[..R * row_words], &panel[..Format::Int8.panel_vectors() * S::LANES]);
         let mut integers = Self::zero(s).sums;
-        for row in Self::rows() {
+        each_row!(|row| {
             integers[row] = [s.splat_bits(rows[row * row_words + QUADS + 1]); 2];
-        }
+        });
         for step in 0..QUADS {
             ahead.fetch();
             let weights = [s.load(&panel[2 * step * S::LANES..]), s.load(&panel[(2 * step + 1) * S::LANES..])];
-            for row in Self::rows() {
+            each_row!(|row| {
                 let input = s.splat_bits(rows[row * row_words + step]);
                 for side in 0..2 {
                     integers[row][side] = s.dot_quads(integers[row][side], weights[side], input);
                 }
-            }
+            });
         }
         let scales = s.load(&panel[2 * QUADS * S::LANES..]);
         let scales = [s.low(scales), s.high(scales)];
-        for row in Self::rows() {
+        each_row!(|row| {
             let row_scale = s.splat_bits(rows[row * row_words + QUADS]);
             for side in 0..2 {
                 let sum = &mut sums[row * stride + side * S::LANES..];
                 let total = s.mul(s.quad_totals(integers[row][side]), scales[side]);
                 s.store(sum, s.mul_add(total, row_scale, s.load(sum)));
             }
-        }
+        });
     }
 }

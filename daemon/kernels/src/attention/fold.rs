@@ -6,10 +6,11 @@ use super::plan::{Entry, Plan};
 use super::state::States;
 use super::{CHUNK, Context, SPAN, STRIPES};
 use crate::kv::{Heads, PAGE};
+use crate::memory::CACHE_LINE;
 use crate::packing::{Format, GROUP, PAIRS, padded, to_pairs};
 use crate::set::compiled_for;
 use crate::tile::{Ahead, Columns, Tile, with_rows};
-use crate::vector::{MOST_TILE_ROWS, Vector};
+use crate::vector::{MOST_TILE_ROWS, Vector, prefetch};
 
 const PAGES: usize = CHUNK / PAGE;
 
@@ -48,6 +49,9 @@ struct Pages<'a> {
     words: [&'a [u32]; PAGES],
     /// The pages that are likely to follow.
     next: [*const u32; PAGES],
+    /// The tiles fetch those between them: the one in turn, and how many bytes it fetches where it reads a line.
+    turn: usize,
+    pace: usize,
 }
 
 impl Fold<'_> {
@@ -125,9 +129,15 @@ impl Fold<'_> {
         Workspace { queries: words, scores, gathered }: &mut Workspace,
         states: &mut States,
     ) {
-        let pages = self.pages((self.context.tables)(entries[0].sequence), start, gathered);
+        let tiles = queries.len().div_ceil(S::TILE_ROWS);
+        let (words_of_pages, next) = self.pages((self.context.tables)(entries[0].sequence), start, gathered);
+        let pace = CACHE_LINE.div_ceil(tiles);
+        let mut pages = Pages { head_size: self.heads.size, words: words_of_pages, next, turn: 0, pace };
+        if start == 0 {
+            pages.fetch(self.seen(&entries[entries.len() - 1], start).end);
+        }
         let (row_words, per_row) = (Format::Bf16.row_words::<S>(), self.per_row());
-        let tile_rows = queries.len().div_ceil(queries.len().div_ceil(S::TILE_ROWS));
+        let tile_rows = queries.len().div_ceil(tiles);
         let mut seen_by = entries.iter().flat_map(|entry| std::iter::repeat_n(self.seen(entry, start), per_row));
         for top in queries.clone().step_by(tile_rows) {
             let count = tile_rows.min(queries.end - top);
@@ -145,10 +155,17 @@ impl Fold<'_> {
             });
             let (weights, sums) = (bytemuck::cast_slice(scores), &mut states.floats[top * states.stride..]);
             with_rows!(s: S, count, |R| pages.mix::<S, R>(s, weights, len, sums, states.stride));
+            pages.turn += 1;
         }
     }
 
-    fn pages<'p>(&'p self, table: &[u32], start: usize, gathered: &'p mut [u32]) -> Pages<'p> {
+    /// A chunk's pages, and those that are likely to follow.
+    fn pages<'p>(
+        &'p self,
+        table: &[u32],
+        start: usize,
+        gathered: &'p mut [u32],
+    ) -> ([&'p [u32]; PAGES], [*const u32; PAGES]) {
         let Context { pool, layer, .. } = self.context;
         let (heads, last) = (self.heads, table.len() * self.plan.block_size - 1);
         let page_of = |slot: usize| &pool.words[pool.layout.page(layer, self.head, slot)..];
@@ -156,7 +173,7 @@ impl Fold<'_> {
             // Past the table's end any page will do, since no query sees it.
             let page = |index: usize| page_of(self.plan.slot(table, last.min(start + index * PAGE)));
             let next = std::array::from_fn(|index| page(PAGES + index).as_ptr());
-            return Pages { head_size: heads.size, words: std::array::from_fn(page), next };
+            return (std::array::from_fn(page), next);
         }
         gathered.fill(0);
         for (index, position) in (start..=last).take(CHUNK).enumerate() {
@@ -166,7 +183,7 @@ impl Fold<'_> {
             heads.halves(slot).zip(heads.halves(index)).for_each(|(from, to)| target[to] = source[from]);
         }
         let words = std::array::from_fn(|index| &gathered[index * heads.page_words()..]);
-        Pages { head_size: heads.size, words, next: words.map(<[u32]>::as_ptr) }
+        (words, words.map(<[u32]>::as_ptr))
     }
 }
 
@@ -194,7 +211,23 @@ impl Pages<'_> {
         PAGE * self.head_size / 2
     }
 
-    /// Multiplies queries by the first `len` keys, and meanwhile fetches the values.
+    /// Fetches the first `len` slots at once, which nothing has asked for while it computed.
+    fn fetch(&self, len: usize) {
+        for words in &self.words[..len.div_ceil(PAGE)] {
+            words[..2 * self.half()]
+                .chunks(CACHE_LINE / size_of::<u32>())
+                .for_each(|line| prefetch(line.as_ptr().cast()));
+        }
+    }
+
+    /// Where the tile in turn fetches from one half of a next page, once it has read `lines` of this page's.
+    #[inline(always)]
+    fn next(&self, page: usize, values: bool, lines: usize) -> *const u32 {
+        let half = self.next[page].wrapping_add(if values { self.half() } else { 0 });
+        half.wrapping_byte_add((self.turn * self.head_size / 2 + lines) * self.pace)
+    }
+
+    /// Multiplies queries by the first `len` keys.
     #[inline(always)]
     fn score<S: Vector, const R: usize>(
         &self,
@@ -207,8 +240,8 @@ impl Pages<'_> {
         let keys = |slot: usize| &self.words[slot / PAGE][slot % PAGE..];
         for slot in (0..len).step_by(2 * S::LANES) {
             let (left, right) = (keys(slot), keys(slot + S::LANES));
-            let at = [left.as_ptr().wrapping_add(self.half()).cast(), right.as_ptr().wrapping_add(self.half()).cast()];
-            let (mut tile, mut ahead) = (Tile::<S, R>::zero(s), Ahead { at, step: PAGE * size_of::<u32>() });
+            let next = (self.next(slot / PAGE, false, 0), self.next((slot + S::LANES) / PAGE, false, 0));
+            let (mut tile, mut ahead) = (Tile::<S, R>::zero(s), Ahead::along_both(next.0, next.1, self.pace));
             for (group, pair) in (0..self.head_size / 2).step_by(PAIRS).enumerate() {
                 let steps = PAIRS.min(self.head_size / 2 - pair);
                 let columns = Columns { words: [&left[pair * PAGE..], &right[pair * PAGE..]], stride: PAGE, steps };
@@ -218,7 +251,7 @@ impl Pages<'_> {
         }
     }
 
-    /// Adds the first `len` values, weighted, to `sums`, and meanwhile fetches the next keys.
+    /// Adds the first `len` values, weighted, to `sums`.
     #[inline(always)]
     fn mix<S: Vector, const R: usize>(&self, s: S, weights: &[u32], len: usize, sums: &mut [f32], stride: usize) {
         let page_weights = if S::DOTS { PAGE / 2 } else { PAGE };
@@ -226,9 +259,9 @@ impl Pages<'_> {
             let mut tile = Tile::<S, R>::load(s, &sums[dimension..], stride);
             for page in 0..len.div_ceil(PAGE) {
                 let values = &self.words[page][self.half() + dimension..];
-                let next = self.next[page].wrapping_add(dimension * PAGE / 2);
+                let next = self.next(page, true, dimension / 2);
                 let columns = Columns { words: [values, &values[S::LANES..]], stride: self.head_size, steps: PAGE / 2 };
-                let mut ahead = Ahead::along(next, 2 * size_of::<S::V>());
+                let mut ahead = Ahead::along(next, self.pace * 2 * size_of::<S::V>() / CACHE_LINE);
                 tile.add_pairs(&weights[page * page_weights..], CHUNK, columns, &mut ahead);
             }
             tile.store(&mut sums[dimension..], stride);

@@ -37,7 +37,7 @@ impl<'a> States<'a> {
         let (sums, reference) = self.floats[query * self.stride..].split_at_mut(self.width + MOST_LANES);
         let reference = &mut reference[0];
         let mut greatest = s.load(scores);
-        for scores in scores.chunks_exact(S::LANES).skip(1) {
+        for scores in scores[S::LANES..].chunks_exact(S::LANES) {
             greatest = s.max(greatest, s.load(scores));
         }
         if s.any_greater(greatest, s.splat(*reference + HEADROOM)) {

@@ -25,6 +25,8 @@ pub(crate) trait Vector: Copy + Sync {
     /// Whether one instruction multiplies and adds bf16 pairs, and one byte quads.
     const DOTS: bool;
 
+    /// Whether a multiply-add can itself read one value for all lanes.
+    const FOLDS_SPLATS: bool = false;
     /// Whether loops over a tile's rows are worth unrolling.
     const IN_REGISTERS: bool = true;
 
@@ -117,6 +119,18 @@ pub(crate) trait Vector: Copy + Sync {
         }
         self.times_power(power, whole)
     }
+}
+
+/// The same pointer, of which the compiler knows nothing, so that it leaves a loop as it is written.
+#[inline(always)]
+#[cfg_attr(not(target_arch = "x86_64"), expect(unused_mut))]
+pub(crate) fn opaque(mut pointer: *const u32) -> *const u32 {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: the assembly is only a comment.
+    unsafe {
+        std::arch::asm!("/* {0} */", inout(reg) pointer, options(pure, readonly, nostack, preserves_flags));
+    }
+    pointer
 }
 
 /// Asks for a cache line to be brought near. Any address will do.

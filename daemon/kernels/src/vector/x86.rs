@@ -107,6 +107,7 @@ impl<const DOTS: bool> Vector for Avx512<DOTS> {
     const LANES: usize = 16;
     const TILE_ROWS: usize = MOST_TILE_ROWS;
     const DOTS: bool = DOTS;
+    const FOLDS_SPLATS: bool = !DOTS;
 
     #[inline(always)]
     fn enter<T>(self, work: impl FnOnce() -> T) -> T {
