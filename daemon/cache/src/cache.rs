@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use kvlodge_backend::{BlockId, Digest, Token};
 
+use crate::chain::Division;
 use crate::ledger::AccountId;
 use crate::memory::{Eviction, Memory};
 use crate::pool::Pool;
@@ -86,12 +87,21 @@ impl Cache {
 
     /// Every chain must be closed again.
     pub fn open(&mut self, tenant: &Tenant, cache_salt: Option<&str>, prompt: Content) -> Result<Chain, Refusal> {
+        let cache_salt = cache_salt.map_or([0; 32], |salt| blake3::hash(salt.as_bytes()).into());
+        self.open_divided(tenant, Division::CacheSalt(cache_salt), prompt)
+    }
+
+    pub(crate) fn open_divided(
+        &mut self,
+        tenant: &Tenant,
+        division: Division,
+        prompt: Content,
+    ) -> Result<Chain, Refusal> {
         let account = match self.pool.ledger.find(tenant) {
             Some(account) => account,
             None => self.open_unlisted(tenant)?,
         };
-        let cache_salt = cache_salt.map_or([0; 32], |salt| blake3::hash(salt.as_bytes()).into());
-        let mut chain = self.new_chain(account, prompt, cache_salt);
+        let mut chain = self.new_chain(account, prompt, division);
         match self.renew(&mut chain) {
             Ok(()) => Ok(chain),
             Err(refusal) => {
@@ -102,35 +112,45 @@ impl Cache {
     }
 
     pub fn open_shared(&mut self, tokens: Vec<Token>) -> Chain {
-        self.new_chain(AccountId::SHARED, Content { tokens, ..Content::default() }, [0; 32])
+        self.new_chain(AccountId::SHARED, Content { tokens, ..Content::default() }, Division::CacheSalt([0; 32]))
     }
 
     /// Another choice for the same prompt, under the same terms.
     pub fn fork(&mut self, chain: &Chain) -> Chain {
         let mut prompt = chain.content.clone();
         prompt.tokens.truncate(chain.prompt_len);
-        let fork = self.new_chain(chain.account, prompt, chain.cache_salt);
-        Chain { owner: chain.owner, epoch: chain.epoch, limit: chain.limit, ..fork }
+        let fork = self.new_chain(chain.account, prompt, chain.division);
+        let names = chain.names.iter().take(chain.prompt_len / self.block_size).copied().collect();
+        Chain { owner: chain.owner, epoch: chain.epoch, limit: chain.limit, names, ..fork }
     }
 
-    fn new_chain(&mut self, account: AccountId, content: Content, cache_salt: Digest) -> Chain {
+    fn new_chain(&mut self, account: AccountId, content: Content, division: Division) -> Chain {
         self.pool.ledger.update(account, |account| account.chains += 1);
         let prompt_len = content.tokens.len();
-        Chain { content, prompt_len, account, cache_salt, owner: SHARED_OWNER, epoch: 0, limit: self.pool.capacity }
+        let (owner, limit) = (SHARED_OWNER, self.pool.capacity);
+        let named_size = (self.blocks_travel() && account != AccountId::SHARED).then_some(self.block_size);
+        Chain { content, prompt_len, account, division, owner, epoch: 0, limit, names: Vec::new(), named_size }
     }
 
     /// Puts a chain that has not been admitted yet under its tenant's current salt and limit.
     pub fn renew(&self, chain: &mut Chain) -> Result<(), Refusal> {
         let account = &self.pool.ledger[chain.account];
         let (Some(tenant), Some(terms)) = (&account.tenant, &account.terms) else { return Err(Refusal::UnknownTenant) };
-        let (kind, name) = match tenant {
-            Tenant::Listed(name) => (b"L", name),
-            Tenant::Unlisted(name) => (b"U", name),
+        let owner = match chain.division {
+            Division::CacheSalt(cache_salt) => {
+                let (kind, name) = tenant.spelled();
+                // Only the last part varies in length, so no two inputs run together.
+                let mut owner = blake3::Hasher::new_keyed(&terms.salt);
+                owner.update(b"kvlodge owner").update(&[kind]).update(&cache_salt).update(name).finalize().into()
+            }
+            Division::Inherited { owner, salt_mark, .. } if salt_mark == terms.salt_mark() => owner,
+            Division::Inherited { .. } => return Err(Refusal::UnknownTenant),
         };
-        // Only the last part varies in length, so no two inputs run together.
-        let mut owner = blake3::Hasher::new_keyed(&terms.salt);
-        owner.update(b"kvlodge owner").update(kind).update(&chain.cache_salt).update(name.as_bytes());
-        (chain.owner, chain.epoch, chain.limit) = (owner.finalize().into(), account.epoch, terms.limit_blocks);
+        if std::mem::replace(&mut chain.owner, owner) != owner {
+            chain.names.clear();
+            chain.name_blocks();
+        }
+        (chain.epoch, chain.limit) = (account.epoch, terms.limit_blocks);
         Ok(())
     }
 
@@ -188,10 +208,14 @@ impl Cache {
         (self.pool.capacity - self.pinned_blocks) * self.block_size
     }
 
+    pub fn free_blocks(&self) -> usize {
+        self.pool.tree.free()
+    }
+
     pub fn report(&self) -> CacheReport {
         let Pool { ledger, memory, tree, capacity, now, .. } = &self.pool;
         let pinned = ledger[AccountId::SHARED].held();
-        let (pressure, curve) = memory.pool_pressure(ledger, pinned, *now);
+        let (pressure, curve, reusable_tokens) = memory.pool_pressure(ledger, pinned, *now);
         let shown = ledger.tenants().filter(|(.., account)| account.is_active() || !account.is_unlisted());
         let tenants = shown.map(|(tenant, id, account)| TenantReport {
             tenant: tenant.clone(),
@@ -209,6 +233,7 @@ impl Cache {
             pinned,
             pressure,
             curve,
+            reusable_tokens,
             tenants: tenants.collect(),
             unlisted_departed: ledger.unlisted_departed(),
         }

@@ -1,10 +1,12 @@
 //! Everything that decides whether two sequences have the same attention state.
 
 use std::ops::Range;
+use std::time::Duration;
 
 use kvlodge_backend::{Digest, Token};
 
 use crate::ledger::AccountId;
+use crate::travel::Name;
 
 /// In a block's words, these announce a digest that takes effect at the next token. No vocabulary is this large.
 const ADAPTER_MARK: u32 = u32::MAX;
@@ -36,6 +38,19 @@ impl Content {
         words.extend_from_slice(&self.tokens[next..span.end]);
     }
 
+    /// Appends what [`Self::spell`] wrote. An image's end is not spelled, and no match depends on it.
+    pub(crate) fn extend_spelled(&mut self, words: &[u32]) {
+        for item in items(words) {
+            let (position, digest) =
+                (self.tokens.len(), || bytemuck::pod_read_unaligned(bytemuck::cast_slice(&item[1..])));
+            match item[0] {
+                ADAPTER_MARK => self.adapter = Some((position, digest())),
+                IMAGE_MARK => self.images.push((position..position + 1, digest())),
+                token => self.tokens.push(token),
+            }
+        }
+    }
+
     fn marks(&self) -> impl Iterator<Item = (usize, u32, &Digest)> {
         let adapter = self.adapter.iter().map(|(from, digest)| (*from, ADAPTER_MARK, digest));
         adapter.chain(self.images.iter().map(|(span, digest)| (span.start, IMAGE_MARK, digest)))
@@ -51,17 +66,31 @@ impl Content {
     }
 }
 
+/// What a chain's owner is worked out from, besides its tenant.
+#[derive(Clone, Copy)]
+pub(crate) enum Division {
+    /// The hash of a request's `cache_salt`.
+    CacheSalt(Digest),
+    /// The owner that another replica gave these blocks, the mark of the salt that it was made with, and when they
+    /// were last used there.
+    Inherited { owner: Digest, salt_mark: Digest, last_used: Duration },
+}
+
 /// One sequence of one tenant. Only [`Cache::open`](crate::Cache::open) makes one, so none lacks an owner.
 pub struct Chain {
     pub(crate) content: Content,
     pub(crate) prompt_len: usize,
     pub(crate) account: AccountId,
-    pub(crate) cache_salt: Digest,
+    pub(crate) division: Division,
     /// Binds the tenant, its salt and the request's salt.
     pub(crate) owner: Digest,
     /// The account's epoch and limit when the request was admitted.
     pub(crate) epoch: u64,
     pub(crate) limit: usize,
+    /// One for each whole block, if blocks travel.
+    pub(crate) names: Vec<Name>,
+    /// The block size, if they do.
+    pub(crate) named_size: Option<usize>,
 }
 
 impl Chain {
@@ -79,6 +108,30 @@ impl Chain {
 
     pub fn push(&mut self, token: Token) {
         self.content.tokens.push(token);
+        self.name_blocks();
+    }
+
+    pub fn names(&self) -> &[Name] {
+        &self.names
+    }
+
+    /// A secret: it derives from the tenant's salt.
+    pub fn owner(&self) -> &Digest {
+        &self.owner
+    }
+
+    pub(crate) fn is_inherited(&self) -> bool {
+        matches!(self.division, Division::Inherited { .. })
+    }
+
+    pub(crate) fn name_blocks(&mut self) {
+        let Some(size) = self.named_size else { return };
+        let mut words = Vec::new();
+        for index in self.names.len()..self.content.tokens.len() / size {
+            words.clear();
+            self.content.spell(index * size..(index + 1) * size, &mut words);
+            self.names.push(Name::after(self.names.last(), &self.owner, &words));
+        }
     }
 }
 

@@ -26,6 +26,7 @@ impl Cache {
         if lost_adapter || !forgotten.is_empty() {
             self.forget_blocks(&forgotten);
         }
+        self.forget_spilled();
         self.pool.expire();
         for id in self.account_ids() {
             self.pool.trim_to_limit(id);

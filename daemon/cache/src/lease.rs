@@ -1,9 +1,11 @@
 //! A sequence's use of blocks: find what is held, lease it, compute more, and give it back.
 
+use std::time::Duration;
+
 use kvlodge_backend::{BlockId, Digest};
 
 use crate::cache::SHARED_OWNER;
-use crate::chain::{adapter_in, common_len};
+use crate::chain::{Division, adapter_in, common_len};
 use crate::ledger::AccountId;
 use crate::tree::{ROOT, start_key};
 use crate::{Cache, Chain, MissReason};
@@ -92,7 +94,7 @@ impl Cache {
     }
 
     /// How far the chain follows a shared prefix that its tenant may use.
-    fn shared_len(&self, chain: &Chain) -> usize {
+    pub(crate) fn shared_len(&self, chain: &Chain) -> usize {
         let Some(tenant) = &self.pool.ledger[chain.account].tenant else { return 0 };
         let visible = self.shared_prefixes.iter().filter(|prefix| prefix.admits(tenant));
         visible.map(|prefix| common_len(&prefix.tokens, chain.tokens())).max().unwrap_or(0)
@@ -190,6 +192,9 @@ impl Cache {
             tree.set_key(id, (!stale).then(|| key.into()));
             if span.len() == self.block_size {
                 lease.blocks[index] = self.share_whole(id);
+                if lease.blocks[index] == id && !stale {
+                    self.label(id, chain, index);
+                }
             }
             lease.computed = span.end;
         }
@@ -200,7 +205,7 @@ impl Cache {
         self.absorb_shorter(id);
         let Some(twin) = self.pool.tree.covering(id) else { return id };
         self.pool.hold(twin);
-        self.pool.let_go(id);
+        self.pool.let_go(id, Duration::ZERO);
         if self.pool.tree.get(id).is_some() {
             self.pool.merge(id, twin);
         }
@@ -215,6 +220,9 @@ impl Cache {
 
     /// Gives the blocks back for good, and adds the chain to its tenant's history.
     pub fn release(&mut self, chain: &Chain, lease: Lease) {
+        if chain.is_inherited() {
+            return self.pause(chain, lease);
+        }
         if chain.account != AccountId::SHARED && !self.is_stale(chain) {
             let tree = &self.pool.tree;
             let pinned = lease.blocks.iter().take_while(|id| tree[**id].account == AccountId::SHARED).count();
@@ -234,11 +242,11 @@ impl Cache {
         self.let_go(chain, lease);
     }
 
-    /// Gives the blocks back for now. Resuming later does not count as reuse.
+    /// Gives the blocks back with no trace in the history, so that resuming later does not count as reuse.
     pub fn pause(&mut self, chain: &Chain, lease: Lease) {
         for id in &lease.blocks {
             let node = &mut self.pool.tree[*id];
-            node.rank = node.rank.max(self.pool.memory.rank_now());
+            node.rank = node.rank.max(self.pool.memory.rank_now(chain.is_inherited()));
         }
         self.let_go(chain, lease);
     }
@@ -246,7 +254,8 @@ impl Cache {
     fn let_go(&mut self, chain: &Chain, lease: Lease) {
         let is_partial = !lease.computed.is_multiple_of(self.block_size);
         let partial = is_partial.then(|| lease.blocks[lease.computed / self.block_size]);
-        lease.blocks.iter().rev().for_each(|id| self.pool.let_go(*id));
+        let used = if let Division::Inherited { last_used, .. } = chain.division { last_used } else { self.pool.now };
+        lease.blocks.iter().rev().for_each(|id| self.pool.let_go(*id, used));
         if let Some(id) = partial.filter(|id| self.pool.tree.get(*id).is_some()) {
             self.absorb_shorter(id);
             if let Some(longer) = self.pool.tree.covering(id) {

@@ -10,6 +10,8 @@ mod policy;
 mod pool;
 mod replay;
 mod report;
+mod routing;
+mod travel;
 mod tree;
 
 pub use cache::{Cache, CacheConfig, Holding, Refusal};
@@ -18,5 +20,7 @@ pub use lease::{BlockCopy, Lease, Match, Shortage};
 pub use ledger::AccountId;
 pub use memory::Eviction;
 pub use policy::{Policy, PolicyError, SharedPrefix, Tenant, Terms};
-pub use replay::{Order, Replayed, TracedPrompt, replay};
+pub use replay::{Fleet, Order, Replayed, Routing, TracedPrompt, replay};
 pub use report::{CacheReport, CurvePoint, Departure, MissReason, TenantReport};
+pub use routing::{Directory, Load, News, Outlook, Share, choose};
+pub use travel::{Bequest, Name, Traveller};

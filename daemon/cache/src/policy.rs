@@ -11,6 +11,16 @@ pub enum Tenant {
     Unlisted(String),
 }
 
+impl Tenant {
+    /// A byte for its kind, and its name, for hashing.
+    pub fn spelled(&self) -> (u8, &[u8]) {
+        match self {
+            Self::Listed(name) => (b'L', name.as_bytes()),
+            Self::Unlisted(name) => (b'U', name.as_bytes()),
+        }
+    }
+}
+
 #[derive(Clone, Default)]
 pub struct Policy {
     pub tenants: Vec<(String, Terms)>,
@@ -28,6 +38,13 @@ pub struct Terms {
     pub guaranteed_blocks: usize,
     pub limit_blocks: usize,
     pub ttl: Option<Duration>,
+}
+
+impl Terms {
+    /// Tells salts apart without revealing one.
+    pub fn salt_mark(&self) -> Digest {
+        blake3::keyed_hash(&self.salt, b"kvlodge salt mark").into()
+    }
 }
 
 #[derive(Clone)]

@@ -5,10 +5,10 @@ use std::time::Duration;
 
 use kvlodge_backend::BlockId;
 
-use crate::Departure;
 use crate::ledger::{AccountId, Ledger};
 use crate::memory::Memory;
 use crate::tree::{ROOT, Tree};
+use crate::{Departure, Traveller};
 
 pub(crate) struct Pool {
     pub tree: Tree,
@@ -16,6 +16,8 @@ pub(crate) struct Pool {
     pub memory: Memory,
     pub capacity: usize,
     pub now: Duration,
+    /// Evicted blocks whose slots have not been written since, if there is somewhere to spill them.
+    pub spilled: Option<Vec<(BlockId, Traveller)>>,
     /// Evictable blocks by when they expire. A parent is used whenever its child is, so it expires no earlier.
     expiries: BTreeSet<(Duration, BlockId)>,
 }
@@ -23,7 +25,7 @@ pub(crate) struct Pool {
 impl Pool {
     pub fn new(capacity: usize, memory: Memory) -> Self {
         let (tree, ledger) = (Tree::new(capacity), Ledger::new());
-        Self { tree, ledger, memory, capacity, now: Duration::ZERO, expiries: BTreeSet::new() }
+        Self { tree, ledger, memory, capacity, now: Duration::ZERO, spilled: None, expiries: BTreeSet::new() }
     }
 
     /// Evicts if it must. The caller has checked that there is room.
@@ -49,11 +51,10 @@ impl Pool {
     }
 
     /// Ends one lease. Children are let go before their parents.
-    pub fn let_go(&mut self, id: BlockId) {
-        let now = self.now;
+    pub fn let_go(&mut self, id: BlockId, used: Duration) {
         self.change(id, |tree| {
             tree[id].leases -= 1;
-            tree[id].last_used = now;
+            tree[id].last_used = tree[id].last_used.max(used);
         });
         let node = &self.tree[id];
         if node.leases > 0 {
@@ -95,6 +96,10 @@ impl Pool {
 
     pub fn evict(&mut self, id: BlockId, why: Departure) {
         let account = self.tree[id].account;
+        let spills = self.spilled.is_some() && matches!(why, Departure::Evicted | Departure::Limit);
+        if let (Some(traveller), Some(spilled)) = (spills.then(|| self.traveller(id)).flatten(), &mut self.spilled) {
+            spilled.push((id, traveller));
+        }
         let checkpoints = self.discard(id);
         self.ledger.update(account, |account| account.departed[why as usize] += 1);
         self.memory.note_departure(account, &checkpoints, why);

@@ -10,6 +10,7 @@ pub enum MissReason {
     Expired,
     Limit,
     Evicted,
+    OtherReplica,
     Adapter,
     Media,
     PrefixChanged,
@@ -24,6 +25,7 @@ impl MissReason {
             Self::Expired => "expired",
             Self::Limit => "limit",
             Self::Evicted => "evicted",
+            Self::OtherReplica => "other_replica",
             Self::Adapter => "adapter",
             Self::Media => "media",
             Self::PrefixChanged => "prefix_changed",
@@ -65,6 +67,8 @@ pub struct CacheReport {
     pub pressure: f64,
     /// The reuse that recent traffic would have had with other pool sizes, smallest first.
     pub curve: Vec<CurvePoint>,
+    /// The tokens of recent traffic that a pool of this size could reuse.
+    pub reusable_tokens: u64,
     /// Every listed tenant, and every unlisted one that is active.
     pub tenants: Vec<TenantReport>,
     /// As [`TenantReport::departed`], summed over all unlisted tenants, past ones too.

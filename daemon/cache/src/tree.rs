@@ -12,6 +12,7 @@ use kvlodge_backend::{BlockId, Digest};
 
 use crate::chain::{common_len, count_tokens, digest_words};
 use crate::ledger::{AccountId, Rank};
+use crate::travel::{Label, Register};
 
 /// The parent of every first block.
 pub(crate) const ROOT: BlockId = BlockId::MAX;
@@ -29,6 +30,8 @@ pub(crate) struct Node {
     pub parent: BlockId,
     /// `None` while the block is empty, and once it is stale.
     key: Option<Arc<[u32]>>,
+    /// Only a tenant's whole, matchable block has one, and only if blocks travel.
+    pub label: Option<Box<Label>>,
     /// Computed slots.
     pub len: usize,
     pub leases: usize,
@@ -45,6 +48,10 @@ impl Node {
         self.key.as_ref().map_or(&[], |key| &key[HEADER..])
     }
 
+    pub fn owner(&self) -> Option<Digest> {
+        self.key.as_ref().map(|key| bytemuck::pod_read_unaligned(bytemuck::cast_slice(&key[1..HEADER])))
+    }
+
     pub fn is_evictable(&self) -> bool {
         self.leases == 0 && self.children == 0
     }
@@ -56,11 +63,12 @@ pub(crate) struct Tree {
     vacant: Vec<BlockId>,
     capacity: usize,
     index: BTreeSet<(Arc<[u32]>, BlockId)>,
+    pub register: Register,
 }
 
 impl Tree {
     pub fn new(capacity: usize) -> Self {
-        Self { nodes: Vec::new(), vacant: Vec::new(), capacity, index: BTreeSet::new() }
+        Self { nodes: Vec::new(), vacant: Vec::new(), capacity, index: BTreeSet::new(), register: Register::default() }
     }
 
     pub fn free(&self) -> usize {
@@ -86,6 +94,7 @@ impl Tree {
             account,
             parent: ROOT,
             key: None,
+            label: None,
             len: 0,
             leases: 1,
             children: 0,
@@ -119,6 +128,14 @@ impl Tree {
             self.index.remove(&(old, id));
         }
         self.index.extend(key.map(|key| (key, id)));
+        if let Some(label) = self[id].label.take() {
+            self.register.remove(label.name, id);
+        }
+    }
+
+    pub fn set_label(&mut self, id: BlockId, label: Label) {
+        self.register.insert(label.name, id);
+        self[id].label = Some(Box::new(label));
     }
 
     /// The block with the key's parent and owner that shares the most leading tokens with it, and how many.

@@ -94,10 +94,12 @@ impl Memory {
         }
     }
 
-    /// The rank of a block about which nothing is known.
-    pub fn rank_now(&mut self) -> Rank {
+    /// The rank of a block with no history here. One that another replica valued counts as reused once.
+    pub fn rank_now(&mut self, is_valued: bool) -> Rank {
         self.serial += 1;
-        Rank { deadline: self.lifetimes.now(), serial: self.serial }
+        let deadline =
+            if is_valued { self.lifetimes.deadline(Class::new(2, 0, 0, false)) } else { self.lifetimes.now() };
+        Rank { deadline, serial: self.serial }
     }
 
     /// Remembers a finished chain's own `blocks`, and judges each one that holds any of the `computed` tokens.

@@ -49,7 +49,7 @@ impl Memory {
     }
 
     /// Each tenant's reuse depends on its own blocks alone, since eviction learns to drop what never returns.
-    pub fn pool_pressure(&self, ledger: &Ledger, pinned: usize, now: Duration) -> (f64, Vec<CurvePoint>) {
+    pub fn pool_pressure(&self, ledger: &Ledger, pinned: usize, now: Duration) -> (f64, Vec<CurvePoint>, u64) {
         let capacity = self.config.blocks;
         let mut total = Need { running: pinned as f64, ..Need::default() };
         for (_, id, account) in ledger.tenants() {
@@ -62,7 +62,8 @@ impl Memory {
         total.stretches.sort_by(|a, b| b.yield_rate().total_cmp(&a.yield_rate()));
         let sizes = CURVE_EIGHTHS.iter().map(|eighths| capacity * eighths / 8);
         let curve = sizes.map(|blocks| CurvePoint { blocks, reuse: total.reuse_with(blocks as f64) });
-        (total.blocks() / capacity.max(1) as f64, curve.collect())
+        let reusable_tokens = (total.reuse_with(capacity as f64) * total.prompt_tokens) as u64;
+        (total.blocks() / capacity.max(1) as f64, curve.collect(), reusable_tokens)
     }
 
     /// What a tenant needs within `cap` blocks.

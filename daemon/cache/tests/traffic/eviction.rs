@@ -1,14 +1,17 @@
-use kvlodge_cache::{Order, Replayed, TracedPrompt, replay};
+use std::time::Duration;
 
-use crate::traces::{BLOCK_TOKENS, Maker};
+use kvlodge_cache::{Fleet, Order, Replayed, TracedPrompt, replay};
+
+use crate::traces::{Maker, single};
 
 fn cached(trace: &[TracedPrompt], blocks: usize, order: Order) -> f64 {
-    replay(trace, blocks, BLOCK_TOKENS, order).cached_tokens as f64
+    replay(trace, single(blocks, order)).cached_tokens as f64
 }
 
 #[test]
 fn a_replay_counts_tokens_to_the_end_of_each_prompt() {
-    let prompt = |tokens, block_ids: &[u64]| TracedPrompt { tokens, block_ids: block_ids.to_vec() };
+    let prompt =
+        |tokens, block_ids: &[u64]| TracedPrompt { arrival: Duration::ZERO, tokens, block_ids: block_ids.to_vec() };
     let trace = [
         prompt(25, &[1, 2, 3]),
         prompt(25, &[1, 2, 3]),
@@ -17,9 +20,10 @@ fn a_replay_counts_tokens_to_the_end_of_each_prompt() {
         prompt(25, &[1, 2, 3]),
         prompt(0, &[]),
     ];
-    let lru = replay(&trace, 3, 10, Order::Lru);
-    assert_eq!(lru, Replayed { prompt_tokens: 135, cached_tokens: 24 + 10 + 20, refused: 1 });
-    assert_eq!(replay(&trace, 99, 10, Order::Lru).cached_tokens, 24 + 10 + 20 + 24);
+    let lru = |blocks| replay(&trace, Fleet { block_tokens: 10, ..single(blocks, Order::Lru) });
+    let Replayed { prompt_tokens, cached_tokens, refused, .. } = lru(3);
+    assert_eq!((prompt_tokens, cached_tokens, refused), (135, 24 + 10 + 20, 1));
+    assert_eq!(lru(99).cached_tokens, 24 + 10 + 20 + 24);
 }
 
 #[test]

@@ -1,5 +1,6 @@
-//! What the cache learns from traffic: the eviction order, and cache pressure.
+//! What the cache learns from traffic: the eviction order, cache pressure and routing.
 
 mod eviction;
 mod pressure;
+mod routing;
 mod traces;

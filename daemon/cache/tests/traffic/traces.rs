@@ -1,11 +1,17 @@
 //! Seeded traces of the kinds of traffic that servers see.
 
-use kvlodge_cache::TracedPrompt;
+use std::time::Duration;
+
+use kvlodge_cache::{Fleet, Order, Routing, TracedPrompt};
 use rand::rngs::StdRng;
 use rand::{RngExt, SeedableRng};
 
-pub const BLOCK_TOKENS: u64 = 512;
+const BLOCK_TOKENS: u64 = 512;
 const REQUESTS: usize = 3000;
+
+pub fn single(blocks: usize, order: Order) -> Fleet {
+    Fleet { replicas: 1, blocks, block_tokens: BLOCK_TOKENS, order, routing: Routing::Forwarding }
+}
 
 pub struct Maker {
     rng: StdRng,
@@ -25,7 +31,11 @@ impl Maker {
 
     /// The blocks, and a partial one that never returns.
     fn asking(&mut self, blocks: &[u64]) -> TracedPrompt {
-        TracedPrompt { tokens: blocks.len() as u64 * BLOCK_TOKENS + 100, block_ids: [blocks, &self.fresh(1)].concat() }
+        TracedPrompt {
+            arrival: Duration::ZERO,
+            tokens: blocks.len() as u64 * BLOCK_TOKENS + 100,
+            block_ids: [blocks, &self.fresh(1)].concat(),
+        }
     }
 
     fn documents(&mut self, count: usize) -> Vec<Vec<u64>> {

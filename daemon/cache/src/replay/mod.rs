@@ -1,0 +1,112 @@
+//! Replaying a trace of prompts through the cache and the routing, to see what a fleet would have reused.
+
+mod fleet;
+mod replica;
+
+use std::time::Duration;
+
+use kvlodge_backend::Token;
+use rustc_hash::FxHashMap;
+
+use self::fleet::Replicas;
+use crate::Eviction;
+
+/// A traced block becomes this many tokens, and a partial one becomes one token.
+const WHOLE: usize = 2;
+
+pub struct TracedPrompt {
+    pub arrival: Duration,
+    pub tokens: u64,
+    /// One for each block. An equal id means an equal prompt up to the end of that block.
+    pub block_ids: Vec<u64>,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub enum Order {
+    /// The daemon's own.
+    Learned,
+    Lru,
+    /// Evicts the block that is needed last, which takes knowing the future. For one replica only.
+    Optimal,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub enum Routing {
+    /// The daemon's own.
+    Forwarding,
+    /// Each request stays where a Service sent it.
+    Random,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Fleet {
+    pub replicas: usize,
+    /// Of each replica.
+    pub blocks: usize,
+    pub block_tokens: u64,
+    pub order: Order,
+    pub routing: Routing,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Replayed {
+    pub prompt_tokens: u64,
+    pub cached_tokens: u64,
+    /// Prompts that are larger than a pool. They count as reusing nothing.
+    pub refused: usize,
+    pub forwarded: usize,
+    /// The requests that the busiest replica ran.
+    pub most_requests: usize,
+    /// Those of the cached tokens that were copied from a peer.
+    pub copied_tokens: u64,
+    /// Names of blocks that replicas sent each other.
+    pub names_told: u64,
+}
+
+pub fn replay(trace: &[TracedPrompt], fleet: Fleet) -> Replayed {
+    let mut ids = FxHashMap::default();
+    let mut spell = |prompt: &TracedPrompt| {
+        let mut tokens = Vec::new();
+        for id in &prompt.block_ids {
+            let fresh = ids.len() as Token;
+            tokens.extend([*ids.entry(*id).or_insert(fresh); WHOLE]);
+        }
+        tokens.truncate(tokens.len().saturating_sub(usize::from(!prompt.tokens.is_multiple_of(fleet.block_tokens))));
+        tokens
+    };
+    let fitting: Vec<_> = trace.iter().filter(|prompt| prompt.block_ids.len() <= fleet.blocks).collect();
+    let prompts: Vec<Vec<Token>> = fitting.iter().map(|prompt| spell(prompt)).collect();
+    let eviction = || match fleet.order {
+        Order::Learned => Eviction::Learned,
+        Order::Lru => Eviction::Lru,
+        Order::Optimal => foresight(&prompts, ids.len()),
+    };
+    let work = prompts.iter().map(Vec::len).sum();
+    let arrivals = || trace.iter().map(|prompt| prompt.arrival);
+    let span = arrivals().max().unwrap_or_default() - arrivals().min().unwrap_or_default();
+    let mut replicas = Replicas::new(fleet, work, span, eviction);
+
+    let prompt_tokens = trace.iter().fold(0u64, |sum, prompt| sum.saturating_add(prompt.tokens));
+    let mut totals = Replayed { prompt_tokens, refused: trace.len() - fitting.len(), ..Replayed::default() };
+    for (traced, tokens) in fitting.iter().zip(prompts) {
+        let [held, reused] = replicas.serve(traced.arrival, tokens, &mut totals).map(|tokens| {
+            (tokens.div_ceil(WHOLE) as u64).saturating_mul(fleet.block_tokens).min(traced.tokens.saturating_sub(1))
+        });
+        totals.cached_tokens = totals.cached_tokens.saturating_add(reused);
+        totals.copied_tokens = totals.copied_tokens.saturating_add(reused - held);
+    }
+    totals
+}
+
+fn foresight(prompts: &[Vec<Token>], ids: usize) -> Eviction {
+    // For each block, the prompts that use it, the next one last.
+    let mut uses = vec![Vec::new(); ids];
+    for (index, prompt) in prompts.iter().enumerate().rev() {
+        prompt.iter().step_by(WHOLE).for_each(|id| uses[*id as usize].push(index as u64));
+    }
+    Eviction::Foresight(Box::new(move |block| {
+        let uses = &mut uses[block[0] as usize];
+        uses.pop();
+        uses.last().copied().unwrap_or(u64::MAX)
+    }))
+}

@@ -1,0 +1,68 @@
+//! One simulated replica: the daemon's cache with a single tenant, and a queue that drains at a fixed rate.
+
+use std::time::Duration;
+
+use kvlodge_backend::Token;
+
+use super::WHOLE;
+use crate::{Cache, CacheConfig, Chain, Content, Eviction, Load, Outlook, Policy, Share, Tenant, Terms};
+
+pub(super) struct Replica {
+    pub cache: Cache,
+    pub requests: usize,
+    tokens_per_second: f64,
+    /// In seconds.
+    busy_until: f64,
+    share: Share,
+}
+
+impl Replica {
+    pub fn new(blocks: usize, eviction: Eviction, tokens_per_second: f64) -> Self {
+        let mut cache = Cache::new(CacheConfig {
+            blocks,
+            block_size: WHOLE,
+            max_context: usize::MAX,
+            pressure_window: Duration::from_secs(300),
+            eviction,
+            explains_misses: false,
+        });
+        let terms = Terms { salt: [0; 32], guaranteed_blocks: 0, limit_blocks: blocks, ttl: None };
+        let policy = Policy { tenants: vec![(String::new(), terms)], ..Policy::default() };
+        cache.set_policy(policy).expect("nothing is guaranteed or pinned");
+        Self { cache, requests: 0, tokens_per_second, busy_until: 0.0, share: Share::default() }
+    }
+
+    pub fn load(&self, now: Duration) -> Load {
+        let queued_tokens = ((self.busy_until - now.as_secs_f64()) * self.tokens_per_second) as usize;
+        Load { queued_tokens, streams: 0, recent_requests: self.share.at(now) }
+    }
+
+    pub fn outlook(&mut self, tokens: &[Token]) -> Outlook {
+        let chain = self.open(tokens.to_vec());
+        let outlook = self.cache.outlook(&chain);
+        self.cache.close(chain);
+        outlook
+    }
+
+    /// Takes how many tokens a peer supplies, and returns how many were held here.
+    pub fn serve(&mut self, now: Duration, tokens: Vec<Token>, supplied: usize) -> usize {
+        let (len, chain) = (tokens.len(), self.open(tokens));
+        let found = self.cache.find(&chain, len);
+        let held = found.tokens();
+        let (mut lease, _) = self.cache.acquire(&chain, found).expect("the prompt fits the pool");
+        self.cache.commit(&chain, &mut lease, len);
+        self.cache.release(&chain, lease);
+        self.cache.close(chain);
+
+        let computed = (len - held.max(supplied)) as f64;
+        self.busy_until = self.busy_until.max(now.as_secs_f64()) + computed / self.tokens_per_second;
+        self.share.count(now);
+        self.requests += 1;
+        held
+    }
+
+    fn open(&mut self, tokens: Vec<Token>) -> Chain {
+        let content = Content { tokens, ..Content::default() };
+        self.cache.open(&Tenant::Listed(String::new()), None, content).expect("the tenant is listed")
+    }
+}

@@ -1,0 +1,196 @@
+//! Blocks that leave the process, for a disk or another replica.
+
+use std::time::Duration;
+
+use kvlodge_backend::{BlockId, Digest};
+use rustc_hash::{FxHashMap, FxHashSet};
+
+use crate::chain::Division;
+use crate::pool::Pool;
+use crate::tree::{Node, ROOT};
+use crate::{Cache, Chain, Content, Directory, News, Outlook, Refusal, Tenant};
+
+/// A keyed hash of a whole block and all before it. It is the same on every replica that has the tenant's salt, and
+/// tells nothing to anyone who has not.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct Name(pub [u8; 16]);
+
+impl Name {
+    pub(crate) fn after(parent: Option<&Self>, owner: &Digest, words: &[u32]) -> Self {
+        let mut hasher = blake3::Hasher::new_keyed(owner);
+        hasher.update(b"name").update(&parent.map_or([0; 16], |name| name.0)).update(bytemuck::cast_slice(words));
+        let hash = hasher.finalize();
+        Self(std::array::from_fn(|index| hash.as_bytes()[index]))
+    }
+}
+
+pub(crate) struct Label {
+    pub name: Name,
+    depth: usize,
+    adapter: Option<Digest>,
+}
+
+/// All that another tier needs to keep the policy's promises about one block.
+#[derive(Clone)]
+pub struct Traveller {
+    pub name: Name,
+    pub tenant: Tenant,
+    pub salt_mark: Digest,
+    /// A secret: it derives from the tenant's salt.
+    pub owner: Digest,
+    pub adapter: Option<Digest>,
+    /// How many blocks come before it.
+    pub depth: usize,
+    /// Since its last use.
+    pub idle: Duration,
+}
+
+/// A chain of whole blocks that a stopping replica leaves to another.
+#[derive(Clone)]
+pub struct Bequest {
+    pub tenant: Tenant,
+    pub salt_mark: Digest,
+    pub owner: Digest,
+    pub content: Content,
+    /// Since the last use of its last block.
+    pub idle: Duration,
+    /// Those of its blocks that no earlier bequest has.
+    pub new_blocks: usize,
+}
+
+/// The held blocks by name.
+#[derive(Default)]
+pub(crate) struct Register {
+    blocks: FxHashMap<Name, BlockId>,
+    /// What peers have not been told yet, if there are peers.
+    news: Option<Vec<(Name, bool)>>,
+}
+
+impl Register {
+    pub fn insert(&mut self, name: Name, id: BlockId) {
+        self.blocks.insert(name, id);
+        self.news.iter_mut().for_each(|news| news.push((name, true)));
+    }
+
+    /// Two blocks have one name if one follows a shared prefix and the other the tenant's own copy of it.
+    pub fn remove(&mut self, name: Name, id: BlockId) {
+        if self.blocks.get(&name) == Some(&id) {
+            self.blocks.remove(&name);
+            self.news.iter_mut().for_each(|news| news.push((name, false)));
+        }
+    }
+}
+
+impl Pool {
+    pub fn traveller(&self, id: BlockId) -> Option<Traveller> {
+        let (node, account) = (&self.tree[id], &self.ledger[self.tree[id].account]);
+        let Label { name, depth, adapter } = **node.label.as_ref()?;
+        let (tenant, salt_mark) = (account.tenant.clone()?, account.terms.as_ref()?.salt_mark());
+        let idle = if node.leases > 0 { Duration::ZERO } else { self.now - node.last_used };
+        Some(Traveller { name, tenant, salt_mark, owner: node.owner()?, adapter, depth, idle })
+    }
+}
+
+impl Cache {
+    /// From now on, [`Self::take_spilled`] must be called regularly.
+    pub fn start_spilling(&mut self) {
+        self.pool.spilled = Some(Vec::new());
+    }
+
+    /// From now on, [`Self::take_news`] must be called regularly.
+    pub fn start_news(&mut self) {
+        self.pool.tree.register.news = Some(Vec::new());
+    }
+
+    pub(crate) fn blocks_travel(&self) -> bool {
+        self.pool.spilled.is_some() || self.pool.tree.register.news.is_some()
+    }
+
+    pub(crate) fn label(&mut self, id: BlockId, chain: &Chain, depth: usize) {
+        let adapter = chain.content.adapter.filter(|(from, _)| *from < (depth + 1) * self.block_size);
+        if let Some(&name) = chain.names.get(depth) {
+            self.pool.tree.set_label(id, Label { name, depth, adapter: adapter.map(|(_, digest)| digest) });
+        }
+    }
+
+    /// The blocks evicted since the last call. Their slots must be read before anything is written.
+    pub fn take_spilled(&mut self) -> Vec<(BlockId, Traveller)> {
+        self.pool.spilled.as_mut().map(std::mem::take).unwrap_or_default()
+    }
+
+    pub(crate) fn forget_spilled(&mut self) {
+        let Pool { spilled: Some(spilled), ledger, .. } = &mut self.pool else { return };
+        spilled.retain(|(_, block)| {
+            let terms = ledger.find(&block.tenant).and_then(|id| ledger[id].terms.as_ref());
+            terms.is_some_and(|terms| terms.salt_mark() == block.salt_mark)
+                && block.adapter.is_none_or(|adapter| self.adapters.contains(&adapter))
+        });
+    }
+
+    pub fn take_news(&mut self) -> News {
+        let changes = self.pool.tree.register.news.as_mut().map(std::mem::take).unwrap_or_default();
+        Directory::news(self.pool.capacity, changes)
+    }
+
+    pub fn block_named(&self, name: &Name) -> Option<BlockId> {
+        self.pool.tree.register.blocks.get(name).copied()
+    }
+
+    /// Every block that can travel, each after its parent.
+    pub fn travellers(&self) -> Vec<Traveller> {
+        let mut all: Vec<_> = self.pool.tree.iter().filter_map(|(id, _)| self.pool.traveller(id)).collect();
+        all.sort_by_key(|block| (block.idle, block.depth));
+        all
+    }
+
+    pub fn outlook(&self, chain: &Chain) -> Outlook {
+        let last = chain.prompt_len.saturating_sub(1);
+        Outlook {
+            names: chain.names.clone(),
+            block_size: self.block_size,
+            prompt_tokens: chain.prompt_len,
+            held: self.find(chain, last).tokens(),
+            held_everywhere: self.shared_len(chain).min(last),
+        }
+    }
+
+    /// The held chains, those that eviction would keep longest first, until they have `blocks` blocks together.
+    pub fn bequests(&self, mut blocks: usize) -> Vec<Bequest> {
+        let tree = &self.pool.tree;
+        let mut named: Vec<(BlockId, &Node, usize)> =
+            tree.iter().filter_map(|(id, node)| Some((id, node, node.label.as_ref()?.depth))).collect();
+        let parents: FxHashSet<BlockId> = named.iter().map(|(_, node, _)| node.parent).collect();
+        named.retain(|(id, ..)| !parents.contains(id));
+        named.sort_by_key(|(_, node, depth)| std::cmp::Reverse((node.leases > 0, node.rank, *depth)));
+
+        let (mut given, mut bequests) = (FxHashSet::default(), Vec::new());
+        for (leaf, ..) in named {
+            let Some(Traveller { tenant, salt_mark, owner, idle, .. }) = self.pool.traveller(leaf) else { continue };
+            let lineage: Vec<_> =
+                std::iter::successors(Some(leaf), |id| Some(tree[*id].parent).filter(|up| *up != ROOT)).collect();
+            let mut bequest = Bequest { tenant, salt_mark, owner, content: Content::default(), idle, new_blocks: 0 };
+            for id in lineage.into_iter().rev() {
+                let is_new = tree[id].label.is_some() && !given.contains(&id);
+                if is_new && bequest.new_blocks == blocks {
+                    break;
+                }
+                given.insert(id);
+                bequest.new_blocks += usize::from(is_new);
+                bequest.content.extend_spelled(tree[id].words());
+            }
+            if bequest.new_blocks == 0 {
+                break;
+            }
+            blocks -= bequest.new_blocks;
+            bequests.push(bequest);
+        }
+        bequests
+    }
+
+    /// Refused unless the tenant has the same salt here.
+    pub fn open_inherited(&mut self, bequest: Bequest) -> Result<Chain, Refusal> {
+        let Bequest { tenant, salt_mark, owner, content, idle, .. } = bequest;
+        let last_used = self.pool.now.saturating_sub(idle);
+        self.open_divided(&tenant, Division::Inherited { owner, salt_mark, last_used }, content)
+    }
+}
