@@ -7,7 +7,7 @@ use divan::Bencher;
 use divan::counter::ItemsCount;
 use kvlodge_backend::{Backend, BackendError, BlockId, LogitSink, Run, Shape, Token};
 use kvlodge_cache::{Policy, Tenant, Terms};
-use kvlodge_engine::{Admission, Config, Engine, Failure, Finish, Flow, Listener, Request, Sampling, Score};
+use kvlodge_engine::{Admission, Config, Elsewhere, Engine, Failure, Finish, Flow, Listener, Request, Sampling, Score};
 
 const SHAPE: Shape = Shape { vocabulary: 49_152, blocks: 20_000, block_size: 16 };
 const ANSWER_TOKENS: usize = 64;
@@ -57,7 +57,7 @@ fn serve(engine: &Engine, tenants: usize, prompt_tokens: usize, max_tokens: usiz
             choices: vec![None],
             listener: Box::new(Outcome(sender.clone())),
         };
-        engine.submit(request).expect("the request fits");
+        engine.submit(request, Elsewhere::default()).expect("the request fits");
     }
     outcomes.iter().take(tenants).for_each(|outcome| outcome.expect("the request finishes"));
 }

@@ -1,10 +1,15 @@
 //! Runs requests on a back end, under the cache policy.
 
 mod draft;
+mod fleet;
 mod handle;
 mod request;
 mod sampler;
 mod scheduler;
+mod step;
+mod supply;
 
+pub use fleet::Bulletin;
 pub use handle::{Config, Engine, Snapshot};
 pub use request::{Admission, Failure, Finish, Flow, Listener, Rejection, Request, Sampling, Score};
+pub use supply::{Elsewhere, Offer, Supplier, Tier, Wanted};

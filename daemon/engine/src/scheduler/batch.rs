@@ -17,15 +17,14 @@ const FREE_ROWS: usize = 8;
 
 impl Scheduler {
     pub(super) fn assign_tokens(&mut self, batch: &mut Batch, waker: &Waker) {
-        batch.awaits_media = false;
         let mut wants: BTreeMap<AccountId, Vec<(Source, usize)>> = BTreeMap::new();
         if let Some(pin) = self.pins.computing() {
             wants.insert(pin.chain.account(), vec![(Source::Pin, pin.chain.tokens().len() - pin.lease.computed())]);
         }
         let mut embedded = BTreeMap::new();
         for ticket in self.running.keys().copied().collect::<Vec<_>>() {
-            let Some(running) = self.running.get(&ticket) else { continue };
-            match self.computable(running, waker, &mut batch.awaits_media) {
+            let Some(running) = self.running.get(&ticket).filter(|running| running.restore.is_none()) else { continue };
+            match self.computable(running, waker, &mut batch.awaits_input) {
                 Ok((0, _)) => {}
                 Ok((tokens, images)) => {
                     wants.entry(running.account()).or_default().push((Source::Sequence(ticket), tokens));
@@ -59,7 +58,7 @@ impl Scheduler {
         &self,
         running: &Running,
         waker: &Waker,
-        awaits_media: &mut bool,
+        awaits_input: &mut bool,
     ) -> Result<(usize, Vec<Embedded>), Failure> {
         let start = running.lease.computed();
         let room = running.lease.blocks().len() * self.shape.block_size;
@@ -71,7 +70,7 @@ impl Scheduler {
             }
             match media.embedder.poll(waker) {
                 Poll::Ready(rows) => ready.push(Embedded { start: media.start, rows: rows.map_err(Failure::Media)? }),
-                Poll::Pending => (end, *awaits_media) = (media.start.max(start), true),
+                Poll::Pending => (end, *awaits_input) = (media.start.max(start), true),
             }
         }
         Ok((end - start, ready))
@@ -86,7 +85,7 @@ impl Scheduler {
     }
 
     fn plan_sequence(&self, ticket: Ticket, tokens: usize, spare_rows: &mut usize, run: &mut Run) -> Option<Planned> {
-        let Running { sequence, lease } = self.running.get(&ticket)?;
+        let Running { sequence, lease, .. } = self.running.get(&ticket)?;
         let (job, known) = (&self.jobs[&sequence.job], sequence.chain.tokens());
         let (start, end) = (lease.computed(), lease.computed() + tokens);
         let is_decoding = end == known.len() && end > sequence.chain.prompt_len();

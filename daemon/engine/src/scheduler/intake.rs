@@ -1,11 +1,11 @@
 //! Taking a request, or saying at once why not.
 
 use kvlodge_backend::{Adapter, Token};
-use kvlodge_cache::{Content, Refusal, Tenant};
+use kvlodge_cache::{Chain, Content, Outlook, Refusal, Tenant};
 
 use super::Scheduler;
 use super::job::{Job, Sequence};
-use crate::{Rejection, Request};
+use crate::{Elsewhere, Rejection, Request};
 
 const MAX_WAITING: usize = 256;
 
@@ -26,20 +26,41 @@ impl Scheduler {
         Ok(self.cache.largest_request(tenant)?)
     }
 
-    pub fn submit(&mut self, request: Request) -> Result<(), Rejection> {
+    pub fn submit(&mut self, request: Request, elsewhere: Elsewhere) -> Result<(), Rejection> {
+        let (chain, size) = self.open(&request)?;
+        self.enqueue(request, chain, size)?.elsewhere = elsewhere;
+        self.share.count(self.now);
+        Ok(())
+    }
+
+    pub fn outlook(&mut self, request: &Request) -> Result<Outlook, Rejection> {
+        let (chain, _) = self.open(request)?;
+        let outlook = self.cache.outlook(&chain);
+        self.cache.close(chain);
+        Ok(outlook)
+    }
+
+    /// The request's chain, and the most tokens that it may reach.
+    fn open(&mut self, request: &Request) -> Result<(Chain, usize), Rejection> {
         let size = self.size(&request.tenant, request.prompt.len(), request.max_tokens)?;
-        let vocabulary = self.shape.vocabulary;
         let biased = request.sampling.logit_bias.iter().map(|(token, _)| token);
-        if let Some(&token) = request.prompt.iter().chain(biased).find(|token| **token as usize >= vocabulary) {
-            return Err(Rejection::UnknownToken { token, vocabulary });
-        }
-        let started = request.adapter.and_then(|adapter| Some((adapter_start(&adapter, &request.prompt)?, adapter)));
+        self.check_vocabulary(request.prompt.iter().chain(biased))?;
         let content = Content {
-            tokens: request.prompt,
-            adapter: started.as_ref().map(|(from, adapter)| (*from, adapter.digest)),
+            tokens: request.prompt.clone(),
+            adapter: request.adapter.as_ref().and_then(|one| Some((adapter_start(one, &request.prompt)?, one.digest))),
             images: request.media.iter().map(|media| (media.start..media.start + media.len, media.identity)).collect(),
         };
-        let chain = self.cache.open(&request.tenant, request.cache_salt.as_deref(), content)?;
+        Ok((self.cache.open(&request.tenant, request.cache_salt.as_deref(), content)?, size))
+    }
+
+    pub(super) fn check_vocabulary<'a>(&self, tokens: impl IntoIterator<Item = &'a Token>) -> Result<(), Rejection> {
+        let vocabulary = self.shape.vocabulary;
+        let unknown = tokens.into_iter().find(|token| **token as usize >= vocabulary);
+        unknown.map_or(Ok(()), |&token| Err(Rejection::UnknownToken { token, vocabulary }))
+    }
+
+    pub(super) fn enqueue(&mut self, request: Request, chain: Chain, size: usize) -> Result<&mut Job, Rejection> {
+        let started = request.adapter.and_then(|adapter| Some((adapter_start(&adapter, &request.prompt)?, adapter)));
         let (id, account) = (self.next_serial(), chain.account());
         let queue = self.queues.entry(account).or_default();
         if queue.unadmitted >= MAX_WAITING {
@@ -67,12 +88,14 @@ impl Scheduler {
             listener: request.listener,
             submitted: self.now,
             is_admitted: false,
+            unannounced: None,
+            elsewhere: Elsewhere::default(),
+            only_restores: false,
         };
-        self.jobs.insert(id, job);
-        Ok(())
+        Ok(self.jobs.entry(id).or_insert(job))
     }
 
-    fn size(&self, tenant: &Tenant, prompt: usize, max_tokens: Option<usize>) -> Result<usize, Rejection> {
+    pub(super) fn size(&self, tenant: &Tenant, prompt: usize, max_tokens: Option<usize>) -> Result<usize, Rejection> {
         let largest = self.largest_request(tenant)?;
         if prompt == 0 {
             Err(Rejection::EmptyPrompt)

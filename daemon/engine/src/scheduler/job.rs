@@ -6,7 +6,8 @@ use std::time::Duration;
 use kvlodge_backend::{Adapter, Constraint, Media, Token};
 use kvlodge_cache::{AccountId, Chain, Lease, Tenant};
 
-use crate::{Failure, Finish, Listener, Sampling};
+use super::restore::Restore;
+use crate::{Admission, Elsewhere, Failure, Finish, Listener, Sampling};
 
 pub(super) type JobId = u64;
 
@@ -35,6 +36,11 @@ pub(super) struct Job {
     pub listener: Box<dyn Listener>,
     pub submitted: Duration,
     pub is_admitted: bool,
+    /// Held back while blocks may still be supplied.
+    pub unannounced: Option<Admission>,
+    pub elsewhere: Elsewhere,
+    /// The job is an inheritance, and ends when no more blocks are supplied.
+    pub only_restores: bool,
 }
 
 pub(super) struct Sequence {
@@ -58,6 +64,8 @@ impl Sequence {
 pub(super) struct Running {
     pub sequence: Sequence,
     pub lease: Lease,
+    /// The sequence computes nothing until this is over.
+    pub restore: Option<Restore>,
 }
 
 impl Running {
@@ -71,9 +79,9 @@ impl Running {
 }
 
 impl Job {
-    /// The first position whose logits are needed, in a sequence of `len` tokens.
+    /// The first position whose logits are needed, which is the first that cannot be reused.
     pub fn first_logit(&self, chain: &Chain) -> usize {
-        let len = chain.tokens().len();
-        if self.prompt_logprobs.is_some() && self.scored + 1 < chain.prompt_len() { self.scored } else { len - 1 }
+        let is_scoring = self.prompt_logprobs.is_some() && self.scored + 1 < chain.prompt_len();
+        if is_scoring { self.scored } else { chain.tokens().len() - usize::from(!self.only_restores) }
     }
 }

@@ -4,12 +4,14 @@
 //! time every other becomes the oldest. A sequence that may not preempt keeps its blocks and sits the step out.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
 use kvlodge_cache::{AccountId, BlockCopy, MissReason, Shortage};
 
 use super::job::{Running, Sequence, Ticket};
+use super::restore::Restore;
 use super::{Scheduler, Source};
-use crate::Admission;
+use crate::{Admission, Supplier};
 
 /// A sequence that wants blocks, or with no account a shared prefix.
 #[derive(Clone, Copy)]
@@ -125,7 +127,7 @@ impl Scheduler {
     }
 
     fn grow(&mut self, claim: Claim) {
-        while let Some(Running { sequence, lease }) = self.running.get_mut(&claim.ticket)
+        while let Some(Running { sequence, lease, .. }) = self.running.get_mut(&claim.ticket)
             && let Err(shortage) = self.cache.grow(&sequence.chain, lease, sequence.chain.tokens().len())
             && self.relieve(claim, shortage)
         {}
@@ -153,14 +155,16 @@ impl Scheduler {
                 Ok((lease, copy)) => {
                     copies.extend(copy);
                     let sequence = queue.sequences.remove(index).expect("it was just found");
+                    let job = self.jobs.get_mut(&sequence.job).expect("a sequence has its job");
                     if let Some(miss_reason) = miss_reason {
                         queue.unadmitted -= 1;
-                        let job = self.jobs.get_mut(&sequence.job).expect("a sequence has its job");
                         job.is_admitted = true;
                         let (prompt_tokens, queued) = (sequence.chain.prompt_len(), self.now - job.submitted);
-                        job.listener.admitted(Admission { prompt_tokens, cached_tokens: cached, miss_reason, queued });
+                        job.unannounced = Some(Admission { prompt_tokens, cached_tokens: cached, miss_reason, queued });
                     }
-                    self.running.insert(claim.ticket, Running { sequence, lease });
+                    let tier = self.tier.clone().map(|tier| tier as Arc<dyn Supplier>);
+                    let restore = Some(Restore::new(job.elsewhere.supplier.clone().into_iter().chain(tier).collect()));
+                    self.running.insert(claim.ticket, Running { sequence, lease, restore });
                     self.add_load(load, claim.ticket);
                     return true;
                 }
@@ -176,7 +180,7 @@ impl Scheduler {
         }
     }
 
-    fn miss_reason(&self, sequence: &Sequence, cached: usize) -> MissReason {
+    pub(super) fn miss_reason(&self, sequence: &Sequence, cached: usize) -> MissReason {
         let (chain, last) = (&sequence.chain, sequence.chain.prompt_len() - 1);
         let is_scored = self.jobs[&sequence.job].first_logit(chain) < last;
         if is_scored && self.cache.find(chain, last).tokens() > cached {
@@ -212,7 +216,8 @@ impl Scheduler {
     }
 
     fn preempt(&mut self, ticket: Ticket) {
-        let Running { sequence, lease } = self.running.remove(&ticket).expect("the victim runs");
+        self.end_restore(ticket);
+        let Running { sequence, lease, .. } = self.running.remove(&ticket).expect("the victim runs");
         self.cache.pause(&sequence.chain, lease);
         self.preemptions += 1;
         self.requeue(sequence);

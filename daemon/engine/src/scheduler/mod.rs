@@ -4,31 +4,36 @@
 //! and policies may arrive in between: neither touches a leased block.
 
 mod batch;
+mod inherit;
 mod intake;
 mod job;
 mod memory;
 mod output;
 mod pins;
+mod restore;
 
 use std::collections::{BTreeMap, VecDeque};
+use std::sync::Arc;
 use std::task::Waker;
 use std::time::Duration;
 
-use kvlodge_backend::{Run, Shape};
-use kvlodge_cache::{AccountId, BlockCopy, Cache, CacheConfig, Eviction, Policy, PolicyError};
+use kvlodge_backend::{BlockId, Run, Shape};
+use kvlodge_cache::{AccountId, BlockCopy, Cache, CacheConfig, Eviction, Load, Policy, PolicyError, Share, Traveller};
 
 use self::job::{Job, JobId, Running, Sequence, Ticket};
 use self::pins::Pins;
 use crate::sampler::Sampler;
-use crate::{Config, Failure, Snapshot};
+use crate::{Config, Failure, Snapshot, Tier};
 
-/// One step's work. It is reused, so that its buffers are too.
+/// One step's work, in the order in which it must be done. It is reused, so that its buffers are too.
 #[derive(Default)]
 pub(crate) struct Batch {
+    pub exports: Vec<(BlockId, Traveller)>,
     pub copies: Vec<BlockCopy>,
+    pub imports: Vec<(BlockId, Vec<u8>)>,
     pub runs: Vec<Run>,
-    /// Whether a run was left out until an image is encoded.
-    pub awaits_media: bool,
+    /// Whether a run was left out until an image is encoded or a block arrives.
+    pub awaits_input: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -62,6 +67,10 @@ struct Queue {
 
 pub(crate) struct Scheduler {
     pub cache: Cache,
+    pub tier: Option<Arc<dyn Tier>>,
+    /// The time that computing one token of a prompt takes.
+    pub token_pace: Duration,
+    share: Share,
     shape: Shape,
     step_tokens: usize,
     has_policy: bool,
@@ -92,6 +101,9 @@ impl Scheduler {
         });
         Self {
             cache,
+            tier: None,
+            token_pace: Duration::from_millis(2),
+            share: Share::default(),
             shape,
             step_tokens: config.step_tokens.max(1),
             has_policy: false,
@@ -114,9 +126,16 @@ impl Scheduler {
         self.cache.advance(now);
     }
 
+    pub fn spill_to(&mut self, tier: Arc<dyn Tier>) {
+        self.cache.start_spilling();
+        self.tier = Some(tier);
+    }
+
     pub fn set_policy(&mut self, policy: Policy) -> Result<(), PolicyError> {
         let prefixes = policy.shared_prefixes.iter().map(|prefix| prefix.tokens.clone()).collect();
+        let for_tier = self.tier.as_ref().map(|tier| (tier, policy.clone()));
         self.cache.set_policy(policy)?;
+        for_tier.iter().for_each(|(tier, policy)| tier.set_policy(policy));
         self.pins.want(prefixes);
         (self.has_policy, self.policy_changed) = (true, true);
         Ok(())
@@ -126,10 +145,11 @@ impl Scheduler {
         !self.jobs.is_empty()
     }
 
-    /// `waker` is woken when an image that a run waits for is ready.
+    /// `waker` is woken when an image or a block that a run waits for is ready.
     pub fn plan(&mut self, batch: &mut Batch, waker: &Waker) {
         self.steps += 1;
         batch.copies.clear();
+        batch.awaits_input = false;
         let gone = self.jobs.iter().filter(|(_, job)| job.listener.is_gone()).map(|(id, _)| *id);
         for id in gone.collect::<Vec<_>>() {
             self.end_job(id, Err(Failure::Cancelled));
@@ -139,7 +159,13 @@ impl Scheduler {
             self.recheck_waiting();
         }
         self.assign_memory(&mut batch.copies);
+        batch.exports = self.cache.take_spilled();
+        self.restore_blocks(batch, waker);
         self.assign_tokens(batch, waker);
+        // A sequence that ended in this plan can have made room for one that waits.
+        if batch.runs.is_empty() && !batch.awaits_input && self.has_work() {
+            waker.wake_by_ref();
+        }
     }
 
     /// Ends every request, also in the middle of a step.
@@ -153,7 +179,8 @@ impl Scheduler {
     /// Frees what the job holds before its listener hears of the end, so that a follow-up finds it in the cache.
     fn end_job(&mut self, id: JobId, outcome: Result<(), Failure>) {
         let Some(mut job) = self.jobs.remove(&id) else { return };
-        for (_, Running { sequence, lease }) in self.running.extract_if(.., |_, running| running.sequence.job == id) {
+        for (_, Running { sequence, lease, .. }) in self.running.extract_if(.., |_, running| running.sequence.job == id)
+        {
             self.cache.release(&sequence.chain, lease);
             self.cache.close(sequence.chain);
         }
@@ -169,6 +196,14 @@ impl Scheduler {
     fn next_serial(&mut self) -> u64 {
         self.serial += 1;
         self.serial
+    }
+
+    /// Counts a waiting prompt in full, since what it will reuse is not known yet.
+    pub fn load(&self) -> Load {
+        let waiting = self.queues.values().flat_map(|queue| &queue.sequences).map(|one| one.chain.tokens().len());
+        let prefilling = self.running.values().map(Running::uncomputed).filter(|tokens| *tokens > 1);
+        let queued_tokens = waiting.chain(prefilling).sum();
+        Load { queued_tokens, streams: self.running.len(), recent_requests: self.share.at(self.now) }
     }
 
     pub fn snapshot(&self) -> Snapshot {

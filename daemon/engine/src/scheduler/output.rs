@@ -41,7 +41,7 @@ impl Scheduler {
     }
 
     fn complete_sequence(&mut self, ticket: Ticket, computed: usize) {
-        let Some(Running { sequence, lease }) = self.running.get_mut(&ticket) else { return };
+        let Some(Running { sequence, lease, .. }) = self.running.get_mut(&ticket) else { return };
         self.cache.commit(&sequence.chain, lease, computed);
         let (id, ending) = (sequence.job, sequence.ending.take());
         if computed >= sequence.chain.prompt_len() {
@@ -51,7 +51,7 @@ impl Scheduler {
             None => {}
             Some(Err(failure)) => self.end_job(id, Err(failure)),
             Some(Ok(finish)) => {
-                let Running { sequence, lease } = self.running.remove(&ticket).expect("it was just read");
+                let Running { sequence, lease, .. } = self.running.remove(&ticket).expect("it was just read");
                 self.cache.release(&sequence.chain, lease);
                 self.cache.close(sequence.chain);
                 let job = self.jobs.get_mut(&id).expect("a sequence has its job");

@@ -4,6 +4,7 @@
 
 mod client;
 mod dice;
+mod disk;
 mod model;
 mod rules;
 mod scenarios;
@@ -13,11 +14,13 @@ mod step_checks;
 mod world;
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 use std::time::Duration;
 
 use kvlodge_backend::Shape;
 
 use self::dice::Dice;
+use self::disk::Disk;
 use self::world::World;
 
 const STEPS: usize = 300;
@@ -47,6 +50,9 @@ fn simulate(seed: u64) -> BTreeMap<&'static str, usize> {
     let mut dice = Dice::new(seed);
     let shape = Shape { vocabulary: model::VOCABULARY, blocks: 2 + dice.up_to(30), block_size: 1 + dice.up_to(4) };
     let mut world = World::new(shape, 8 + dice.up_to(60), 1 + dice.up_to(40));
+    if seed % 4 == 3 {
+        world.scheduler.spill_to(Arc::new(Disk::default()));
+    }
     for _ in 0..30 {
         world.edit(dice.edit(&world.rules));
     }
@@ -63,7 +69,7 @@ fn simulate(seed: u64) -> BTreeMap<&'static str, usize> {
 
 #[test]
 fn the_promises_hold_after_every_step() {
-    let seeds = std::env::var("KVLODGE_SEEDS").unwrap_or("0..300".into());
+    let seeds = std::env::var("KVLODGE_SEEDS").unwrap_or("0..400".into());
     let (first, end) = seeds.split_once("..").expect("KVLODGE_SEEDS is FIRST..END");
     let (mut seen, mut failed) = (BTreeMap::<_, usize>::new(), Vec::new());
     for seed in first.parse::<u64>().unwrap()..end.parse().unwrap() {
@@ -74,5 +80,5 @@ fn the_promises_hold_after_every_step() {
     }
     assert!(failed.is_empty(), "these seeds fail: {failed:?}");
     println!("{seen:#?}");
-    assert!(seen.len() == 18 && seen.values().all(|times| *times >= 20), "some situations hardly came up");
+    assert!(seen.len() == 20 && seen.values().all(|times| *times >= 20), "some situations hardly came up");
 }

@@ -2,9 +2,10 @@
 
 use std::hash::{BuildHasher, Hash};
 
-use kvlodge_backend::{Digest, LogitSink, Run, Shape, Token};
+use kvlodge_backend::{BlockId, Digest, LogitSink, Run, Shape, Token};
 use rustc_hash::FxBuildHasher;
 
+use crate::Tier;
 use crate::scheduler::Batch;
 
 /// So few tokens that unrelated prompts often share a beginning.
@@ -45,10 +46,28 @@ impl Model {
         Self { blocks: vec![vec![Slot::default(); shape.block_size]; shape.blocks], computed_tokens: 0 }
     }
 
-    pub fn copy(&mut self, batch: &Batch) {
+    pub fn export(&self, block: BlockId) -> Vec<u8> {
+        let bytes = |slot: &Slot| {
+            [&slot.context.to_le_bytes()[..], &[slot.token as u8, slot.adapter.map_or(255, |one| one[0])]].concat()
+        };
+        self.blocks[block as usize].iter().flat_map(bytes).collect()
+    }
+
+    pub fn transfer(&mut self, batch: &mut Batch, tier: Option<&dyn Tier>) {
+        for (block, traveller) in batch.exports.drain(..) {
+            tier.unwrap().store(traveller, self.export(block));
+        }
         for copy in &batch.copies {
             let slots = self.blocks[copy.from as usize][..copy.slots].to_vec();
             self.blocks[copy.to as usize][..copy.slots].copy_from_slice(&slots);
+        }
+        for (block, bytes) in batch.imports.drain(..) {
+            let slot = |bytes: &[u8]| Slot {
+                context: u64::from_le_bytes(bytes[..8].try_into().unwrap()),
+                token: bytes[8].into(),
+                adapter: (bytes[9] != 255).then_some([bytes[9]; 32]),
+            };
+            self.blocks[block as usize] = bytes.chunks(10).map(slot).collect();
         }
     }
 

@@ -1,6 +1,9 @@
 //! Situations whose right outcome is one exact figure.
 
+use std::sync::Arc;
 use std::time::Duration;
+
+use futures::StreamExt;
 
 use kvlodge_backend::{Shape, Token};
 use kvlodge_cache::{MissReason, Policy, SharedPrefix, Terms};
@@ -8,8 +11,9 @@ use rand::rngs::StdRng;
 use rand::{RngExt, SeedableRng};
 
 use super::client::Ask;
+use super::disk::Disk;
 use super::world::World;
-use crate::Rejection;
+use crate::{Elsewhere, Offer, Rejection, Supplier, Tier, Wanted};
 
 const BLOCKS: usize = 64;
 
@@ -81,7 +85,7 @@ fn a_backlog_does_not_delay_another_tenant() {
 #[test]
 fn a_full_queue_refuses_its_own_tenant_alone() {
     let mut world = world(policy(|_| {}));
-    let mut submit = |tenant| world.scheduler.submit(Ask::plain(tenant, vec![1], 1).request().0);
+    let mut submit = |tenant| world.scheduler.submit(Ask::plain(tenant, vec![1], 1).request().0, Elsewhere::default());
     assert!((0..256).all(|_| submit("a").is_ok()));
     assert_eq!(submit("a"), Err(Rejection::QueueFull { limit: 256 }));
     assert_eq!(submit("b"), Ok(()));
@@ -113,4 +117,90 @@ fn a_miss_is_explained_from_the_tenants_own_history() {
     assert_eq!(answer(&mut world, ask()), (32, MissReason::Limit));
     world.edit(policy(|terms| terms.salt = [2; 32]));
     assert_eq!(answer(&mut world, ask()), (0, MissReason::New));
+}
+
+#[test]
+fn a_conversation_reuses_its_answers_also_those_that_were_guessed() {
+    let mut world = world(policy(|_| {}));
+    let greedy = crate::Sampling { temperature: 0.0, ..Default::default() };
+    let ear = world.submit(Ask { sampling: greedy, ..Ask::plain("a", [0, 1, 2].repeat(10), 200) });
+    assert!(world.run_until(|_| ear.lock().outcome.is_some()) < 180, "few guesses were right");
+    let mut next = world.answered.pop().unwrap();
+    next.prompt.extend([0, 0]);
+    assert_eq!(answer(&mut world, next), (229, MissReason::New));
+}
+
+fn spilling(policy: Policy) -> World {
+    let mut world = world(Policy::default());
+    world.scheduler.spill_to(Arc::new(Disk::reliable()));
+    world.edit(policy);
+    world
+}
+
+#[test]
+fn evicted_blocks_come_back_whole_and_count_as_cached() {
+    let mut world = spilling(policy(|_| {}));
+    for len in [100, 96] {
+        answer(&mut world, Ask::plain("a", text(1, 100), 1));
+        answer(&mut world, Ask::plain("b", text(len as u64, BLOCKS * 16), 0));
+        let expected = if len == 96 { (95, MissReason::None) } else { (96, MissReason::Evicted) };
+        assert_eq!(answer(&mut world, Ask::plain("a", text(1, len), 1)), expected);
+    }
+    assert!(answer(&mut world, Ask::plain("b", text(1, 100), 1)).0 < 16);
+}
+
+#[test]
+fn a_supply_that_is_slower_than_computing_is_dropped() {
+    struct Silent;
+    impl Supplier for Silent {
+        fn offer(&self, wanted: &Wanted) -> Option<Offer> {
+            Some(Offer { blocks: wanted.names.len(), supply: futures::stream::pending().boxed() })
+        }
+    }
+    let mut world = spilling(policy(|_| {}));
+    world.elsewhere = Elsewhere { held_tokens: 96, supplier: Some(Arc::new(Silent)) };
+    let ear = world.submit(Ask::plain("a", text(1, 100), 1));
+    world.plan();
+    world.compute();
+    assert_eq!(world.model.computed_tokens, 0);
+    world.wait(Duration::from_secs(1));
+    world.drain();
+    assert_eq!(
+        ear.lock().admission.map(|one| (one.cached_tokens, one.miss_reason)),
+        Some((0, MissReason::OtherReplica))
+    );
+}
+
+#[test]
+fn an_heir_takes_blocks_within_its_own_limit_under_the_same_salt_and_with_their_age() {
+    let (mut old, wire) = (spilling(policy(|_| {})), Arc::new(Disk::reliable()));
+    let ask = Ask {
+        cache_salt: Some("x".into()),
+        adapter: Some(([7; 32], None)),
+        image: Some((20..40, 1)),
+        ..Ask::plain("a", text(1, 100), 1)
+    };
+    answer(&mut old, ask.clone());
+    for block in old.scheduler.cache.travellers() {
+        let slots = old.model.export(old.scheduler.cache.block_named(&block.name).unwrap());
+        wire.store(block, slots);
+    }
+    old.wait(Duration::from_secs(50));
+    assert_eq!(old.scheduler.cache.bequests(4)[0].content.tokens.len(), 64);
+    let [bequest] = &old.scheduler.cache.bequests(BLOCKS)[..] else { panic!("one chain is held") };
+    assert!(spilling(policy(|terms| terms.salt = [2; 32])).scheduler.inherit(bequest.clone(), wire.clone()).is_err());
+
+    for (limit, held) in [(BLOCKS, 96), (3, 48)] {
+        let mut heir = spilling(policy(|terms| terms.limit_blocks = limit));
+        heir.wait(Duration::from_secs(1000));
+        let mut outcome = heir.scheduler.inherit(bequest.clone(), wire.clone()).unwrap();
+        while outcome.try_recv().unwrap().is_none() {
+            heir.scheduler.plan(&mut heir.batch, std::task::Waker::noop());
+            assert!(heir.batch.runs.is_empty());
+        }
+        for (ttl, held) in [(51, held), (50, 0)] {
+            heir.scheduler.set_policy(policy(|terms| terms.ttl = Some(Duration::from_secs(ttl)))).unwrap();
+            assert_eq!(heir.scheduler.outlook(&ask.request().0).unwrap().held, held);
+        }
+    }
 }

@@ -59,6 +59,10 @@ impl Shadow {
         }
     }
 
+    pub fn note_slots_used(&mut self, owner: &Owner, slots: &[Slot], now: Duration) {
+        self.last_used.extend(slots.iter().map(|slot| ((Some(owner.clone()), slot.context), now)));
+    }
+
     pub fn last_used(&self, holding: &Holding, model: &Model) -> Duration {
         self.last_used[&(self.of(holding).owner.clone(), slots(model, holding)[0].context)]
     }

@@ -12,7 +12,7 @@ use crate::scheduler::Source;
 use crate::scheduler::job::{JobId, Ticket};
 
 /// Each running sequence's job, blocks and tenant.
-pub type Leases = BTreeMap<Ticket, (JobId, Vec<BlockId>, Tenant)>;
+type Leases = BTreeMap<Ticket, (JobId, Vec<BlockId>, Tenant)>;
 
 pub struct Observation {
     pub leases: Leases,
@@ -22,7 +22,7 @@ pub struct Observation {
     report: CacheReport,
     /// For each request that has not been admitted.
     longest_matches: BTreeMap<JobId, usize>,
-    preemptions: u64,
+    pub preemptions: u64,
     /// No edit and no hang-up is pending: either frees blocks for reasons of its own.
     is_calm: bool,
     /// A request that was admitted before an edit may need what the edit gave to others.
@@ -81,15 +81,19 @@ impl World {
             let heard = client.ear.lock();
             assert!(!heard.is_gone || heard.outcome.is_some(), "Progress: a hang-up stops its work within a step");
         }
-        let is_busy = !self.batch.runs.is_empty() || self.batch.awaits_media;
+        let is_busy = !self.batch.runs.is_empty() || self.batch.awaits_input;
         assert!(is_busy || !self.scheduler.has_work(), "Progress: a step does nothing while requests wait");
         if !self.scheduler.has_work() && !is_busy {
             assert_eq!(after.report.pinned, self.rules.pinned(), "Shared prefix: each is pinned, once");
         }
+        self.check_waits();
+        // The checks below take every block that a plan gains or frees for an admission, a growth or an eviction.
+        if self.scheduler.tier.is_some() {
+            return;
+        }
         for id in admitted {
             self.check_admission(*id, before, &after);
         }
-        self.check_waits();
         self.check_shares();
         if before.is_calm {
             self.check_evictions(before, &after);

@@ -11,9 +11,10 @@ use super::client::{Ask, Ear};
 use super::model::Model;
 use super::rules::Rules;
 use super::shadow::{Holdings, Owner, Shadow, Stamp};
+use super::step_checks::Observation;
 use crate::scheduler::job::JobId;
 use crate::scheduler::{Batch, Scheduler};
-use crate::{Config, Failure, Rejection};
+use crate::{Config, Elsewhere, Failure, Rejection};
 
 pub struct Client {
     pub ask: Ask,
@@ -44,6 +45,8 @@ pub struct World {
     pub shadow: Shadow,
     pub clients: BTreeMap<JobId, Client>,
     pub batch: Batch,
+    /// Goes with each request.
+    pub elsewhere: Elsewhere,
     pub now: Duration,
     /// Conversations that have ended, with their answers.
     pub answered: Vec<Ask>,
@@ -61,11 +64,12 @@ impl World {
             shadow: Shadow::new(shape.blocks),
             clients: BTreeMap::new(),
             batch: Batch::default(),
+            elsewhere: Elsewhere::default(),
             now: Duration::ZERO,
             answered: Vec::new(),
             seen: BTreeMap::new(),
         };
-        let refused = world.scheduler.submit(Ask::plain("t0", vec![1], 0).request().0);
+        let refused = world.scheduler.submit(Ask::plain("t0", vec![1], 0).request().0, Elsewhere::default());
         assert_eq!(refused, Err(Rejection::NoPolicy), "Fail closed: no policy, no request");
         world.edit(Policy::default());
         world
@@ -100,7 +104,7 @@ impl World {
             "Largest request"
         );
         let (request, ear) = ask.request();
-        let outcome = self.scheduler.submit(request);
+        let outcome = self.scheduler.submit(request, self.elsewhere.clone());
         assert_eq!(outcome.is_ok(), self.fits(&ask), "Largest request: {outcome:?} for {ask:?}");
         if outcome.is_ok() {
             let id = *self.scheduler.jobs.keys().next_back().unwrap();
@@ -140,9 +144,11 @@ impl World {
     pub fn plan(&mut self) {
         let before = self.observe();
         self.scheduler.plan(&mut self.batch, Waker::noop());
-        self.model.copy(&self.batch);
+        self.see("a block spilled", self.batch.exports.len());
+        self.see("a block restored", self.batch.imports.len());
+        self.model.transfer(&mut self.batch, self.scheduler.tier.as_deref());
         let admitted = self.note_admissions();
-        self.stamp_new_blocks(&before.leases);
+        self.stamp_new_blocks(&before);
         self.check_plan(&before, &admitted);
         self.collect_ended();
         self.check_state();
@@ -177,8 +183,11 @@ impl World {
     }
 
     fn note_admissions(&mut self) -> Vec<JobId> {
-        let is_new = |client: &Client| client.admitted.is_none() && client.ear.lock().admission.is_some();
-        let new: Vec<JobId> = self.clients.iter().filter(|(_, client)| is_new(client)).map(|(id, _)| *id).collect();
+        let is_new = |id, client: &Client| {
+            client.admitted.is_none() && self.scheduler.jobs.get(id).is_some_and(|job| job.is_admitted)
+        };
+        let new: Vec<JobId> =
+            self.clients.iter().filter(|(id, client)| is_new(*id, client)).map(|(id, _)| *id).collect();
         for id in &new {
             let ask = &self.clients[id].ask;
             assert!(self.fits(ask), "Live edits: a request is admitted under the policy in force");
@@ -191,11 +200,11 @@ impl World {
     }
 
     /// Stamps the blocks that their leases are about to write.
-    fn stamp_new_blocks(&mut self, before: &super::step_checks::Leases) {
+    fn stamp_new_blocks(&mut self, before: &Observation) {
         let size = self.rules.shape.block_size;
         for (ticket, running) in &self.scheduler.running {
             let admitted = self.clients[&running.sequence.job].admitted.as_ref().unwrap();
-            let first = before.get(ticket).filter(|(_, blocks, _)| running.lease.blocks().starts_with(blocks));
+            let first = before.leases.get(ticket).filter(|(_, blocks, _)| running.lease.blocks().starts_with(blocks));
             let first = first.map_or(running.lease.computed() / size, |_| running.lease.computed().div_ceil(size));
             for block in &running.lease.blocks()[first..] {
                 self.shadow.stamps[*block as usize] = admitted.stamp();
@@ -219,7 +228,14 @@ impl World {
         for holding in holdings.values().filter(|holding| holding.payer.is_none()) {
             self.shadow.stamps[holding.block as usize] = Stamp::default();
         }
+        // It has also used the blocks that it matched.
+        let waiting = self.scheduler.queues.values().flat_map(|queue| &queue.sequences);
+        for sequence in waiting.filter(|_| self.scheduler.preemptions > before.preemptions) {
+            let Client { ask, admitted: Some(admitted), .. } = &self.clients[&sequence.job] else { continue };
+            self.shadow.note_slots_used(&admitted.owner, &ask.slots(sequence.chain.tokens()), self.now);
+        }
         self.shadow.note_use(&holdings, &self.model, self.now);
+        self.shadow.forget(&holdings, &self.model, &self.rules);
     }
 
     fn collect_ended(&mut self) {

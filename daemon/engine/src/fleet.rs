@@ -1,0 +1,71 @@
+//! What a replica's engine does for its disk and its peers.
+
+use std::sync::Arc;
+
+use futures::channel::oneshot;
+use kvlodge_cache::{Bequest, Load, Name, News, Outlook, Traveller};
+
+use crate::step::lock;
+use crate::{Engine, Rejection, Request, Supplier, Tier};
+
+/// What a replica tells its peers.
+pub struct Bulletin {
+    pub news: News,
+    pub load: Load,
+    pub free_blocks: usize,
+}
+
+impl Engine {
+    /// Must come before the first policy.
+    pub fn spill_to(&self, tier: Arc<dyn Tier>) {
+        lock(&self.state).scheduler.spill_to(tier);
+    }
+
+    /// Must come before the first request. From then on, news piles up until [`Self::bulletin`] takes it.
+    pub fn start_news(&self) {
+        lock(&self.state).scheduler.cache.start_news();
+    }
+
+    pub fn bulletin(&self) -> Bulletin {
+        let scheduler = &mut lock(&self.state).scheduler;
+        Bulletin {
+            news: scheduler.cache.take_news(),
+            load: scheduler.load(),
+            free_blocks: scheduler.cache.free_blocks(),
+        }
+    }
+
+    /// What this replica holds of a request that has not been submitted, and how busy it is.
+    pub fn outlook(&self, request: &Request) -> Result<(Outlook, Load), Rejection> {
+        let scheduler = &mut lock(&self.state).scheduler;
+        Ok((scheduler.outlook(request)?, scheduler.load()))
+    }
+
+    /// The slots of the named blocks, up to the first that is not held. They come between two steps.
+    pub fn read_blocks(&self, names: Vec<Name>) -> impl Future<Output = Vec<Vec<u8>>> + use<> {
+        let (reply, slots) = oneshot::channel();
+        let mut state = self.state.lock();
+        if !state.is_broken {
+            state.reads.push((names, reply));
+        }
+        self.thread.unpark();
+        async { slots.await.unwrap_or_default() }
+    }
+
+    /// Every block that can travel, the most recently used first.
+    pub fn travellers(&self) -> Vec<Traveller> {
+        lock(&self.state).scheduler.cache.travellers()
+    }
+
+    /// The most valuable chains, with at most `blocks` blocks together.
+    pub fn bequests(&self, blocks: usize) -> Vec<Bequest> {
+        lock(&self.state).scheduler.cache.bequests(blocks)
+    }
+
+    /// Takes as much of a chain as its tenant's budget admits and the supplier gives. False if it is refused.
+    pub async fn inherit(&self, bequest: Bequest, supplier: Arc<dyn Supplier>) -> bool {
+        let Ok(outcome) = lock(&self.state).scheduler.inherit(bequest, supplier) else { return false };
+        self.thread.unpark();
+        outcome.await.is_ok()
+    }
+}

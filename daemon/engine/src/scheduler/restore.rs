@@ -1,0 +1,100 @@
+//! A sequence's first moments: it takes what a disk or a peer can supply, and computes the rest.
+
+use std::sync::Arc;
+use std::task::{Context, Poll, Waker};
+use std::time::Duration;
+
+use futures::StreamExt;
+use kvlodge_cache::MissReason;
+
+use super::job::{Running, Ticket};
+use super::{Batch, Scheduler};
+use crate::{Offer, Supplier, Wanted};
+
+/// Added to the time that a supply may take, for a round trip or a seek.
+const PATIENCE: Duration = Duration::from_millis(250);
+/// Copying in this many steps' worth of tokens takes far less than computing one step.
+const STEPS_OF_IMPORTS: usize = 8;
+
+pub(super) struct Restore {
+    /// The next to ask is last.
+    suppliers: Vec<Arc<dyn Supplier>>,
+    /// With the time at which waiting for it has cost half of what it could save.
+    offer: Option<(Offer, Duration)>,
+}
+
+impl Restore {
+    pub fn new(suppliers: Vec<Arc<dyn Supplier>>) -> Self {
+        Self { suppliers, offer: None }
+    }
+}
+
+impl Scheduler {
+    pub(super) fn restore_blocks(&mut self, batch: &mut Batch, waker: &Waker) {
+        let restoring = self.running.iter().filter(|(_, running)| running.restore.is_some()).map(|(ticket, _)| *ticket);
+        for ticket in restoring.collect::<Vec<_>>() {
+            if self.take_supplies(ticket, batch, waker).is_pending() {
+                batch.awaits_input = true;
+                continue;
+            }
+            self.end_restore(ticket);
+            let id = self.running[&ticket].sequence.job;
+            if self.jobs[&id].only_restores {
+                self.end_job(id, Ok(()));
+            }
+        }
+    }
+
+    fn take_supplies(&mut self, ticket: Ticket, batch: &mut Batch, waker: &Waker) -> Poll<()> {
+        let Some(Running { sequence, lease, restore: Some(restore) }) = self.running.get_mut(&ticket) else {
+            return Poll::Ready(());
+        };
+        let (job, chain, size) = (&self.jobs[&sequence.job], &sequence.chain, self.shape.block_size);
+        let end = job.first_logit(chain).min(chain.names().len() * size);
+        let pace = self.token_pace.mul_f64(size as f64);
+        let mut room = STEPS_OF_IMPORTS * self.step_tokens.div_ceil(size);
+        while lease.computed() < end {
+            let depth = lease.computed() / size;
+            let Some((offer, deadline)) = &mut restore.offer else {
+                let Some(supplier) = restore.suppliers.pop() else { break };
+                let wanted =
+                    Wanted { owner: chain.owner(), names: &chain.names()[depth..end.div_ceil(size)], depth, pace };
+                let deadline = |offer: &Offer| self.now + PATIENCE + pace.mul_f64(offer.blocks as f64 / 2.0);
+                restore.offer =
+                    supplier.offer(&wanted).map(|offer| (deadline(&offer), offer)).map(|(at, offer)| (offer, at));
+                continue;
+            };
+            if room == 0 {
+                waker.wake_by_ref();
+                return Poll::Pending;
+            }
+            match offer.supply.poll_next_unpin(&mut Context::from_waker(waker)) {
+                Poll::Ready(Some(slots)) => {
+                    batch.imports.push((lease.blocks()[depth], slots));
+                    self.cache.commit(chain, lease, end.min((depth + 1) * size));
+                    (*deadline, room) = (*deadline + pace, room - 1);
+                }
+                Poll::Pending if job.only_restores || self.now < *deadline => return Poll::Pending,
+                Poll::Pending | Poll::Ready(None) => restore.offer = None,
+            }
+        }
+        Poll::Ready(())
+    }
+
+    /// Only now is it known how much of the prompt was reused.
+    pub(super) fn end_restore(&mut self, ticket: Ticket) {
+        let running = self.running.get_mut(&ticket).expect("the sequence runs");
+        running.restore = None;
+        let (id, cached) = (running.sequence.job, running.lease.computed());
+        let Some(mut admission) = self.jobs.get_mut(&id).and_then(|job| job.unannounced.take()) else { return };
+        if cached > admission.cached_tokens {
+            admission.cached_tokens = cached;
+            admission.miss_reason = self.miss_reason(&self.running[&ticket].sequence, cached);
+        }
+        let job = self.jobs.get_mut(&id).expect("a sequence has its job");
+        if job.elsewhere.held_tokens > cached {
+            admission.miss_reason = admission.miss_reason.min(MissReason::OtherReplica);
+        }
+        job.listener.admitted(admission);
+    }
+}

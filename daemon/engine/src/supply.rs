@@ -1,0 +1,47 @@
+//! Where whole blocks can come from, other than the model.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures::stream::BoxStream;
+use kvlodge_backend::Digest;
+use kvlodge_cache::{Name, Policy, Traveller};
+
+/// The next blocks of one sequence.
+pub struct Wanted<'a> {
+    pub owner: &'a Digest,
+    pub names: &'a [Name],
+    /// How many blocks come before the first.
+    pub depth: usize,
+    /// The time that computing one takes.
+    pub pace: Duration,
+}
+
+pub struct Offer {
+    pub blocks: usize,
+    /// The blocks in order, as the back end exported them. It may end early, and it is dropped if it is too slow.
+    pub supply: BoxStream<'static, Vec<u8>>,
+}
+
+/// Called on the engine's thread, so no method may wait for a disk or a network.
+pub trait Supplier: Send + Sync {
+    fn offer(&self, wanted: &Wanted) -> Option<Offer>;
+}
+
+/// Keeps evicted blocks under the same policy.
+pub trait Tier: Supplier {
+    fn set_policy(&self, policy: &Policy);
+
+    /// A block that is evicted while this is false is lost.
+    fn has_room(&self) -> bool;
+
+    fn store(&self, block: Traveller, slots: Vec<u8>);
+}
+
+/// The most that any peer holds of a request's prompt.
+#[derive(Clone, Default)]
+pub struct Elsewhere {
+    pub held_tokens: usize,
+    /// `None` if its blocks cannot be used here.
+    pub supplier: Option<Arc<dyn Supplier>>,
+}
