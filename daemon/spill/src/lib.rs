@@ -1,0 +1,149 @@
+//! Evicted blocks on local disk, one file each, under the same policy as the pool.
+
+mod disk;
+mod folder;
+mod index;
+mod record;
+
+use std::io;
+use std::path::Path;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::mpsc::{Sender, channel};
+use std::thread;
+
+use futures::StreamExt;
+use kvlodge_backend::Digest;
+use kvlodge_cache::{Policy, Traveller};
+use kvlodge_engine::{Offer, Supplier, Tier, Wanted};
+use parking_lot::Mutex;
+
+use self::disk::{Chore, Disk, Fetch, Write, wall_millis};
+use self::folder::Folder;
+use self::index::Index;
+use self::record::Header;
+
+/// The memory for blocks on their way to the disk, and for each reader's on their way back.
+const WRITE_QUEUE_BYTES: usize = 96 << 20;
+const READ_QUEUE_BYTES: usize = 24 << 20;
+const READERS: usize = 2;
+/// What a file takes on disk is a multiple of this.
+const DISK_PAGE: usize = 4096;
+
+pub struct Config<'a> {
+    pub volume: &'a Path,
+    pub bytes: u64,
+    /// Blocks that were made with any other are removed.
+    pub numerics: Digest,
+    pub block_bytes: usize,
+    /// A tenant's share of the disk is its share of these.
+    pub pool_blocks: usize,
+}
+
+/// Blocks since the start.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Counts {
+    pub written: u64,
+    pub read: u64,
+    /// Not written, because the disk was behind.
+    pub skipped: u64,
+    /// Not written, because of an error.
+    pub failed: u64,
+    /// Not read, because the file was not what had been written.
+    pub damaged: u64,
+}
+
+pub struct Spill {
+    disk: Arc<Disk>,
+    chores: Sender<Chore>,
+    fetches: Sender<Fetch>,
+    block_bytes: usize,
+}
+
+impl Spill {
+    /// What it finds matches nothing until a policy is set, and stays if that policy has its salt.
+    pub fn open(config: &Config) -> io::Result<Self> {
+        let capacity = (config.bytes / stored_bytes(config.block_bytes)) as usize;
+        if capacity == 0 {
+            let block = stored_bytes(config.block_bytes);
+            return Err(io::Error::other(format!(
+                "a size of {} bytes is less than one block of {block}",
+                config.bytes
+            )));
+        }
+        let folder = Folder::adopt(config.volume, record::file_bytes(config.block_bytes))?;
+        let index = Index::new(capacity, config.pool_blocks, folder.scan(&config.numerics)?).into();
+        let (counts, queued_writes, read_micros) = Default::default();
+        let disk = Arc::new(Disk { folder, numerics: config.numerics, index, counts, queued_writes, read_micros });
+
+        let ((chores, to_do), (fetches, to_fetch)) = (channel(), channel());
+        let (writer, to_fetch) = (disk.clone(), Arc::new(Mutex::new(to_fetch)));
+        thread::Builder::new().name("spill-writer".into()).spawn(move || writer.do_chores(&to_do))?;
+        for _ in 0..READERS {
+            let (reader, to_fetch) = (disk.clone(), to_fetch.clone());
+            let next = move || to_fetch.lock().recv().ok();
+            let read = move || std::iter::from_fn(next).for_each(|fetch| reader.fetch(fetch));
+            thread::Builder::new().name("spill-reader".into()).spawn(read)?;
+        }
+        Ok(Self { disk, chores, fetches, block_bytes: config.block_bytes })
+    }
+
+    /// Waits until every block that was stored is on disk, and every forgotten one is gone.
+    pub fn settle(&self) {
+        let (done, wait) = channel();
+        _ = self.chores.send(Chore::Tidy(done));
+        _ = wait.recv();
+    }
+
+    pub fn used_bytes(&self) -> u64 {
+        self.disk.index.lock().len() as u64 * stored_bytes(self.block_bytes)
+    }
+
+    pub fn counts(&self) -> Counts {
+        *self.disk.counts.lock()
+    }
+}
+
+fn stored_bytes(block_bytes: usize) -> u64 {
+    record::file_bytes(block_bytes).next_multiple_of(DISK_PAGE) as u64
+}
+
+impl Supplier for Spill {
+    fn offer(&self, wanted: &Wanted) -> Option<Offer> {
+        let (index, now) = (self.disk.index.lock(), wall_millis());
+        let names: Vec<_> = wanted.names.iter().take_while(|name| index.holds(name, now)).copied().collect();
+        let blocks = Some(names.len()).filter(|blocks| *blocks > 0)?;
+        let read_micros = self.disk.read_micros.load(Relaxed);
+        if u128::from(read_micros) > wanted.pace.as_micros() {
+            // The figure fades while it is not measured, so that a disk which has recovered gets another try.
+            self.disk.read_micros.store(read_micros * 7 / 8, Relaxed);
+            return None;
+        }
+        let (supply, supplied) = futures::channel::mpsc::channel(READ_QUEUE_BYTES / self.block_bytes);
+        self.fetches.send(Fetch { owner: *wanted.owner, names, supply }).ok()?;
+        Some(Offer { blocks, supply: supplied.boxed() })
+    }
+}
+
+impl Tier for Spill {
+    fn set_policy(&self, policy: &Policy) {
+        self.disk.index.lock().set_policy(policy, wall_millis());
+        _ = self.chores.send(Chore::Tidy(channel().0));
+    }
+
+    fn has_room(&self) -> bool {
+        let has_room = self.disk.queued_writes.load(Relaxed) * self.block_bytes < WRITE_QUEUE_BYTES;
+        self.disk.counts.lock().skipped += u64::from(!has_room);
+        has_room
+    }
+
+    fn store(&self, block: Traveller, slots: Vec<u8>) {
+        let index = self.disk.index.lock();
+        let Some(aliases) = index.aliases(&block) else { return };
+        let last_used = wall_millis().saturating_sub(block.idle.as_millis() as u64);
+        let header =
+            Header::new(self.disk.numerics, block.name.0, aliases).describing(block.adapter, block.depth, last_used);
+        self.disk.queued_writes.fetch_add(1, Relaxed);
+        _ = self.chores.send(Chore::Write(Box::new(Write { header, owner: block.owner, slots, epoch: index.epoch })));
+    }
+}

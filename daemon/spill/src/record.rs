@@ -1,0 +1,88 @@
+//! One block's file: a header in the clear, then the slots under AES-256-GCM, which authenticates both.
+
+use aws_lc_rs::aead::{AES_256_GCM, Aad, LessSafeKey, Nonce, UnboundKey};
+use bytemuck::{Pod, Zeroable};
+use kvlodge_backend::Digest;
+
+const MAGIC: [u8; 8] = *b"kvlodge\n";
+const VERSION: u32 = 1;
+const TAG_BYTES: usize = 16;
+pub const HEADER_BYTES: usize = size_of::<Header>();
+
+/// A keyed hash that stands for a tenant without naming it.
+pub type Alias = [u8; 16];
+
+/// Numbers are little-endian.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub struct Header {
+    magic: [u8; 8],
+    version: [u8; 4],
+    numerics: Digest,
+    pub name: [u8; 16],
+    /// Of the policy's entry and its salt. All unlisted tenants have the same.
+    pub terms: Alias,
+    pub payer: Alias,
+    /// Zeros for the base model.
+    adapter: Digest,
+    depth: [u8; 4],
+    /// In milliseconds since 1970.
+    last_used: [u8; 8],
+    nonce: [u8; 12],
+}
+
+pub fn file_bytes(block_bytes: usize) -> usize {
+    HEADER_BYTES + block_bytes + TAG_BYTES
+}
+
+impl Header {
+    pub fn new(numerics: Digest, name: [u8; 16], [terms, payer]: [Alias; 2]) -> Self {
+        let (magic, version) = (MAGIC, VERSION.to_le_bytes());
+        Self { magic, version, numerics, name, terms, payer, nonce: rand::random(), ..Self::zeroed() }
+    }
+
+    pub fn describing(self, adapter: Option<Digest>, depth: usize, last_used: u64) -> Self {
+        let (depth, last_used) = ((depth as u32).to_le_bytes(), last_used.to_le_bytes());
+        Self { adapter: adapter.unwrap_or_default(), depth, last_used, ..self }
+    }
+
+    /// `None` for another format, or other numerics. Nothing in it can be trusted before [`open`].
+    pub fn parse(file: &[u8], numerics: &Digest) -> Option<Self> {
+        let header: Self = bytemuck::pod_read_unaligned(file.get(..HEADER_BYTES)?);
+        (header.magic == MAGIC && header.version == VERSION.to_le_bytes() && header.numerics == *numerics)
+            .then_some(header)
+    }
+
+    pub fn adapter(&self) -> Option<Digest> {
+        (self.adapter != Digest::default()).then_some(self.adapter)
+    }
+
+    pub fn depth(&self) -> u32 {
+        u32::from_le_bytes(self.depth)
+    }
+
+    pub fn last_used(&self) -> u64 {
+        u64::from_le_bytes(self.last_used)
+    }
+
+    /// Encrypts the slots in place, and appends the tag.
+    pub fn seal(&self, owner: &Digest, slots: &mut Vec<u8>) -> Option<()> {
+        let nonce = Nonce::assume_unique_for_key(self.nonce);
+        key(owner, &self.name)?.seal_in_place_append_tag(nonce, Aad::from(bytemuck::bytes_of(self)), slots).ok()
+    }
+}
+
+/// The slots, if the file is exactly what was written for this owner, name and numerics.
+pub fn open(mut file: Vec<u8>, numerics: &Digest, owner: &Digest, name: &[u8; 16]) -> Option<Vec<u8>> {
+    let header = Header::parse(&file, numerics)?;
+    let (nonce, aad) = (Nonce::assume_unique_for_key(header.nonce), Aad::from(bytemuck::bytes_of(&header)));
+    let len = key(owner, name)?.open_within(nonce, aad, &mut file, HEADER_BYTES..).ok()?.len();
+    file.truncate(len);
+    Some(file)
+}
+
+/// Each block has a key of its own, so a file under another block's name does not open.
+fn key(owner: &Digest, name: &[u8; 16]) -> Option<LessSafeKey> {
+    let key = blake3::Hasher::new_keyed(owner).update(b"spill key").update(name).finalize();
+    UnboundKey::new(&AES_256_GCM, key.as_bytes()).ok().map(LessSafeKey::new)
+}

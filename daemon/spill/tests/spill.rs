@@ -1,0 +1,206 @@
+//! The spill on a real folder, with blocks that are filled with their own number.
+
+use std::fs;
+use std::ops::Range;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use futures::StreamExt;
+use kvlodge_cache::{Name, Policy, Tenant, Terms, Traveller};
+use kvlodge_engine::{Supplier, Tier, Wanted};
+use kvlodge_spill::{Config, Spill};
+use tempfile::tempdir;
+
+const BLOCK_BYTES: usize = 64;
+const OWNER: [u8; 32] = [9; 32];
+
+fn terms() -> Terms {
+    Terms { salt: [1; 32], guaranteed_blocks: 0, limit_blocks: 10, ttl: None }
+}
+
+fn policy(a: Terms) -> Policy {
+    let tenants = vec![("a".into(), a), ("b".into(), terms())];
+    Policy {
+        tenants,
+        unlisted: Some(Terms { limit_blocks: 2, ..terms() }),
+        adapters: vec![[7; 32]],
+        ..Policy::default()
+    }
+}
+
+/// The disk holds 20 blocks, twice the pool.
+fn config(volume: &Path) -> Config<'_> {
+    Config { volume, bytes: 20 * 4096, numerics: [3; 32], block_bytes: BLOCK_BYTES, pool_blocks: 10 }
+}
+
+fn open(volume: &Path, a: Terms) -> Spill {
+    let spill = Spill::open(&config(volume)).unwrap();
+    spill.set_policy(&policy(a));
+    spill
+}
+
+/// What a restarted daemon would find on the volume.
+fn copy_of(volume: &Path) -> tempfile::TempDir {
+    let copy = tempdir().unwrap();
+    fs::create_dir(copy.path().join("replica-0")).unwrap();
+    files(volume)
+        .iter()
+        .for_each(|file| _ = fs::copy(file, copy.path().join(file.strip_prefix(volume).unwrap())).unwrap());
+    copy
+}
+
+/// A higher number was used more recently.
+fn block(tenant: &str, number: u8) -> Traveller {
+    let tenant = if tenant.len() == 1 { Tenant::Listed(tenant.into()) } else { Tenant::Unlisted(tenant.into()) };
+    let (name, idle) = (Name([number; 16]), Duration::from_secs(60 * u64::from(255 - number)));
+    Traveller { name, tenant, salt_mark: terms().salt_mark(), owner: OWNER, adapter: None, depth: 0, idle }
+}
+
+fn store(spill: &Spill, tenant: &str, numbers: Range<u8>) {
+    numbers.for_each(|number| spill.store(block(tenant, number), vec![number; BLOCK_BYTES]));
+    spill.settle();
+}
+
+fn fetch(spill: &Spill, owner: &[u8; 32], numbers: Range<u8>) -> Vec<u8> {
+    let names: Vec<_> = numbers.map(|number| Name([number; 16])).collect();
+    let offer = spill.offer(&Wanted { owner, names: &names, depth: 0, pace: Duration::MAX });
+    let blocks: Vec<_> = offer.map_or(Vec::new(), |offer| futures::executor::block_on(offer.supply.collect()));
+    blocks.iter().inspect(|slots| assert_eq!(**slots, [slots[0]; BLOCK_BYTES])).map(|slots| slots[0]).collect()
+}
+
+fn held(spill: &Spill) -> Vec<u8> {
+    (0..255).flat_map(|number| fetch(spill, &OWNER, number..number + 1)).collect()
+}
+
+fn files(volume: &Path) -> Vec<PathBuf> {
+    let paths = fs::read_dir(volume.join("replica-0")).unwrap().map(|entry| entry.unwrap().path());
+    let mut files: Vec<_> = paths.filter(|path| path.extension().is_some_and(|end| end == "block")).collect();
+    files.sort();
+    files
+}
+
+#[test]
+fn blocks_come_back_in_order_up_to_a_gap_and_for_their_owner_alone() {
+    let volume = tempdir().unwrap();
+    let spill = open(volume.path(), terms());
+    store(&spill, "a", 1..4);
+    store(&spill, "a", 5..6);
+    assert_eq!(fetch(&spill, &OWNER, 1..6), [1, 2, 3]);
+    assert_eq!(held(&open(copy_of(volume.path()).path(), terms())), [1, 2, 3, 5]);
+    assert!(!fs::read(&files(volume.path())[0]).unwrap().windows(20).any(|window| window == [1; 20]));
+    assert!(fetch(&spill, &[8; 32], 1..6).is_empty());
+}
+
+#[test]
+fn any_flipped_byte_cut_or_swap_is_a_miss() {
+    let volume = tempdir().unwrap();
+    store(&open(volume.path(), terms()), "a", 1..3);
+    let [first, second] = [0, 1].map(|index| fs::read(&files(volume.path())[index]).unwrap());
+    let flipped = (0..first.len()).map(|at| [&first[..at], &[first[at] ^ 1], &first[at + 1..]].concat());
+    for damaged in flipped.chain([first[..100].to_vec(), vec![], [&first[..], b"x"].concat(), second]) {
+        let copy = copy_of(volume.path());
+        fs::write(&files(copy.path())[0], damaged).unwrap();
+        let spill = open(copy.path(), terms());
+        assert_eq!([1..2, 2..3].map(|numbers| fetch(&spill, &OWNER, numbers)), [vec![], vec![2]]);
+    }
+}
+
+#[test]
+fn a_start_removes_unfinished_writes_and_other_numerics_and_nothing_else() {
+    let volume = tempdir().unwrap();
+    store(&open(volume.path(), terms()), "a", 1..3);
+    let copy = copy_of(volume.path());
+    let [unfinished, notes] = ["unfinished", "notes.txt"].map(|name| copy.path().join("replica-0").join(name));
+    [&unfinished, &notes].iter().for_each(|path| fs::write(path, "kvlodge\n").unwrap());
+    let spill = Spill::open(&Config { numerics: [4; 32], ..config(copy.path()) }).unwrap();
+    assert_eq!(
+        (spill.used_bytes(), files(copy.path()).len(), unfinished.exists(), notes.exists()),
+        (0, 0, false, true)
+    );
+}
+
+#[test]
+fn shares_of_the_disk_follow_shares_of_the_pool() {
+    let volume = tempdir().unwrap();
+    let spill = open(volume.path(), Terms { guaranteed_blocks: 2, limit_blocks: 3, ..terms() });
+    store(&spill, "a", 0..10);
+    assert_eq!(held(&spill), [4, 5, 6, 7, 8, 9]);
+    store(&spill, "b", 100..150);
+    assert_eq!(held(&spill), Vec::from_iter((6..10).chain(134..150)));
+    store(&spill, "one", 200..210);
+    store(&spill, "two", 210..220);
+    assert_eq!(held(&spill), Vec::from_iter((6..10).chain(142..150).chain(206..210).chain(216..220)));
+    assert_eq!((files(volume.path()).len(), spill.used_bytes()), (20, 20 * 4096));
+
+    let copy = copy_of(volume.path());
+    let smaller = Spill::open(&Config { bytes: 10 * 4096, ..config(copy.path()) }).unwrap();
+    smaller.set_policy(&policy(terms()));
+    assert_eq!(held(&smaller), Vec::from_iter((144..150).chain(208..210).chain(218..220)));
+}
+
+#[test]
+fn forgetting_reaches_the_disk_for_good_and_other_blocks_stay() {
+    let edits = [
+        (policy(Terms { salt: [2; 32], ..terms() }), vec![3]),
+        (Policy { tenants: vec![("b".into(), terms())], ..policy(terms()) }, vec![3]),
+        (policy(Terms { ttl: Some(Duration::from_secs(60 * 254)), ..terms() }), vec![2, 3]),
+        (Policy { adapters: Vec::new(), ..policy(terms()) }, vec![1, 3]),
+    ];
+    for (edit, kept) in edits {
+        let volume = tempdir().unwrap();
+        let running = open(volume.path(), terms());
+        running.store(Traveller { adapter: Some([7; 32]), ..block("a", 2) }, vec![2; BLOCK_BYTES]);
+        store(&running, "a", 1..2);
+        store(&running, "b", 3..4);
+        let copy = copy_of(volume.path());
+        for (spill, volume) in [(running, volume.path()), (Spill::open(&config(copy.path())).unwrap(), copy.path())] {
+            spill.set_policy(&edit);
+            spill.settle();
+            assert_eq!(files(volume).len(), kept.len());
+            spill.set_policy(&policy(terms()));
+            assert_eq!(held(&spill), kept);
+        }
+    }
+}
+
+#[test]
+fn two_daemons_on_one_volume_keep_apart() {
+    let volume = tempdir().unwrap();
+    let [first, second] = [(); 2].map(|()| open(volume.path(), terms()));
+    store(&first, "a", 1..2);
+    store(&second, "a", 2..3);
+    assert_eq!((held(&first), held(&second), files(volume.path()).len()), (vec![1], vec![2], 1));
+}
+
+#[test]
+#[cfg(target_os = "linux")]
+fn a_full_disk_loses_the_block_and_nothing_else() {
+    let volume = tempdir().unwrap();
+    let spill = open(volume.path(), terms());
+    store(&spill, "a", 1..2);
+    std::os::unix::fs::symlink("/dev/full", volume.path().join("replica-0/unfinished")).unwrap();
+    store(&spill, "a", 2..4);
+    assert_eq!((held(&spill), spill.counts().failed), (vec![1, 3], 1));
+}
+
+#[test]
+fn a_disk_that_is_slower_than_computing_offers_nothing() {
+    let volume = tempdir().unwrap();
+    let spill = Spill::open(&Config { block_bytes: 1 << 20, bytes: 20 << 20, ..config(volume.path()) }).unwrap();
+    spill.set_policy(&policy(terms()));
+    spill.store(block("a", 1), vec![1; 1 << 20]);
+    spill.settle();
+    let offer = |pace| spill.offer(&Wanted { owner: &OWNER, names: &[Name([1; 16])], depth: 0, pace });
+    assert_eq!(futures::executor::block_on(offer(Duration::MAX).unwrap().supply.count()), 1);
+    assert!(offer(Duration::ZERO).is_none());
+}
+
+/// The format is released: this file must open in every later version.
+#[test]
+fn a_file_of_version_1_opens() {
+    let volume = tempdir().unwrap();
+    fs::create_dir(volume.path().join("replica-0")).unwrap();
+    let file = volume.path().join("replica-0").join("05".repeat(16)).with_extension("block");
+    fs::write(file, include_bytes!("version-1.block")).unwrap();
+    assert_eq!(held(&open(volume.path(), terms())), [5]);
+}
