@@ -1,0 +1,105 @@
+//! What a replica tells of itself: a stream of JSON lines, the first with all that it holds and the rest with changes.
+
+use std::convert::Infallible;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use axum::body::{Body, Bytes};
+use axum::extract::State;
+use kvlodge_backend::Digest;
+use kvlodge_cache::{Load, News};
+use serde::{Deserialize, Serialize};
+
+use crate::{Caller, Config, Peers};
+
+pub const PATH: &str = "/peer/v1/news";
+/// A listener that falls this many lines behind is cut off, and starts again.
+pub const BACKLOG: usize = 256;
+const INTERVAL: Duration = Duration::from_millis(20);
+const HEARTBEAT: Duration = Duration::from_secs(1);
+
+#[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
+pub struct Status {
+    /// Tells a replica its own address from the others.
+    pub instance: u64,
+    #[serde(with = "hex")]
+    pub numerics: Digest,
+    pub agreement: Option<String>,
+    pub is_draining: bool,
+    pub pool_blocks: usize,
+    pub free_blocks: usize,
+    queued_tokens: usize,
+    streams: usize,
+    /// In tenths, so that its fading is not news at every tick.
+    recent_requests: u64,
+}
+
+impl Status {
+    pub fn new(config: &Config) -> Self {
+        Self { instance: rand::random(), numerics: config.numerics, pool_blocks: config.pool_blocks, ..Self::default() }
+    }
+
+    pub fn load(&self) -> Load {
+        Load {
+            queued_tokens: self.queued_tokens,
+            streams: self.streams,
+            recent_requests: self.recent_requests as f64 / 10.0,
+        }
+    }
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Update {
+    pub status: Status,
+    pub gained: Vec<u64>,
+    pub lost: Vec<u64>,
+}
+
+fn line(status: Status, News { gained, lost }: News) -> Bytes {
+    let mut line = serde_json::to_vec(&Update { status, gained, lost }).expect("an update has only strings as keys");
+    line.push(b'\n');
+    line.into()
+}
+
+impl Peers {
+    pub(crate) async fn tell_news(self: Arc<Self>) {
+        let mut last_line = Instant::now();
+        loop {
+            tokio::time::sleep(INTERVAL).await;
+            let bulletin = self.engine.bulletin();
+            let (told, directory) = &mut *self.told.lock();
+            let status = Status {
+                agreement: self.agreement.lock().map(hex::encode),
+                is_draining: self.config.draining.is_cancelled(),
+                free_blocks: bulletin.free_blocks,
+                queued_tokens: bulletin.load.queued_tokens,
+                streams: bulletin.load.streams,
+                recent_requests: (bulletin.load.recent_requests * 10.0) as u64,
+                ..told.clone()
+            };
+            if status != *told || bulletin.news != News::default() || last_line.elapsed() >= HEARTBEAT {
+                directory.apply(&bulletin.news);
+                (*told, last_line) = (status.clone(), Instant::now());
+                _ = self.updates.send(line(status, bulletin.news));
+            }
+        }
+    }
+}
+
+/// Whoever listens is listened to in turn, so a new replica is known before DNS names it.
+pub async fn subscribe(State(peers): State<Arc<Peers>>, Caller(caller): Caller) -> Body {
+    peers.watch(caller);
+    if peers.peers.lock().get(&caller).is_some_and(Option::is_none) {
+        peers.introduced.notify_waiters();
+    }
+    let (first, mut updates) = {
+        let (status, directory) = &*peers.told.lock();
+        (line(status.clone(), directory.as_news()), peers.updates.subscribe())
+    };
+    Body::from_stream(async_stream::stream! {
+        yield Ok::<_, Infallible>(first);
+        while let Some(Ok(line)) = peers.closing.run_until_cancelled(updates.recv()).await {
+            yield Ok(line);
+        }
+    })
+}

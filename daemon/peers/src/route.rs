@@ -1,0 +1,62 @@
+//! Where a request runs, and where its prefix can be copied from.
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+
+use kvlodge_backend::Digest;
+use kvlodge_cache::choose;
+use kvlodge_engine::{Elsewhere, Request, Supplier};
+use tokio_util::sync::CancellationToken;
+
+use crate::Peers;
+use crate::blocks::Holder;
+
+#[derive(Default)]
+pub struct Route {
+    /// `None` is this replica.
+    pub destination: Option<Destination>,
+    /// For the request if it runs here after all.
+    pub elsewhere: Elsewhere,
+}
+
+pub struct Destination {
+    pub(crate) address: SocketAddr,
+    pub(crate) agreement: Digest,
+    pub(crate) lost: CancellationToken,
+}
+
+impl Peers {
+    /// A request that the engine would refuse stays here, to be refused.
+    pub fn route(self: &Arc<Self>, request: &Request, may_forward: bool) -> Route {
+        if self.count() == 0 {
+            return Route::default();
+        }
+        let Ok((outlook, own_load)) = self.engine.outlook(request) else { return Route::default() };
+        let agreement = *self.agreement.lock();
+        let spelled = agreement.map(hex::encode);
+        let mut peers = self.peers.lock();
+        let known = peers.iter_mut().filter_map(|(address, peer)| Some((*address, peer.as_mut()?)));
+        let mut known: Vec<_> = known.map(|(address, peer)| (peer.directory.held(&outlook), address, peer)).collect();
+
+        let held_tokens = known.iter().map(|(held, ..)| *held).max().unwrap_or(0);
+        let holders =
+            known.iter().filter(|(.., peer)| agreement.is_some() && peer.status.numerics == self.config.numerics);
+        let holder = holders.max_by_key(|(held, _, peer)| (*held, std::cmp::Reverse(peer.load.queued_tokens)));
+        let supplier = holder.map(|(held, address, _)| {
+            let blocks = held.div_ceil(self.config.block_size);
+            Arc::new(Holder { peers: self.clone(), address: *address, blocks }) as Arc<dyn Supplier>
+        });
+        let elsewhere = Elsewhere { held_tokens, supplier };
+
+        let Some(agreement) = agreement.filter(|_| may_forward) else { return Route { destination: None, elsewhere } };
+        known.retain(|(.., peer)| peer.status.agreement == spelled && !peer.status.is_draining);
+        let replicas =
+            [(outlook.held, own_load)].into_iter().chain(known.iter().map(|(held, _, peer)| (*held, peer.load)));
+        let destination = choose(&outlook, &replicas.collect::<Vec<_>>()).checked_sub(1).map(|index| {
+            let (held, address, peer) = &mut known[index];
+            peer.load.add(outlook.prompt_tokens - *held);
+            Destination { address: *address, agreement, lost: peer.lost.clone() }
+        });
+        Route { destination, elsewhere }
+    }
+}

@@ -1,0 +1,114 @@
+//! Finding peers, and following what each one tells.
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result};
+use axum::http::Method;
+use futures::{StreamExt, TryStreamExt};
+use kvlodge_cache::{Directory, Load, News};
+use tokio::time::{sleep, timeout};
+use tokio_util::codec::{FramedRead, LinesCodec};
+use tokio_util::io::StreamReader;
+use tokio_util::sync::CancellationToken;
+
+use crate::Peers;
+use crate::news::{self, Status, Update};
+
+/// A peer that says nothing for this long counts as dead.
+pub const SILENCE: Duration = Duration::from_secs(4);
+/// Shorter than the admin port keeps one, so that no request meets a connection that is being closed.
+pub const IDLE_CONNECTION: Duration = Duration::from_secs(60);
+const RESOLVE_INTERVAL: Duration = Duration::from_secs(2);
+const FIRST_RETRY: Duration = Duration::from_millis(250);
+const LAST_RETRY: Duration = Duration::from_secs(4);
+const MAX_PEERS: usize = 512;
+const MAX_LINE_BYTES: usize = 8 << 20;
+
+pub struct Peer {
+    pub status: Status,
+    /// As told, plus what this replica has sent there since.
+    pub load: Load,
+    pub directory: Directory,
+    /// Cancelled when the peer falls silent.
+    pub lost: CancellationToken,
+}
+
+struct Contact {
+    heard: Instant,
+    lost: CancellationToken,
+}
+
+impl Peers {
+    pub(crate) async fn discover(self: Arc<Self>) {
+        loop {
+            let mut resolved = Vec::new();
+            for seed in &self.config.seeds {
+                resolved.extend(tokio::net::lookup_host(seed).await.into_iter().flatten());
+            }
+            self.resolved.lock().clone_from(&resolved);
+            resolved.into_iter().for_each(|address| self.watch(address));
+            sleep(RESOLVE_INTERVAL).await;
+        }
+    }
+
+    pub(crate) fn watch(self: &Arc<Self>, address: SocketAddr) {
+        let mut peers = self.peers.lock();
+        if peers.len() < MAX_PEERS && !peers.contains_key(&address) {
+            peers.insert(address, None);
+            self.runtime.spawn(self.clone().keep_following(address));
+        }
+    }
+
+    async fn keep_following(self: Arc<Self>, address: SocketAddr) {
+        let (mut pause, mut contact) = (FIRST_RETRY, Contact { heard: Instant::now(), lost: CancellationToken::new() });
+        while let Err(error) = self.follow(address, &mut contact).await {
+            if self.peers.lock().insert(address, None).flatten().is_some() {
+                tracing::info!(peer = %address, "a peer has left");
+                pause = FIRST_RETRY;
+            } else if pause == LAST_RETRY / 2 && self.resolved.lock().contains(&address) {
+                tracing::warn!(peer = %address, "no peer with this root secret answers: {error:#}");
+            }
+            // A peer that has only closed its news may still be sending the end of an answer.
+            if contact.heard.elapsed() >= SILENCE {
+                std::mem::take(&mut contact.lost).cancel();
+                if !self.resolved.lock().contains(&address) {
+                    self.peers.lock().remove(&address);
+                    return;
+                }
+            }
+            _ = timeout(pause, self.introduced.notified()).await;
+            pause = LAST_RETRY.min(pause * 2);
+        }
+    }
+
+    /// Succeeds only if the address is this replica's own.
+    async fn follow(&self, address: SocketAddr, contact: &mut Contact) -> Result<()> {
+        let response =
+            timeout(SILENCE, self.call(Method::GET, address, news::PATH).send()).await??.error_for_status()?;
+        let bytes = StreamReader::new(response.bytes_stream().map_err(std::io::Error::other));
+        let mut lines = FramedRead::new(bytes, LinesCodec::new_with_max_length(MAX_LINE_BYTES));
+        let own_instance = self.told.lock().0.instance;
+        loop {
+            let line = timeout(SILENCE, lines.next()).await?.context("the peer has closed")??;
+            let Update { status, gained, lost } = serde_json::from_str(&line)?;
+            if status.instance == own_instance {
+                return Ok(());
+            }
+            let mut peers = self.peers.lock();
+            let is_twin = |(other, peer): (&SocketAddr, &Option<Peer>)| {
+                *other != address && peer.as_ref().is_some_and(|peer| peer.status.instance == status.instance)
+            };
+            anyhow::ensure!(!peers.iter().any(is_twin), "it is already known under another address");
+            let peer = peers.entry(address).or_default().get_or_insert_with(|| {
+                tracing::info!(peer = %address, "a peer has joined");
+                let (status, load, directory) = Default::default();
+                Peer { status, load, directory, lost: contact.lost.clone() }
+            });
+            contact.heard = Instant::now();
+            peer.directory.apply(&News { gained, lost });
+            (peer.load, peer.status) = (status.load(), status);
+        }
+    }
+}
