@@ -42,10 +42,14 @@ pub struct Daemon {
 impl Daemon {
     /// Returns once it is ready.
     pub fn start(program: impl AsRef<Path>, manifests: &Manifests) -> Self {
+        Self::start_with(program, manifests, &[])
+    }
+
+    pub fn start_with(program: impl AsRef<Path>, manifests: &Manifests, args: &[&str]) -> Self {
         let folder = tempfile::tempdir().unwrap();
         let file = folder.path().join(MANIFESTS);
         fs::write(&file, manifests.to_string()).unwrap();
-        Self::launch(Command::new(program.as_ref()).args(["serve", "-f"]).arg(file), folder).ready()
+        Self::launch(Command::new(program.as_ref()).args(["serve", "-f"]).arg(file).args(args), folder).ready()
     }
 
     /// Runs a `serve` command, and returns once it listens.
@@ -55,6 +59,8 @@ impl Daemon {
 
     fn launch(command: &mut Command, folder: TempDir) -> Self {
         command.args(["--listen", "127.0.0.1:0", "--admin-listen", "127.0.0.1:0"]).env("RUST_LOG", "kvlodge=debug");
+        // A replica is then named by its address.
+        command.env_remove("HOSTNAME");
         let process = command.stderr(File::create(folder.path().join(LOG)).unwrap()).spawn().unwrap();
         // A daemon that tests share lives in a static, which is never dropped. This pipe closes all the same.
         let mut watchdog = Command::new("sh");

@@ -16,6 +16,7 @@ pub struct Manifests {
     pub policy: Value,
     /// The entries of the Secret `keys`.
     pub keys: Value,
+    pub root: String,
 }
 
 /// `base` with the fields of `more` added or replaced.
@@ -39,6 +40,7 @@ impl Manifests {
             }),
             policy: json!({"tenants": listed.collect::<Vec<_>>()}),
             keys: tenants.keys().map(|name| (name.clone(), Self::key(name).into())).collect::<Map<_, _>>().into(),
+            root: "a root secret that only the tests use".into(),
         }
     }
 
@@ -58,6 +60,7 @@ impl fmt::Display for Manifests {
             {"apiVersion": version, "kind": "InferenceModel", "metadata": {"name": "smol"}, "spec": self.model},
             {"apiVersion": version, "kind": "CachePolicy", "metadata": {"name": "teams"}, "spec": self.policy},
             {"apiVersion": "v1", "kind": "Secret", "metadata": {"name": "keys"}, "stringData": self.keys},
+            {"apiVersion": "v1", "kind": "Secret", "metadata": {"name": "smol-root"}, "stringData": {"secret": self.root}},
         ]);
         json!({"apiVersion": "v1", "kind": "List", "items": items}).fmt(f)
     }

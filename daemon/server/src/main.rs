@@ -2,6 +2,7 @@
 
 mod admin;
 mod check;
+mod drain;
 mod host;
 mod http;
 mod hub;
@@ -9,6 +10,7 @@ mod meters;
 mod replica;
 mod selftest;
 mod serve;
+mod simulate;
 
 use std::process::ExitCode;
 
@@ -32,6 +34,8 @@ enum Command {
     Check(check::Args),
     /// Measure the prefix cache of any OpenAI-compatible server, cold and warm apart
     Bench(kvlodge_bench::Args),
+    /// Replay a trace of requests through the cache, to size a pool or a fleet
+    Simulate(simulate::Args),
     /// Check every kernel set that this processor runs against the reference
     Selftest(selftest::Args),
     /// Print a shell's completion script
@@ -43,6 +47,7 @@ fn main() -> ExitCode {
         Command::Serve(args) => serve::run(args),
         Command::Check(args) => check::run(args),
         Command::Bench(args) => bench(args),
+        Command::Simulate(args) => simulate::run(&args),
         Command::Selftest(args) => selftest::run(args),
         Command::Completions { shell } => print_completions(shell),
     };

@@ -6,12 +6,15 @@ use std::num::NonZeroUsize;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
+use kvlodge_peers::Peers;
 use tokio::net::{TcpListener, TcpSocket};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio_util::sync::CancellationToken;
 use tracing_subscriber::EnvFilter;
 
+use crate::drain::drain;
+use crate::http::Routes;
 use crate::replica::{self, Model, Origin, Replica};
 use crate::{admin, host, http};
 
@@ -24,6 +27,7 @@ Examples:
   kvlodge serve --model HuggingFaceTB/SmolLM2-135M-Instruct
   kvlodge serve --model ./my-model --listen 0.0.0.0:8000
   kvlodge serve -f model.yaml -f policy.yaml -f secrets.yaml
+  kvlodge serve -f manifests/ --admin-listen 0.0.0.0:8001 --peers one:8001,two:8001
 
 Downloads honour HF_HOME, HF_TOKEN, HF_ENDPOINT and HF_HUB_OFFLINE. RUST_LOG sets the log level.";
 
@@ -51,12 +55,17 @@ pub struct Args {
     /// How log lines are written [default: text on a terminal, and json otherwise]
     #[arg(long, env = "KVLODGE_LOG_FORMAT", value_parser = ["text", "json"])]
     log_format: Option<String>,
-    #[arg(long, hide = true)]
-    peers: Option<String>,
+    /// Admin addresses of the replicas, which may include this one. A DNS name stands for all its addresses
+    #[arg(long, value_name = "HOST:PORT", value_delimiter = ',', value_parser = host_and_port, conflicts_with = "model")]
+    peers: Vec<String>,
+}
+
+fn host_and_port(address: &str) -> Result<String> {
+    let port = address.rsplit_once(':').and_then(|(_, port)| port.parse::<u16>().ok());
+    port.map(|_| address.trim().to_owned()).context("it needs a port, as in 10.0.0.7:8001")
 }
 
 pub fn run(args: Args) -> Result<()> {
-    ensure!(args.peers.is_none(), "--peers is not supported: replicas of this release do not forward requests");
     start_logs(args.log_format.as_deref());
     let origin = match (&args.model, args.settings) {
         (Some(model), _) => Origin::model(model),
@@ -70,11 +79,22 @@ pub fn run(args: Args) -> Result<()> {
     // Dropping a runtime waits for its blocking tasks, which would hold back the report of a failed start.
     let runtime = std::mem::ManuallyDrop::new(runtime);
     let replica = Arc::new(Replica::new(&origin.settings.model.name)?);
-    let folder = runtime.block_on(async {
-        open_ports(&replica, &args.listen, &args.admin_listen).await?;
-        Model::fetch(&origin.settings).await
-    })?;
+    let admin_port = runtime.block_on(open_ports(&replica, &args.listen, &args.admin_listen))?;
+    let folder = runtime.block_on(Model::fetch(&origin.settings))?;
     let model = Model::load(&folder, &origin.settings.model, host::threads(args.threads))?;
+    if !args.peers.is_empty() {
+        let config = kvlodge_peers::Config {
+            seeds: args.peers,
+            admin_port,
+            key: origin.settings.peer_key.0,
+            numerics: model.numerics,
+            pool_blocks: model.blocks,
+            block_size: model.settings.block_size,
+            block_bytes: model.block_bytes as usize,
+            draining: replica.draining.clone(),
+        };
+        _ = replica.peers.set(Peers::start(config, model.engine.clone(), runtime.handle())?);
+    }
     replica::follow(&replica, model, origin, runtime.handle())
 }
 
@@ -90,27 +110,30 @@ fn start_logs(format: Option<&str>) {
 }
 
 /// Both ports answer from here on, and a signal ends the process once running requests have their answers.
-async fn open_ports(replica: &Arc<Replica>, tenant_address: &str, admin_address: &str) -> Result<()> {
+/// Returns the admin port.
+async fn open_ports(replica: &Arc<Replica>, tenant_address: &str, admin_address: &str) -> Result<u16> {
     let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
     let tenants = bind(tenant_address).await.with_context(|| format!("cannot listen on {tenant_address}"))?;
     let admins = bind(admin_address).await.with_context(|| format!("cannot listen on {admin_address}"))?;
-    let address = tenants.local_addr()?;
-    tracing::info!(listen = %address, admin = %admins.local_addr()?, "listening");
+    let (address, admin) = (tenants.local_addr()?, admins.local_addr()?);
+    tracing::info!(listen = %address, %admin, "listening");
 
     let name = std::env::var("HOSTNAME").unwrap_or_else(|_| address.to_string());
     let router = http::router(replica.clone(), name.parse().context("HOSTNAME cannot be sent in a header")?);
-    let draining = replica.draining.clone();
-    let served = tokio::spawn(http::listen(tenants, router, draining.clone()));
-    tokio::spawn(http::listen(admins, admin::router(replica.clone()), CancellationToken::new()));
+    let (replica, closing) = (replica.clone(), CancellationToken::new());
+    let for_tenants = Routes { plain: router.clone(), for_peers: None };
+    let for_admins = Routes { plain: admin::router(replica.clone()), for_peers: Some((replica.clone(), router)) };
+    let tenants_served = tokio::spawn(http::listen(tenants, for_tenants, replica.draining.clone()));
+    let admins_served = tokio::spawn(http::listen(admins, for_admins, closing.clone()));
     tokio::spawn(async move {
         tokio::select! { _ = terminate.recv() => {}, _ = interrupt.recv() => {} }
-        draining.cancel();
         tracing::info!("draining: running requests finish, unless Ctrl-C ends them");
-        let code = tokio::select! { _ = served => 0, _ = interrupt.recv() => 130 };
+        let drained = drain(&replica, tenants_served, closing, admins_served);
+        let code = tokio::select! { () = drained => 0, _ = interrupt.recv() => 130 };
         tracing::info!("stopped");
         std::process::exit(code);
     });
-    Ok(())
+    Ok(admin.port())
 }
 
 async fn bind(address: &str) -> Result<TcpListener> {

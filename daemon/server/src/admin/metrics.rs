@@ -4,6 +4,8 @@ use std::sync::atomic::Ordering;
 
 use kvlodge_cache::MissReason;
 use kvlodge_crds::AdapterState;
+use kvlodge_peers::Forwards;
+use kvlodge_spill::{Counts, Spill};
 use prometheus::{CounterVec, GaugeVec, Opts, Registry, Result, TextEncoder};
 
 use super::report::{Report, Row};
@@ -11,12 +13,13 @@ use crate::meters::Tally;
 use crate::replica::{Access, Replica};
 
 /// Each has a series from the start: one that begins above zero hides its first tokens from `rate`.
-const MISS_REASONS: [MissReason; 9] = [
+const MISS_REASONS: [MissReason; 10] = [
     MissReason::Scored,
     MissReason::None,
     MissReason::Expired,
     MissReason::Limit,
     MissReason::Evicted,
+    MissReason::OtherReplica,
     MissReason::Adapter,
     MissReason::Media,
     MissReason::PrefixChanged,
@@ -32,6 +35,7 @@ pub fn render(replica: &Replica) -> Result<String> {
         scrape.pool(&report)?;
         scrape.tenants(&report.tenants)?;
         scrape.for_gateways(&report)?;
+        scrape.beyond_the_pool(replica, state.model.spill.as_deref())?;
         state.access.iter().try_for_each(|access| scrape.keys(access))?;
     }
     let unidentified = meters.unidentified.lock().clone();
@@ -75,6 +79,35 @@ impl Scrape {
         let ready = self.family("kvlodge_adapter_ready", "Whether the adapter is loaded.", ["adapter"])?;
         for adapter in &replica.adapters {
             ready([&adapter.name], (adapter.state == AdapterState::Ready).into());
+        }
+        Ok(())
+    }
+
+    fn beyond_the_pool(&self, replica: &Replica, spill: Option<&Spill>) -> Result<()> {
+        let peers = replica.peers.get();
+        self.single(
+            "kvlodge_peers",
+            "Other replicas that this one hears from.",
+            peers.map_or(0, |peers| peers.count()) as f64,
+        )?;
+        let forwards =
+            self.family("kvlodge_forwarded_requests_total", "Requests that were sent to a peer.", ["outcome"])?;
+        let Forwards { taken, returned } = peers.map(|peers| peers.forwards()).unwrap_or_default();
+        forwards(["taken"], taken as f64);
+        forwards(["returned"], returned as f64);
+
+        self.single(
+            "kvlodge_spill_bytes",
+            "What spilled blocks take on disk.",
+            spill.map_or(0, Spill::used_bytes) as f64,
+        )?;
+        let blocks =
+            self.family("kvlodge_spill_blocks_total", "Blocks on their way to or from the disk.", ["outcome"])?;
+        let Counts { written, read, skipped, failed, damaged } = spill.map(Spill::counts).unwrap_or_default();
+        for (outcome, count) in
+            [("written", written), ("read", read), ("skipped", skipped), ("failed", failed), ("damaged", damaged)]
+        {
+            blocks([outcome], count as f64);
         }
         Ok(())
     }

@@ -27,6 +27,7 @@ pub struct Report {
     pub running_adapters: Vec<String>,
     pub waiting_adapters: Vec<String>,
     pub tenants: Vec<Row>,
+    peers: Vec<Peer>,
     curve: Vec<Point>,
     history: Vec<Period>,
     first_token: Vec<FirstTokens>,
@@ -51,6 +52,14 @@ pub struct Row {
 }
 
 #[derive(Serialize)]
+struct Peer {
+    address: String,
+    draining: bool,
+    free_bytes: u64,
+    queued_tokens: usize,
+}
+
+#[derive(Serialize)]
 struct Point {
     bytes: u64,
     reuse: f64,
@@ -69,6 +78,12 @@ impl Report {
             Tenant::Unlisted(_) => None,
         });
         let curve = cache.curve.iter().map(|point| Point { bytes: model.bytes(point.blocks), reuse: point.reuse });
+        let peers = replica.peers.get().into_iter().flat_map(|peers| peers.summaries()).map(|peer| Peer {
+            address: peer.address.to_string(),
+            draining: peer.is_draining,
+            free_bytes: model.bytes(peer.free_blocks),
+            queued_tokens: peer.queued_tokens,
+        });
         Self {
             replica: ReplicaReport {
                 settings_hash: state.settings_hash.clone(),
@@ -79,7 +94,7 @@ impl Report {
                 pinned_blocks: cache.pinned as u64,
                 largest_request: largest_request.collect(),
                 pressure: cache.pressure,
-                reusable_tokens: 0,
+                reusable_tokens: cache.reusable_tokens,
                 waiting_requests: snapshot.waiting as u64,
                 waiting_at_limit: snapshot.waiting_at_limit as u64,
                 running_requests: snapshot.running as u64,
@@ -92,6 +107,7 @@ impl Report {
             running_adapters: adapter_names(&state, &snapshot.running_adapters),
             waiting_adapters: adapter_names(&state, &snapshot.waiting_adapters),
             tenants: state.access.as_ref().map(|access| rows(access, cache, model)).unwrap_or_default(),
+            peers: peers.collect(),
             curve: curve.collect(),
             history: replica.meters.history(),
             first_token: replica.meters.first_tokens(),

@@ -8,13 +8,15 @@ use axum::http::StatusCode;
 use kvlodge_backend::{Adapter, Token};
 use kvlodge_cache::Tenant;
 use kvlodge_engine::{Request, Sampling};
+use kvlodge_peers::Route;
 use kvlodge_text::{Answer, Conversation, Prompt, ResponseFormat, Scope};
 
+use super::forward::{Detour, Work};
 use super::options::Options;
 use super::run::Run;
 use super::{ApiError, Fields, Result};
-use crate::meters::{Meters, unix_seconds};
-use crate::replica::{Caller, Model, Slot, State};
+use crate::meters::unix_seconds;
+use crate::replica::{Caller, Model, Replica, Slot, State};
 
 const MAX_CACHE_SALT_BYTES: usize = 4096;
 
@@ -27,8 +29,14 @@ pub struct Call {
     caller: Caller,
     adapter: Option<Arc<Adapter>>,
     cache_salt: Option<String>,
-    meters: Arc<Meters>,
-    arrived: Instant,
+    arrival: Arrival,
+}
+
+pub struct Arrival {
+    pub replica: Arc<Replica>,
+    pub time: Instant,
+    /// A request makes one hop at most.
+    pub is_forwarded: bool,
 }
 
 /// Turns tokens back into text, which belongs to no tenant.
@@ -45,13 +53,7 @@ impl Spelling {
 }
 
 impl Call {
-    pub fn new(
-        state: Arc<State>,
-        caller: Caller,
-        fields: &Fields,
-        meters: Arc<Meters>,
-        arrived: Instant,
-    ) -> Result<Self> {
+    pub fn new(state: Arc<State>, caller: Caller, fields: &Fields, arrival: Arrival) -> Result<Self> {
         let name = fields.get::<String>("model")?.filter(|name| !name.is_empty());
         let name = name.unwrap_or_else(|| state.names[0].clone());
         let adapter = if state.names.contains(&name) { None } else { Some(adapter(&state, &caller, &name)?) };
@@ -61,7 +63,7 @@ impl Call {
             return Err(ApiError::invalid("cache_salt", format!("it must have 1 to {MAX_CACHE_SALT_BYTES} bytes")));
         }
         let largest_request = state.model.engine.largest_request(caller.tenant())?;
-        Ok(Self { name, largest_request, state, caller, adapter, cache_salt, meters, arrived })
+        Ok(Self { name, largest_request, state, caller, adapter, cache_salt, arrival })
     }
 
     /// The names that this tenant may ask for, each adapter's with its base model's.
@@ -97,26 +99,36 @@ impl Call {
         Ok(self.state.model.processor.completion(format)?)
     }
 
-    /// If one prompt is refused, those before it are cancelled.
+    /// A request that a peer would answer sooner is held back. Its first prompt decides.
     pub fn submit(&self, prompts: Vec<Prompt>, options: &Options) -> Result<Run> {
         let Model { engine, processor, .. } = &*self.state.model;
         let end_tokens = if options.ignore_eos { &[] } else { processor.end_tokens() };
-        let (run, relays) = Run::new(&prompts, options, &self.meters, self.arrived);
-        for (Prompt { tokens, media, answer }, relay) in prompts.into_iter().zip(relays) {
-            engine.submit(Request {
-                tenant: self.caller.tenant().clone(),
-                cache_salt: self.cache_salt.clone(),
-                prompt: tokens,
-                adapter: self.adapter.clone(),
-                media,
-                max_tokens: options.max_tokens,
-                sampling: Sampling { seed: options.seed.unwrap_or_else(rand::random), ..options.sampling.clone() },
-                stop_tokens: [end_tokens, &options.stop_tokens].concat(),
-                logprobs: options.logprobs,
-                prompt_logprobs: options.prompt_logprobs,
-                choices: (0..options.choices).map(|_| answer.constraint()).collect(),
-                listener: relay,
-            })?;
+        let Arrival { replica, time, is_forwarded } = &self.arrival;
+        let (mut run, relays) = Run::new(&prompts, options, &replica.meters, *time);
+        let requests = prompts.into_iter().zip(relays).map(|(Prompt { tokens, media, answer }, relay)| Request {
+            tenant: self.caller.tenant().clone(),
+            cache_salt: self.cache_salt.clone(),
+            prompt: tokens,
+            adapter: self.adapter.clone(),
+            media,
+            max_tokens: options.max_tokens,
+            sampling: Sampling { seed: options.seed.unwrap_or_else(rand::random), ..options.sampling.clone() },
+            stop_tokens: [end_tokens, &options.stop_tokens].concat(),
+            logprobs: options.logprobs,
+            prompt_logprobs: options.prompt_logprobs,
+            choices: (0..options.choices).map(|_| answer.constraint()).collect(),
+            listener: relay,
+        });
+        let requests: Vec<_> = requests.collect();
+        let peers = replica.peers.get();
+        let route = peers.zip(requests.first()).map(|(peers, first)| peers.route(first, !is_forwarded));
+        let Route { destination, elsewhere } = route.unwrap_or_default();
+        let work = Work { engine: engine.clone(), requests, elsewhere };
+        match peers.zip(destination) {
+            Some((peers, destination)) => {
+                run.detour = Some(Box::new(Detour { peers: peers.clone(), destination, work }))
+            }
+            None => work.start()?,
         }
         Ok(run)
     }

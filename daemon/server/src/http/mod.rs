@@ -4,6 +4,7 @@ mod anthropic;
 mod call;
 mod error;
 mod fields;
+mod forward;
 mod intake;
 mod listen;
 mod models;
@@ -18,6 +19,7 @@ use std::sync::Arc;
 
 use axum::body::Body;
 use axum::extract::{Path, Request, State};
+use axum::http::request::Parts;
 use axum::http::{HeaderMap, HeaderValue, Method, StatusCode, Uri};
 use axum::middleware::{self, Next};
 use axum::response::{IntoResponse, Response};
@@ -25,11 +27,12 @@ use axum::routing::{get, post};
 use axum::{Json, Router};
 use serde_json::json;
 
-use self::call::Call;
+use self::call::{Arrival, Call};
 use self::error::{ApiError, Dialect, Result};
 use self::fields::Fields;
 use self::intake::Intake;
-pub use self::listen::listen;
+use self::listen::FromPeer;
+pub use self::listen::{Routes, listen};
 use self::record::Record;
 use self::reply::Reply;
 use crate::replica::{self, Caller, Replica};
@@ -57,12 +60,12 @@ struct Port {
 pub fn router(replica: Arc<Replica>, replica_name: HeaderValue) -> Router {
     let mut router = Router::new();
     for (route, endpoint) in POSTS {
-        let handler = move |State(port), headers, body| answer(port, route, endpoint, headers, body);
+        let handler = move |State(port), head, body| answer(port, route, endpoint, head, body);
         router = router.route(route, post(handler));
     }
-    let list = |State(port), headers| answer(port, "/v1/models", models::list, headers, "{}".into());
-    let one = |State(port), Path(name): Path<String>, headers| {
-        answer(port, "/v1/models", models::one, headers, json!({"model": name}).to_string().into())
+    let list = |State(port), head| answer(port, "/v1/models", models::list, head, "{}".into());
+    let one = |State(port), Path(name): Path<String>, head| {
+        answer(port, "/v1/models", models::one, head, json!({"model": name}).to_string().into())
     };
     router
         .route("/v1/models", get(list))
@@ -84,7 +87,7 @@ async fn label(State(replica_name): State<HeaderValue>, mut request: Request, ne
     let headers = response.headers_mut();
     headers.insert("request-id", id.clone());
     headers.insert(REQUEST_ID, id);
-    headers.insert("x-kvlodge-replica", replica_name);
+    headers.entry("x-kvlodge-replica").or_insert(replica_name);
     response
 }
 
@@ -104,17 +107,30 @@ async fn health(State(port): State<Arc<Port>>) -> Response {
     }
 }
 
-async fn answer(port: Arc<Port>, route: &'static str, endpoint: Endpoint, headers: HeaderMap, body: Body) -> Response {
+async fn answer(port: Arc<Port>, route: &'static str, endpoint: Endpoint, head: Parts, body: Body) -> Response {
+    let (replica, headers) = (&port.replica, &head.headers);
+    let guest = head.extensions.get::<FromPeer>().and_then(|_| replica.guests.clone().try_read_owned().ok());
+    let is_welcome = guest.is_some() && replica.peers.get().is_some_and(|peers| peers.agrees(headers));
+    if head.extensions.get::<FromPeer>().is_some() && !is_welcome {
+        return kvlodge_peers::REFUSED.into_response();
+    }
     let id = headers.get(REQUEST_ID).and_then(|id| id.to_str().ok()).unwrap_or_default();
-    let mut record = Record::new(id, route, port.replica.meters.clone());
-    match port.prepare(endpoint, &headers, body, &mut record).await {
-        Ok(reply) => reply.send(record).await,
+    let mut record = Record::new(id, route, replica.meters.clone());
+    record.guest = guest;
+    match port.prepare(endpoint, headers, body, &mut record).await {
+        Ok((reply, body)) => forward::send(reply, headers, body, record).await,
         Err(error) => record.refuse(&error),
     }
 }
 
 impl Port {
-    async fn prepare(&self, endpoint: Endpoint, headers: &HeaderMap, body: Body, record: &mut Record) -> Result<Reply> {
+    async fn prepare(
+        &self,
+        endpoint: Endpoint,
+        headers: &HeaderMap,
+        body: Body,
+        record: &mut Record,
+    ) -> Result<(Reply, Vec<u8>)> {
         let (_, caller) = self.identify(headers)?;
         let mut pass = self.intake.enter(caller.tenant());
         record.caller = Some(caller);
@@ -125,11 +141,14 @@ impl Port {
         // A slow sender must not outlast the revocation of its key.
         let (state, caller) = self.identify(headers)?;
         record.caller = Some(caller.clone());
-        let (meters, arrived) = (self.replica.meters.clone(), record.arrived);
+        let arrival =
+            Arrival { replica: self.replica.clone(), time: record.arrived, is_forwarded: record.guest.is_some() };
         let prepared = tokio::task::spawn_blocking(move || {
             let _turn = turn;
             let fields = Fields::parse(&body)?;
-            endpoint(&Call::new(state, caller, &fields, meters, arrived)?, &fields)
+            let reply = endpoint(&Call::new(state, caller, &fields, arrival)?, &fields)?;
+            drop(fields);
+            Ok((reply, body))
         });
         prepared.await.map_err(|_| ApiError::internal("the request could not be prepared"))?
     }

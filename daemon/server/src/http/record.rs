@@ -6,6 +6,7 @@ use std::time::Instant;
 use axum::response::Response;
 use kvlodge_cache::MissReason;
 use kvlodge_engine::Admission;
+use tokio::sync::OwnedRwLockReadGuard;
 
 use super::intake::Pass;
 use super::{ApiError, Dialect};
@@ -29,9 +30,13 @@ pub struct Record {
     pub caller: Option<Caller>,
     /// Held until the answer is complete.
     pub pass: Option<Pass>,
+    /// Set if a peer forwarded the request.
+    pub guest: Option<OwnedRwLockReadGuard<()>>,
+    /// A peer ran the request, and counts it.
+    pub ran_elsewhere: bool,
     pub usage: Usage,
     id: String,
-    route: &'static str,
+    pub route: &'static str,
     meters: Arc<Meters>,
     status: u16,
     error: Option<&'static str>,
@@ -41,7 +46,19 @@ impl Record {
     pub fn new(id: &str, route: &'static str, meters: Arc<Meters>) -> Self {
         let usage = Usage { prompt_tokens: 0, cached_tokens: 0, generated_tokens: 0, miss_reason: MissReason::None };
         let (arrived, id) = (Instant::now(), id.to_owned());
-        Self { arrived, caller: None, pass: None, usage, id, route, meters, status: HUNG_UP, error: None }
+        Self {
+            arrived,
+            caller: None,
+            pass: None,
+            guest: None,
+            ran_elsewhere: false,
+            usage,
+            id,
+            route,
+            meters,
+            status: HUNG_UP,
+            error: None,
+        }
     }
 
     pub fn dialect(&self) -> Dialect {
@@ -86,6 +103,9 @@ impl Record {
 
 impl Drop for Record {
     fn drop(&mut self) {
+        if self.ran_elsewhere {
+            return tracing::debug!(request_id = self.id, "forwarded");
+        }
         self.count(|tally| *tally.requests.entry((self.route, self.status)).or_default() += 1);
         let usage = Some(self.usage).filter(|usage| usage.prompt_tokens > 0);
         tracing::info!(

@@ -8,6 +8,7 @@ use kvlodge_engine::{Admission, Failure, Finish, Flow, Listener, Score};
 use kvlodge_text::{Event, Prompt, Reader};
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
 
+use super::forward::Detour;
 use super::options::Options;
 use super::{ApiError, Record, Result};
 use crate::meters::Meters;
@@ -67,6 +68,8 @@ pub struct Run {
     updates: UnboundedReceiver<Update>,
     open_prompts: usize,
     pub choices: usize,
+    /// Set while the engine has not been given the request.
+    pub detour: Option<Box<Detour>>,
 }
 
 impl Run {
@@ -93,7 +96,10 @@ impl Run {
                 awaits_first_token: None,
             }) as Box<dyn Listener>
         });
-        (Self { updates, open_prompts: prompts.len(), choices: prompts.len() * options.choices }, relays.collect())
+        (
+            Self { updates, open_prompts: prompts.len(), choices: prompts.len() * options.choices, detour: None },
+            relays.collect(),
+        )
     }
 
     /// `None` once every choice has ended and its blocks are in the cache.

@@ -5,8 +5,9 @@ use std::thread::sleep;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
-use kvlodge_backend::Token;
+use kvlodge_backend::{Digest, Token};
 use kvlodge_crds::settings::{self, Policy, PrefixContent};
+use kvlodge_peers::Terms;
 use kvlodge_text::{Conversation, Ending, Message, Role, Scope};
 use tokio::runtime::Handle;
 
@@ -35,11 +36,24 @@ pub fn follow(replica: &Replica, model: Model, mut origin: Origin, runtime: &Han
         let is_early = replica.state().is_none() && adapters.is_loading() && started.elapsed() < ADAPTER_PATIENCE;
         if is_stale && !is_early {
             let state = apply(replica, &model, &mut origin, &adapters);
+            let forwards = origin.settings.forwarding && state.access.is_some() && state.policy_error.is_none();
+            let terms =
+                Terms { key: origin.settings.peer_key.0, agreement: forwards.then(|| agreement(&state, &adapters)) };
             *replica.state.write() = Some(Arc::new(state));
+            if let Some(Err(error)) = replica.peers.get().map(|peers| peers.set_terms(&terms)) {
+                tracing::error!("the key for peers is unchanged: {error:#}");
+            }
             is_stale = false;
         }
         sleep(if adapters.is_loading() { POLL_WHILE_LOADING } else { POLL });
     }
+}
+
+/// Equal on replicas that would take the same requests and answer them with the same weights.
+fn agreement(state: &State, adapters: &Adapters) -> Digest {
+    let Model { digest, settings, max_context, .. } = &*state.model;
+    let parts = (&state.settings_hash, &state.names, digest, settings.quantization, max_context, adapters.digests());
+    blake3::hash(serde_json::json!(parts).to_string().as_bytes()).into()
 }
 
 fn apply(replica: &Replica, model: &Arc<Model>, origin: &mut Origin, adapters: &Adapters) -> State {
@@ -52,7 +66,8 @@ fn apply(replica: &Replica, model: &Arc<Model>, origin: &mut Origin, adapters: &
         }
         _ => settings.fallback.as_ref().filter(|fallback| enforce(model, fallback, adapters).is_ok()),
     };
-    if in_force.is_none() {
+    // A start without a policy is no reason to forget what is spilled.
+    if in_force.is_none() && replica.state().is_some_and(|state| state.access.is_some()) {
         // No tenant is left, so no block is either. An empty policy fits every pool.
         _ = model.engine.set_policy(kvlodge_cache::Policy::default());
     }

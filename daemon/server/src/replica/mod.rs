@@ -6,8 +6,9 @@ mod follow;
 mod model;
 mod origin;
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
+use kvlodge_peers::Peers;
 use parking_lot::RwLock;
 use tokio_util::sync::CancellationToken;
 
@@ -22,6 +23,10 @@ pub struct Replica {
     pub model_name: String,
     pub meters: Arc<Meters>,
     pub draining: CancellationToken,
+    /// Set once the model is loaded, if there are peers.
+    pub peers: OnceLock<Arc<Peers>>,
+    /// Each request that a peer has forwarded holds this for reading, so that draining can wait for them.
+    pub guests: Arc<tokio::sync::RwLock<()>>,
     state: RwLock<Option<Arc<State>>>,
 }
 
@@ -44,6 +49,8 @@ impl Replica {
             model_name: model_name.to_owned(),
             meters: Arc::new(Meters::new()?),
             draining: CancellationToken::new(),
+            peers: OnceLock::new(),
+            guests: Arc::default(),
             state: RwLock::default(),
         })
     }

@@ -1,13 +1,16 @@
 //! The part of a daemon that is fixed for its life: weights, tokenizer, pool and engine.
 
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::time::{Instant, SystemTime};
 
 use anyhow::{Context, Result, ensure};
 use indicatif::BinaryBytes;
+use kvlodge_backend::Digest;
 use kvlodge_crds::settings::{self, DEFAULT_POOL_BYTES, Device, Settings};
 use kvlodge_engine::{Engine, Sampling};
 use kvlodge_model::{AdapterLoader, Config, Kernels, Options, Quantization};
+use kvlodge_spill::Spill;
 use kvlodge_text::{Compute, Processor};
 
 use crate::{host, hub};
@@ -20,6 +23,10 @@ const WORKING_BYTES: u64 = 512 << 20;
 pub struct Model {
     pub settings: settings::Model,
     pub engine: Engine,
+    pub spill: Option<Arc<Spill>>,
+    /// Of the weights, and of all that decides the bits of a block.
+    pub digest: Digest,
+    pub numerics: Digest,
     pub processor: Processor,
     pub adapter_loader: AdapterLoader,
     /// For what a request leaves open.
@@ -32,7 +39,6 @@ pub struct Model {
 
 pub fn refuse_unsupported(model: &settings::Model) -> Result<()> {
     ensure!(model.device == Device::Cpu, "spec.device: cuda is not supported: this build runs on the CPU only");
-    ensure!(model.spill.is_none(), "spec.kvCache.spill is not supported: this release keeps blocks in memory only");
     Ok(())
 }
 
@@ -80,9 +86,19 @@ impl Model {
             milliseconds = started.elapsed().as_millis() as u64,
             "loaded"
         );
+        let (engine, numerics) = (Engine::start(weights.backend, engine)?, weights.numerics);
+        let spill = settings.spill.as_ref().map(|settings::Spill { path, bytes }| {
+            let (bytes, block_bytes) = (*bytes, block_bytes as usize);
+            let config = kvlodge_spill::Config { volume: path, bytes, numerics, block_bytes, pool_blocks: blocks };
+            Spill::open(&config).map(Arc::new).with_context(|| format!("spec.kvCache.spill: {}", path.display()))
+        });
+        let spill = spill.transpose()?.inspect(|spill| engine.spill_to(spill.clone()));
         Ok(Self {
             settings: settings.clone(),
-            engine: Engine::start(weights.backend, engine)?,
+            engine,
+            spill,
+            digest: weights.digest,
+            numerics,
             processor,
             adapter_loader: weights.adapters,
             sampling: sampling(&config),

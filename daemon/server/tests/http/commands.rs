@@ -49,7 +49,11 @@ fn what_cannot_be_served_is_named_at_the_start() {
         fails(run(&SERVE, &manifests), words);
     };
     refused("device", json!("cuda"), &["cuda is not supported"]);
-    refused("kvCache", json!({"spill": {"path": "/spill", "size": "1Gi"}}), &["spill is not supported"]);
+    refused(
+        "kvCache",
+        json!({"spill": {"path": "/spill", "size": "1Ki"}}),
+        &["spec.kvCache.spill", "less than one block"],
+    );
     refused("kvCache", json!({"memory": "1Ki"}), &["less than one block"]);
     refused("maxContext", json!(1_000_000), &["maxContext", "8192"]);
     refused("source", json!({"path": "/no/weights/here"}), &["/no/weights/here is not a folder"]);
@@ -64,7 +68,8 @@ fn what_cannot_be_served_is_named_at_the_start() {
     refused("source", json!({"path": folder.path()}), &["model.safetensors"]);
 
     let manifests = Manifests::new(8, json!({"acme": {}}));
-    fails(run(&[&SERVE[..], &["--peers", "127.0.0.1:0"]].concat(), &manifests), &["--peers is not supported"]);
+    let output = run(&[&SERVE[..], &["--peers", "127.0.0.1"]].concat(), &manifests);
+    assert!(String::from_utf8(output.stderr).unwrap().contains("it needs a port"));
     fails(Command::new(PROGRAM).args(["selftest", "--device", "cuda"]).output().unwrap(), &["cuda is not supported"]);
 }
 

@@ -7,11 +7,14 @@ mod budgets;
 mod commands;
 mod downloads;
 mod edits;
+mod fleet;
 mod identity;
 mod pods;
 mod reuse;
 mod shared;
+mod simulate;
 mod soak;
+mod spill;
 
 use serde_json::{Value, json};
 

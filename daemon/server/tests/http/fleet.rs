@@ -1,0 +1,178 @@
+//! Several daemons that act as one cache.
+
+use std::collections::BTreeMap;
+use std::io::Read;
+use std::net::TcpListener;
+use std::process::Command;
+use std::sync::LazyLock;
+
+use kvlodge_tests::{Daemon, Manifests, completion, eventually, merged, prompt};
+use serde_json::{Value, json};
+
+use crate::{COMPLETIONS, PROGRAM, reuse};
+
+/// A peer's address at which nobody speaks the protocol.
+static STALE: LazyLock<TcpListener> = LazyLock::new(|| TcpListener::bind("127.0.0.1:0").unwrap());
+
+fn manifests(blocks: u64) -> Manifests {
+    Manifests::new(blocks, json!({"a": {}, "b": {}}))
+}
+
+fn join(manifests: &Manifests, others: &[Daemon]) -> Daemon {
+    let others = others.iter().map(|other| other.admin_address.clone());
+    let peers: Vec<_> = others.chain([STALE.local_addr().unwrap().to_string()]).collect();
+    Daemon::start_with(PROGRAM, manifests, &["--threads", "1", "--peers", &peers.join(",")])
+}
+
+fn fleet(manifests: &Manifests, size: usize) -> Vec<Daemon> {
+    let mut fleet = Vec::new();
+    for _ in 0..size {
+        fleet.push(join(manifests, &fleet));
+    }
+    let is_joined = |daemon: &Daemon| daemon.metric("kvlodge_peers", &[]) as usize == size - 1;
+    eventually("the replicas to meet", || fleet.iter().all(is_joined).then_some(()));
+    fleet
+}
+
+/// The answer, and the replica that gave it.
+fn ask(daemon: &Daemon, tenant: &str, tokens: &[u32], more: Value) -> (Value, String) {
+    let response = daemon.tenant(tenant).post(COMPLETIONS, merged(completion(tokens), more));
+    let replica = response.headers["x-kvlodge-replica"].to_str().unwrap().to_owned();
+    (response.ok(), replica)
+}
+
+/// Waits until `listener` knows of all that `holder` holds, and of nothing else.
+fn until_heard(listener: &Daemon, holder: &Daemon) {
+    eventually("the news", || {
+        let (heard, told) = (listener.cache(), holder.cache());
+        let is_holder = |peer: &&Value| peer["address"] == holder.admin_address;
+        let peer = heard["peers"].as_array()?.iter().find(is_holder)?;
+        (peer["free_bytes"] == told["free_bytes"] && peer["queued_tokens"] == 0).then_some(())
+    });
+}
+
+fn signal(daemon: &Daemon, name: &str) {
+    assert!(Command::new("sh").args(["-c", &format!("kill -{name} {}", daemon.id())]).status().unwrap().success());
+}
+
+#[test]
+fn conversations_follow_their_blocks_and_replicas_share_the_requests() {
+    let fleet = fleet(&manifests(30), 3);
+    let mut conversations: Vec<_> = (0..9).map(|seed| [prompt(0, 32), prompt(1 + seed, 16)].concat()).collect();
+    let (mut runs, mut cached, mut reusable, mut prompt_tokens) = (BTreeMap::<_, u64>::new(), 0, 32 * 8, 0);
+    for turn in 0..4 {
+        for (number, tokens) in (0..).zip(&mut conversations) {
+            let entry = &fleet[(number * 7 + turn * turn + number * turn) as usize % 11 % 3];
+            let (answer, replica) = ask(entry, "a", tokens, json!({}));
+            let runner = fleet.iter().find(|daemon| daemon.address == replica).unwrap();
+            fleet.iter().filter(|other| other.address != replica).for_each(|other| until_heard(other, runner));
+            *runs.entry(replica).or_default() += 1;
+            (cached, prompt_tokens) = (cached + reuse(&answer).0, prompt_tokens + tokens.len() as u64);
+            reusable += if turn > 0 { tokens.len() as u64 - 16 } else { 0 };
+            tokens.extend(prompt(100 + 10 * turn + number, 16));
+        }
+    }
+    assert!(cached * 10 >= reusable * 9, "{cached} of {reusable} tokens were reused");
+    assert!(runs.values().all(|requests| requests * 3 * 2 <= 36 * 3), "{runs:?}");
+
+    let sum = |name, labels: &[_]| fleet.iter().map(|daemon| daemon.metric(name, labels) as u64).sum::<u64>();
+    assert_eq!(
+        (sum("kvlodge_prompt_tokens_total", &[]), sum("kvlodge_cached_tokens_total", &[])),
+        (prompt_tokens, cached)
+    );
+    assert_eq!(sum("kvlodge_requests_total", &[]), 36);
+    assert!(sum("kvlodge_forwarded_requests_total", &[("outcome", "taken")]) > 9);
+}
+
+#[test]
+fn streams_errors_and_hang_ups_pass_through_and_a_dead_peer_is_never_silent() {
+    let fleet = fleet(&manifests(60), 2);
+    let ([entry, holder], tokens) = ([&fleet[0], &fleet[1]], prompt(1, 96));
+    let scored = json!({"max_tokens": 3, "logprobs": 1});
+    let (direct, _) = ask(holder, "a", &tokens, scored.clone());
+    until_heard(entry, holder);
+    let (forwarded, replica) = ask(entry, "a", &tokens, scored.clone());
+    assert_eq!(
+        (&forwarded["choices"], reuse(&forwarded), &replica),
+        (&direct["choices"], (95, "none"), &holder.address)
+    );
+    for (tenant, more) in [("b", json!({})), ("a", json!({"cache_salt": "x"}))] {
+        assert_eq!(reuse(&ask(entry, tenant, &tokens[..20], more).0), (0, "new"));
+    }
+    let list = json!({"prompt": [tokens, [u32::MAX - 9]]});
+    let refusal = entry.tenant("a").post(COMPLETIONS, merged(completion(&[]), list));
+    assert_eq!(refusal.headers["x-kvlodge-replica"], holder.address);
+    refusal.refused(400, "vocabulary");
+
+    let long = || {
+        until_heard(entry, holder);
+        let mut stream = entry.tenant("a").stream(COMPLETIONS, merged(completion(&tokens), json!({"max_tokens": 800})));
+        assert!(stream.next().unwrap()["choices"][0]["text"].is_string());
+        assert_eq!(holder.metric("vllm:num_requests_running", &[]), 1.0);
+        stream
+    };
+    drop(long());
+    eventually("the hang-up", || (holder.metric("vllm:num_requests_running", &[]) == 0.0).then_some(()));
+    assert!(holder.metric("kvlodge_generated_tokens_total", &[("tenant", "a")]) < 800.0);
+
+    let stream = long();
+    signal(holder, "KILL");
+    assert!(stream.last().unwrap()["error"]["message"].as_str().unwrap().contains("stopped answering"));
+    let (again, replica) = ask(entry, "a", &tokens, scored);
+    assert_eq!((&again["choices"], &replica), (&direct["choices"], &entry.address));
+}
+
+#[test]
+fn a_peer_is_not_used_under_another_policy_or_secret_or_once_it_hangs() {
+    let mut manifests = manifests(60);
+    let fleet = fleet(&manifests, 2);
+    let [entry, holder] = [&fleet[0], &fleet[1]];
+    let warm = |seed| {
+        assert_eq!(ask(holder, "a", &prompt(seed, 49), json!({})).1, holder.address);
+        until_heard(entry, holder);
+    };
+    let outcome = |seed| {
+        let (answer, replica) = ask(entry, "a", &prompt(seed, 49), json!({}));
+        (reuse(&answer).0, reuse(&answer).1.to_owned(), replica == entry.address)
+    };
+
+    warm(1);
+    signal(holder, "STOP");
+    assert_eq!(outcome(1), (0, "other_replica".into(), true));
+    signal(holder, "CONT");
+
+    // Blocks are still copied, since the tenant's salt is the same.
+    manifests.tenant("b")["ttl"] = "1h".into();
+    holder.edit(&manifests);
+    warm(2);
+    assert_eq!(outcome(2), (48, "none".into(), true));
+
+    manifests.model["routing"] = json!({"forwarding": "Disabled"});
+    fleet.iter().for_each(|daemon| daemon.edit(&manifests));
+    warm(3);
+    assert_eq!(outcome(3), (0, "other_replica".into(), true));
+
+    let stranger = join(&Manifests { root: "another root secret, as long as the first".into(), ..manifests }, &fleet);
+    eventually("a refusal", || stranger.log().contains("no peer with this root secret answers").then_some(()));
+    assert_eq!([&stranger, entry].map(|daemon| daemon.metric("kvlodge_peers", &[])), [0.0, 1.0]);
+    assert_eq!(entry.admin().get("/peer/v1/news").status, 404);
+    assert_eq!(entry.admin().post(COMPLETIONS, completion(&[1])).status, 404);
+    let mut heard = Vec::new();
+    _ = STALE.accept().unwrap().0.read_to_end(&mut heard);
+    assert!(heard[0] == 22 && !heard.windows(5).any(|window| window == b"/peer"), "only a TLS greeting");
+}
+
+#[test]
+fn a_stopping_replica_leaves_its_blocks_to_a_peer() {
+    let mut fleet = fleet(&manifests(60), 2);
+    let asks = [("a", 1, json!({"logprobs": 2})), ("b", 2, json!({"logprobs": 2, "cache_salt": "x"}))];
+    let before = asks.clone().map(|(tenant, seed, more)| ask(&fleet[0], tenant, &prompt(seed, 65), more));
+    assert_eq!(before[0].1, fleet[0].address);
+    signal(&fleet[0], "TERM");
+    assert!(fleet[0].wait().success());
+    for ((tenant, seed, more), (before, _)) in asks.into_iter().zip(before) {
+        let (after, _) = ask(&fleet[1], tenant, &prompt(seed, 65), more);
+        assert_eq!((reuse(&after), &after["choices"]), ((64, "none"), &before["choices"]));
+    }
+    assert_eq!(reuse(&ask(&fleet[1], "b", &prompt(1, 20), json!({})).0), (0, "new"));
+}

@@ -1,0 +1,54 @@
+//! `kvlodge simulate`, on traces as people save them.
+
+use std::io::Write;
+use std::process::Command;
+
+use flate2::write::GzEncoder;
+use serde_json::Value;
+
+const TRACE: &str = r#"{"timestamp": 0, "input_length": 1100, "output_length": 9, "hash_ids": [1, 2, 3]}
+{"timestamp": 9, "input_length": 600, "output_length": 9, "hash_ids": [1, -4]}
+{"timestamp": 20.5, "input_length": 1600, "output_length": 9, "hash_ids": [1, 2, 5, 6]}
+"#;
+
+fn simulate(trace: &[u8], args: &[&str]) -> Result<Value, String> {
+    let mut file = tempfile::NamedTempFile::new().unwrap();
+    file.write_all(trace).unwrap();
+    let output =
+        Command::new(crate::PROGRAM).arg("simulate").arg(file.path()).arg("--json").args(args).output().unwrap();
+    serde_json::from_slice(&output.stdout).map_err(|_| String::from_utf8(output.stderr).unwrap())
+}
+
+fn gzip(text: &str) -> Vec<u8> {
+    let mut encoder = GzEncoder::new(Vec::new(), flate2::Compression::fast());
+    encoder.write_all(text.as_bytes()).unwrap();
+    encoder.finish().unwrap()
+}
+
+#[test]
+fn every_form_of_a_trace_gives_the_same_figures() {
+    let (first, rest) = TRACE.split_at(TRACE.find('\n').unwrap() + 1);
+    let forms = [
+        TRACE.into(),
+        TRACE.trim().into(),
+        format!("\u{feff}{first}\n\u{feff}{rest}").replace('\n', "\r\n").into_bytes(),
+        format!("{rest}{first}").into_bytes(),
+        format!("\u{feff}{TRACE}").encode_utf16().flat_map(u16::to_le_bytes).collect(),
+        [gzip(first), gzip(rest)].concat(),
+    ];
+    for (form, eviction) in forms.iter().zip(["default", "lru", "optimal"].iter().cycle()) {
+        let figures = simulate(form, &["--blocks", "9", "--eviction", eviction]).unwrap();
+        assert_eq!((&figures["prompt_tokens"], &figures["cached_tokens"]), (&3300.into(), &(512 + 1024).into()));
+    }
+    assert_eq!(simulate(TRACE.as_bytes(), &["--blocks", "3", "--replicas", "2"]).unwrap()["oversized_requests"], 1);
+}
+
+#[test]
+fn a_trace_that_cannot_be_read_is_refused_with_its_line() {
+    let refusal = |trace: &[u8], size| simulate(trace, &["--blocks", "9", "--block-size", size]).unwrap_err();
+    assert!(refusal(TRACE.as_bytes(), "16").contains("line 1: input_length 1100 does not go with 3 hash_ids"));
+    assert!(refusal(TRACE.replace("1600", "\"x\"").as_bytes(), "512").contains("line 3"));
+    assert!(refusal(&TRACE.as_bytes()[..100], "512").contains("line 2"));
+    assert!(refusal(&gzip(TRACE)[..60], "512").contains("line"));
+    assert!(refusal(b"\n", "512").contains("no requests"));
+}
