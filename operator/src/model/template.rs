@@ -36,6 +36,7 @@ pub struct Template {
 impl Template {
     pub fn new(resource: &InferenceModel, model: &Model, options: &Options) -> Self {
         let (name, is_cuda) = (resource.name_any(), model.device == Device::Cuda);
+        let namespace = resource.namespace().unwrap_or_default();
         let mut pod = json!(resource.spec.pod);
         drop_nulls(&mut pod);
         let default_image = options.cuda_image.as_ref().filter(|_| is_cuda).unwrap_or(&options.daemon_image);
@@ -48,6 +49,7 @@ impl Template {
             "args": [
                 "serve", "--settings", format!("{SETTINGS_FOLDER}/{SETTINGS_KEY}"),
                 "--listen", format!("0.0.0.0:{HTTP_PORT}"), "--admin-listen", format!("0.0.0.0:{ADMIN_PORT}"),
+                "--peers", format!("{}.{namespace}.svc:{ADMIN_PORT}", build::peers_name(resource)),
             ],
             "ports": [{"name": "http", "containerPort": HTTP_PORT}, {"name": "admin", "containerPort": ADMIN_PORT}],
             "env": environment(model, &pod, options),

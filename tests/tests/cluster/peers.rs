@@ -16,15 +16,8 @@ fn three_replicas_reuse_as_one_pool_and_the_least_used_goes_first() {
     site.apply_model("smol", json!({"replicas": 3, "kvCache": {"memory": "24Mi"}}));
     let service = site.ready();
     let pods = site.serving_pods();
-    // The replicas know each other once any of them finds what any other holds.
-    let mut probe = 20;
-    let reuse_everywhere = || {
-        let finds = |pod| site.pod(pod, 8000).reused("", probe, TURN_TOKENS) > 0;
-        let hits = pods.iter().map(finds).filter(|&hit| hit).count();
-        probe += 1;
-        hits
-    };
-    until("the replicas to find each other", reuse_everywhere, |&hits| hits == 2);
+    let peers = || pods.iter().map(|pod| site.pod(pod, 8001).metric("kvlodge_peers", "")).collect::<Vec<_>>();
+    until("the replicas to find each other", peers, |peers| *peers == [2.0; 3]);
 
     let computed = || pods.iter().map(|pod| site.pod(pod, 8001).metric("kvlodge_generated_tokens_total", ""));
     let before: Vec<_> = computed().collect();
@@ -54,7 +47,7 @@ fn three_replicas_reuse_as_one_pool_and_the_least_used_goes_first() {
 #[ignore = "needs a cluster"]
 fn a_rollout_keeps_the_cache_warm() {
     let site = Site::new("warm");
-    site.apply_model("smol", json!({}));
+    site.apply_model("smol", json!({"kvCache": {"spill": {"path": "/spill", "size": "16Mi"}}}));
     let service = site.ready();
     let reused = || (0..3).map(|prompt| service.reused("", prompt, 70)).sum::<u64>();
     let (cold, warm, old) = (reused(), reused(), site.incarnations());
