@@ -4,6 +4,7 @@
 //! engine asks for a tile that the cache does not hold.
 
 mod picture;
+mod resize;
 mod tiling;
 mod tower;
 mod worker;
@@ -16,7 +17,7 @@ use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
-use crate::picture::Picture;
+use crate::picture::{MAX_PIXELS, MAX_SIDE, Picture};
 use crate::tiling::{Preprocessing, Tiling};
 pub use crate::tower::Compute;
 use crate::worker::Worker;
@@ -37,7 +38,7 @@ pub enum Error {
     Base64(String),
     #[error("it is not a PNG, JPEG or WebP file")]
     Format,
-    #[error("it has {width}x{height} pixels, over the limit of {} megapixels", picture::MAX_PIXELS / 1_000_000)]
+    #[error("it has {width}x{height} pixels, over the limit of {} megapixels or {MAX_SIDE} a side", MAX_PIXELS / 1_000_000)]
     TooLarge { width: u32, height: u32 },
     #[error("it is corrupt: {0}")]
     Corrupt(String),

@@ -11,6 +11,8 @@ use parking_lot::{FairMutex, const_fair_mutex};
 use crate::Error;
 
 pub const MAX_PIXELS: u64 = 50_000_000;
+/// JPEG's own limit. The work of resizing a longer sliver is out of proportion to its pixels.
+pub const MAX_SIDE: u32 = 65_535;
 /// Up to this size, pixels take too little memory to be worth a queue.
 const SMALL_PIXELS: u64 = 500_000;
 
@@ -57,7 +59,7 @@ impl Picture {
         let (width, height) = decoder.dimensions();
         match (Size { width, height }).pixels() {
             0 => return Err(Error::Corrupt("it has no pixels".into())),
-            1..=MAX_PIXELS => {}
+            1..=MAX_PIXELS if width.max(height) <= MAX_SIDE => {}
             _ => return Err(Error::TooLarge { width, height }),
         }
         let orientation = decoder.orientation().unwrap_or(Orientation::NoTransforms);

@@ -2,14 +2,13 @@
 
 use std::path::Path;
 
-use fast_image_resize::images::{Image, ImageRef};
-use fast_image_resize::{FilterType, PixelType, ResizeAlg, ResizeOptions, Resizer};
 use image::{GenericImageView, RgbImage};
 use kvlodge_backend::Digest;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use crate::picture::Size;
+use crate::resize::Filter;
 use crate::{Error, FILES, read_json};
 
 /// transformers never resizes to more than this.
@@ -18,28 +17,6 @@ const MAX_EDGE: u32 = 4096;
 #[derive(Clone, Copy, Deserialize, Serialize)]
 struct Edge {
     longest_edge: u32,
-}
-
-/// Pillow's numbers for its filters.
-#[derive(Clone, Copy, Deserialize, Serialize)]
-#[serde(try_from = "u8")]
-enum Filter {
-    Lanczos,
-    Bilinear,
-    Bicubic,
-}
-
-impl TryFrom<u8> for Filter {
-    type Error = String;
-
-    fn try_from(number: u8) -> Result<Self, String> {
-        match number {
-            1 => Ok(Self::Lanczos),
-            2 => Ok(Self::Bilinear),
-            3 => Ok(Self::Bicubic),
-            _ => Err(format!("`resample: {number}` is not supported")),
-        }
-    }
 }
 
 #[derive(Clone, Copy, Deserialize, Serialize)]
@@ -138,16 +115,16 @@ impl Preprocessing {
     }
 
     /// Gives the tiles in the order of the prompt.
-    pub fn cut(&self, pixels: RgbImage) -> Result<Vec<RgbImage>, String> {
+    pub fn cut(&self, pixels: RgbImage) -> Vec<RgbImage> {
         let tiling = self.tiling(Size { width: pixels.width(), height: pixels.height() });
-        let stretched = self.resize(self.resize(pixels, tiling.scaled)?, tiling.stretched)?;
+        let stretched = self.resize(self.resize(pixels, tiling.scaled), tiling.stretched);
         let (rows, columns) = tiling.grid().unwrap_or_default();
         let edge = tiling.tile;
         let mut tiles: Vec<_> = (0..rows * columns)
             .map(|index| stretched.view(index % columns * edge, index / columns * edge, edge, edge).to_image())
             .collect();
-        tiles.push(self.resize(stretched, Size { width: edge, height: edge })?);
-        Ok(tiles)
+        tiles.push(self.resize(stretched, Size { width: edge, height: edge }));
+        tiles
     }
 
     /// The tower's input: one plane for each colour.
@@ -161,34 +138,14 @@ impl Preprocessing {
         (0..3).flat_map(plane).collect()
     }
 
-    /// Pillow rounds to bytes between a horizontal and a vertical pass, so their order shows in the result.
-    fn resize(&self, image: RgbImage, to: Size) -> Result<RgbImage, String> {
-        let across = Size { width: to.width, height: image.height() };
-        // A tall sliver would grow to gigabytes if it were widened first.
-        let image = if across.width > image.width() && across.height > MAX_EDGE {
-            image
-        } else {
-            self.convolve(image, across)?
-        };
-        self.convolve(image, to)
-    }
-
-    fn convolve(&self, image: RgbImage, to: Size) -> Result<RgbImage, String> {
-        if image.dimensions() == (to.width, to.height) {
-            return Ok(image);
+    /// Pixels are rounded between the two passes, so they run in the order of Pillow 13. That order also keeps a tall
+    /// sliver from growing to gigabytes by being widened first.
+    fn resize(&self, image: RgbImage, to: Size) -> RgbImage {
+        let filter = self.resample;
+        if image.height().saturating_sub(to.height) > 2 * image.width().saturating_sub(to.width) {
+            return filter.to_width(filter.to_height(image, to.height), to.width);
         }
-        let filter = match self.resample {
-            Filter::Lanczos => FilterType::Lanczos3,
-            Filter::Bilinear => FilterType::Bilinear,
-            Filter::Bicubic => FilterType::CatmullRom,
-        };
-        let options = ResizeOptions::new().resize_alg(ResizeAlg::Convolution(filter));
-        let mut resized = RgbImage::new(to.width, to.height);
-        let from = ImageRef::new(image.width(), image.height(), &image, PixelType::U8x3).map_err(|e| e.to_string())?;
-        let mut into =
-            Image::from_slice_u8(to.width, to.height, &mut resized, PixelType::U8x3).map_err(|e| e.to_string())?;
-        Resizer::new().resize(&from, &mut into, &options).map_err(|e| e.to_string())?;
-        Ok(resized)
+        filter.to_height(filter.to_width(image, to.width), to.height)
     }
 }
 

@@ -91,7 +91,7 @@ impl Runner {
         let kept = self.kept.iter().position(|(other, _)| other.ptr_eq(&picture));
         let tiles = match kept.and_then(|index| self.kept.remove(index)) {
             Some((_, tiles)) => tiles,
-            None => job.picture.with_pixels(|pixels| job.preprocessing.cut(pixels)).map_err(|e| e.to_string())??,
+            None => job.picture.with_pixels(|pixels| job.preprocessing.cut(pixels)).map_err(|e| e.to_string())?,
         };
         let planes = job.preprocessing.normalize(&tiles[job.tile]);
         if job.tile + 1 < tiles.len() {

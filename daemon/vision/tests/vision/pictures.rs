@@ -78,6 +78,7 @@ fn what_cannot_be_used_is_refused_by_cause() {
         (url(b""), "not a PNG, JPEG or WebP"),
         (url(b"GIF89a\x01\0\x01\0"), "not a PNG, JPEG or WebP"),
         (url(&bomb), "8000x8000 pixels, over the limit of 50 megapixels"),
+        (url(&encode(&picture(65_536, 1), ImageFormat::Png)), "65535 a side"),
         (cut(ImageFormat::Png), "corrupt"),
         (cut(ImageFormat::Jpeg), "corrupt"),
         (cut(ImageFormat::WebP), "corrupt"),

@@ -9,18 +9,21 @@ use crate::tiny::{self, distance, encode, open, picture, rows, url};
 
 #[test]
 fn tiles_give_the_rows_that_transformers_gives_on_each_kernel_set_at_any_thread_count() {
-    let sizes: Vec<(u32, u32)> = serde_json::from_value(tiny::settings()["sizes"].take()).unwrap();
+    let mut settings = tiny::settings();
+    let pictures: Vec<[u32; 3]> = serde_json::from_value(settings["pictures"].take()).unwrap();
     let expected: Vec<Vec<f32>> = serde_json::from_value(tiny::expected()["rows"].take()).unwrap();
-    assert_eq!(sizes.len(), expected.len());
-    for set in Set::ALL.into_iter().filter(|set| set.is_available()).map(Some).chain([None]) {
-        let visions =
-            [1, 3].map(|threads| tiny::load_with(&tiny::settings(), Compute { set, threads }).unwrap().unwrap());
-        for (&(width, height), expected) in sizes.iter().zip(&expected) {
-            let [alone, shared] = visions.each_ref().map(|vision| rows(&open(vision, &picture(width, height))));
+    assert_eq!(pictures.len(), expected.len());
+    for ([width, height, resample], expected) in pictures.into_iter().zip(expected) {
+        settings["preprocessor_config"]["resample"] = resample.into();
+        for set in Set::ALL.into_iter().filter(|set| set.is_available()).map(Some).chain([None]) {
+            let [alone, shared] = [1, 3].map(|threads| {
+                let vision = tiny::load_with(&settings, Compute { set, threads }).unwrap().unwrap();
+                rows(&open(&vision, &picture(width, height)))
+            });
             assert_eq!(alone, shared);
-            // Pillow's resizing rounds a few pixels the other way, and the kernels round to 16 bits.
-            let distance = distance(&alone, expected);
-            assert!(distance < 0.01, "{set:?}, {width}x{height}: {distance}");
+            // The kernels round to 16 bits. In float32, a pixel that is off by one would show.
+            let (distance, tolerance) = (distance(&alone, &expected), if set.is_some() { 0.01 } else { 2e-5 });
+            assert!(distance < tolerance, "{set:?}, {width}x{height}: {distance}");
         }
     }
 }
