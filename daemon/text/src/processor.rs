@@ -4,6 +4,7 @@ use std::path::Path;
 
 use kvlodge_backend::{Media, Token};
 use kvlodge_vision::{Compute, IMAGE_TOKEN, Image, Vision};
+use serde_json::Value;
 
 use crate::files::{Settings, Source};
 use crate::grammar::{Demand, Grammars};
@@ -132,7 +133,13 @@ impl Processor {
             return Err(scope.too_long());
         }
         let parts = messages.iter().flat_map(|message| &message.content);
-        self.check_bytes(parts.map(|part| if let Part::Text(text) = part { text.len() } else { 0 }).sum(), scope)?;
+        let texts = parts.map(|part| if let Part::Text(text) = part { text.len() } else { 0 });
+        let calls = messages.iter().flat_map(|message| &message.tool_calls);
+        let calls = calls.map(|call| call.name.len() + call.arguments.trim().len());
+        let offered = tools.iter().map(|tool| {
+            tool.description.as_ref().map_or(0, String::len) + tool.parameters.as_ref().map_or(0, least_bytes)
+        });
+        self.check_bytes(texts.chain(calls).chain(offered).sum(), scope)?;
         // Templates put a name between quotes as it is.
         let breaks_quotes = |character: char| character.is_control() || matches!(character, '"' | '\\');
         let is_unfit = |name: &str| !(1..=MAX_NAME_BYTES).contains(&name.len()) || name.contains(breaks_quotes);
@@ -247,5 +254,15 @@ impl Processor {
         }
         let rules = Rules { drop_space: style.space_before_answer && !continues, thinking, calls };
         Ok(Answer::new(vocabulary.clone(), rules, grammar))
+    }
+}
+
+/// No more than its JSON text has, however that is spaced.
+fn least_bytes(json: &Value) -> usize {
+    1 + match json {
+        Value::String(text) => text.len(),
+        Value::Array(items) => items.iter().map(least_bytes).sum(),
+        Value::Object(entries) => entries.iter().map(|(key, value)| key.len() + least_bytes(value)).sum(),
+        _ => 0,
     }
 }

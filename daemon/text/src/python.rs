@@ -10,6 +10,9 @@ use serde_json::Value as Json;
 /// Bounds a rendering's time and memory. A message takes some hundreds, and each 64 bytes that are copied take one.
 const FUEL: u64 = 5_000_000;
 
+/// Indentation multiplies the size of deeply nested JSON by hundreds.
+const MAX_INDENTED_BYTES: usize = 4 << 20;
+
 pub fn environment() -> Result<Environment<'static>, Error> {
     let mut environment = Environment::new();
     environment.set_syntax(SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build()?);
@@ -47,7 +50,8 @@ fn tojson(value: &Value, ensure_ascii: Option<bool>, options: Kwargs) -> Result<
         json.sort_all_objects();
     }
     options.assert_all_used()?;
-    Ok(dumps.text(&json))
+    let text = dumps.text(&json);
+    if dumps.is_full(&text) { Err(ErrorKind::OutOfFuel.into()) } else { Ok(text) }
 }
 
 /// JSON as models have seen it in their training.
@@ -63,6 +67,10 @@ struct Dumps {
 }
 
 impl Dumps {
+    fn is_full(&self, text: &str) -> bool {
+        self.indent.is_some() && text.len() > MAX_INDENTED_BYTES
+    }
+
     fn text(&self, json: &Json) -> String {
         let mut text = String::new();
         self.write(&mut text, json, 0);
@@ -100,6 +108,9 @@ impl Dumps {
         let new_line = |depth: usize| indent.map(|indent| format!("\n{}", indent.repeat(depth)));
         text.push(open);
         for (index, (key, item)) in items.enumerate() {
+            if self.is_full(text) {
+                return;
+            }
             if index > 0 {
                 text.push_str(&self.separators[0]);
             }

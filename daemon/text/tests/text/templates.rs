@@ -160,3 +160,10 @@ fn call_ids_are_shortened_for_mistral_and_still_pair_up() {
     let id = &text.split_once("\"id\": \"").unwrap().1[..9];
     assert!(text.contains(&format!("\"call_id\": \"{id}\"")));
 }
+
+#[test]
+fn json_that_indentation_would_blow_up_is_refused() {
+    let mut conversation = ask_with_tools();
+    conversation.tools[0].parameters = Some((0..100).fold(json!(vec![0; 20_000]), |inner, _| json!([inner])));
+    assert!(refusal(&load("llama3"), &conversation).contains("too large to render"));
+}

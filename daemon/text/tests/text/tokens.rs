@@ -103,3 +103,17 @@ fn decoding_gives_each_token_its_place_in_characters() {
     assert_eq!(decoded.text, "🥶 cold<|im_end|>");
     assert_eq!(decoded.offsets, [0, 0, 0, 1, 6]);
 }
+
+#[test]
+fn huge_tools_and_calls_are_refused_before_the_template_runs() {
+    let (processor, huge) = (load("plain"), "x".repeat(1 << 20));
+    let mut cases = [(); 3].map(|()| everywhere("word"));
+    cases[0].tools[0].description = Some(huge.clone());
+    cases[1].tools[0].parameters = Some(serde_json::json!({"enum": [huge]}));
+    cases[2].messages[2].tool_calls[0].arguments = huge;
+    for mut conversation in cases {
+        // The template would raise on these two turns.
+        conversation.messages.extend([(); 2].map(|()| Message::text(Role::Assistant, "")));
+        assert!(matches!(processor.chat(&conversation, SCOPE), Err(Error::TooLong { .. })));
+    }
+}
