@@ -23,6 +23,7 @@ KEY = "the-key-of-acme"
 @dataclass
 class Daemon:
     url: str
+    pid: int
     key: str = KEY
 
     @property
@@ -72,7 +73,7 @@ def serve(model, scratch):
             while not is_ready(admin):
                 assert process.poll() is None and time.monotonic() < deadline, log.read_text()
                 time.sleep(0.1)
-            yield Daemon(f"http://{address}")
+            yield Daemon(f"http://{address}", process.pid)
         finally:
             process.kill()
 

@@ -44,7 +44,14 @@ def test_log_probabilities_agree_with_transformers(first):
         assert {token: scores[token] for token in expected} == pytest.approx(expected, abs=0.1)
 
 
-def test_the_same_image_hits_through_either_api(vision_daemon, first):
+def tower_ticks(daemon):
+    """The processor time of the tower's thread, which stands still while that thread sleeps."""
+    stats = (file.read_text().split() for file in Path(f"/proc/{daemon.pid}/task").glob("*/stat"))
+    return next(int(fields[13]) for fields in stats if fields[1] == "(vision)")
+
+
+def test_the_same_image_hits_through_either_api_and_skips_the_tower(vision_daemon, first):
+    ticks = tower_ticks(vision_daemon)
     again = ask(vision_daemon, data_url(HOUSE), "Which colour is the roof?").usage.prompt_tokens_details
     assert again.cached_tokens > ROWS
     source = {"type": "base64", "media_type": "image/png", "data": base64.b64encode(HOUSE).decode()}
@@ -53,6 +60,7 @@ def test_the_same_image_hits_through_either_api(vision_daemon, first):
         model="smol", max_tokens=1, messages=[{"role": "user", "content": content}]
     )
     assert reply.usage.cache_read_input_tokens == first.usage.prompt_tokens - 1
+    assert tower_ticks(vision_daemon) == ticks > 0
 
 
 @pytest.mark.parametrize("change", ["mirrored", "reshaped"])

@@ -58,6 +58,7 @@ def test_a_stream_adds_up_to_the_answer(daemon, fields):
         assert whole.choices[0].message.content == "The capita"
 
 
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
 def test_completions_echo_the_prompt_with_its_scores(daemon):
     fields = {"model": "smol", "prompt": "One, two,", "max_tokens": 2, "temperature": 0, "echo": True, "logprobs": 1}
     whole = daemon.openai.completions.create(**fields).choices[0]
