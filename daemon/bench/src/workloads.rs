@@ -31,7 +31,7 @@ pub struct Sizes {
     #[arg(long, default_value_t = 512, value_parser = value_parser!(u32).range(16..=1 << 20), value_name = "N")]
     prefix: u32,
     /// How often each workload starts again with a new prefix
-    #[arg(long, default_value_t = 5, value_parser = value_parser!(u32).range(1..=10_000), value_name = "N")]
+    #[arg(long, default_value_t = 3, value_parser = value_parser!(u32).range(1..=10_000), value_name = "N")]
     runs: u32,
     /// Clients in the concurrent workload
     #[arg(long, default_value_t = 4, value_parser = value_parser!(u32).range(1..=1024), value_name = "N")]
