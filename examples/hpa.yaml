@@ -21,7 +21,7 @@ spec:
     - type: Pods
       pods:
         metric: {name: kvlodge_cache_pressure}
-        target: {type: AverageValue, averageValue: 800m}
+        target: {type: AverageValue, averageValue: "1"}
   behavior:
     # Pressure describes the last five minutes, so a new replica takes that long to show.
     scaleUp:

@@ -22,4 +22,4 @@ spec:
         serverAddress: http://prometheus-operated.monitoring.svc:9090
         # KEDA divides the sum by the threshold to get the number of replicas.
         query: sum(kvlodge_cache_pressure{namespace="default", model_name="smol"})
-        threshold: "0.8"
+        threshold: "1"

@@ -2,6 +2,7 @@
 
 mod documents;
 mod objects;
+mod revocations;
 mod schema;
 
 use std::path::{Path, PathBuf};
@@ -39,9 +40,10 @@ impl ManifestFiles {
         self.texts = self.read();
         let mut checker = Checker::default();
         let mut fresh = Objects::default();
-        let refusal = self.parse_into(&mut fresh, &mut checker).or_else(|| self.only_model(&fresh).err());
+        let faults = self.parse_into(&mut fresh, &mut checker);
+        let refusal = faults.first().cloned().or_else(|| self.only_model(&fresh).err());
         if refusal.is_some() {
-            fresh = self.objects.clone();
+            fresh = self.objects.in_doubt(&fresh, &faults);
             self.parse_into(&mut fresh, &mut checker);
             // An edit that renames or adds a model while it is refused must not leave two.
             fresh.0.retain(|id, _| id.kind != MODEL_KIND || self.objects.0.contains_key(id));
@@ -55,21 +57,19 @@ impl ManifestFiles {
         files.map(|file| (file.clone(), documents::read_text(&file))).collect()
     }
 
-    /// Adds every object that can be read, and returns the first fault.
-    fn parse_into(&self, objects: &mut Objects, checker: &mut Checker) -> Option<Problem> {
-        let mut first = None;
+    /// Adds every object that can be read, and returns the faults.
+    fn parse_into(&self, objects: &mut Objects, checker: &mut Checker) -> Vec<Problem> {
+        let mut faults = Vec::new();
         for (file, text) in &self.texts {
             let (documents, unreadable) = match text {
                 Ok(text) => documents::objects(text),
                 Err(message) => (Vec::new(), Some(message.clone())),
             };
-            let mut fault = unreadable.map(|message| Problem::at("", message));
-            for document in documents {
-                fault = fault.or(objects.add(file, document, checker).err());
-            }
-            first = first.or(fault.map(|problem| Problem { file: Some(file.clone()), ..problem }));
+            let refused = documents.into_iter().filter_map(|document| objects.add(file, document, checker).err());
+            let found = unreadable.map(|message| Problem::at("", message)).into_iter().chain(refused);
+            faults.extend(found.map(|problem| Problem { file: Some(file.clone()), ..problem }));
         }
-        first
+        faults
     }
 
     fn only_model<'a>(&self, objects: &'a Objects) -> Result<&'a InferenceModel, Problem> {

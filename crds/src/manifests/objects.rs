@@ -1,21 +1,22 @@
 //! Turns documents into typed objects, refusing what the API server would refuse.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 use std::path::{Path, PathBuf};
 use std::sync::LazyLock;
 
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
-use serde::Deserialize;
 use serde_json::{Value, json};
 
+use super::revocations;
 use super::schema::{Checker, nearest};
 use crate::Problem;
 use crate::definitions::{SCHEMA, definitions};
-use crate::resources::{CachePolicy, InferenceModel, MODEL_KIND, OBJECT_NAME, POLICY_KIND, SecretRef};
+use crate::resources::{CachePolicy, InferenceModel, MODEL_KIND, OBJECT_NAME, POLICY_KIND};
 
 const API_VERSION: &str = "kvlodge.dev/v1alpha1";
+const UNNAMED: &str = "(unnamed)";
 const SECRET_KIND: &str = "Secret";
 const KINDS: [&str; 3] = [MODEL_KIND, POLICY_KIND, SECRET_KIND];
 
@@ -58,13 +59,29 @@ pub(super) struct Id {
 pub(super) struct Objects(pub BTreeMap<Id, (PathBuf, Content)>);
 
 impl Objects {
+    /// Those that a refused edit, which gave `read` and `faults`, may still hold. It has deleted the others.
+    pub fn in_doubt(&self, read: &Self, faults: &[Problem]) -> Self {
+        let mut opaque = HashSet::new();
+        let mut refused = HashSet::new();
+        for fault in faults {
+            match &fault.object {
+                Some((kind, name)) if name != UNNAMED => _ = refused.insert((*kind, name)),
+                _ => opaque.extend(fault.file.as_ref()),
+            }
+        }
+        // A file that has lost its model is taken to be half written.
+        let is_lost = |id: &Id| !read.0.contains_key(id) && !refused.contains(&(id.kind, &id.name));
+        opaque.extend(self.0.iter().filter(|(id, _)| id.kind == MODEL_KIND && is_lost(id)).map(|(_, (file, _))| file));
+        let kept = self.0.iter().filter(|(id, (file, _))| !is_lost(id) || opaque.contains(file));
+        Self(kept.map(|(id, object)| (id.clone(), object.clone())).collect())
+    }
+
     /// Adds a document unless it is of a kind that does not matter here.
     pub fn add(&mut self, file: &Path, mut document: Value, checker: &mut Checker) -> Result<(), Problem> {
         let Some(index) = kind_of(&document)? else { return Ok(()) };
         let text = |field: &str| document["metadata"][field].as_str().filter(|text| !text.is_empty()).map(String::from);
         let name = text("name");
-        let id =
-            Id { kind: KINDS[index], name: name.clone().unwrap_or("(unnamed)".into()), namespace: text("namespace") };
+        let id = Id { kind: KINDS[index], name: name.clone().unwrap_or(UNNAMED.into()), namespace: text("namespace") };
         if let Some(fields) = document.as_object_mut().filter(|_| id.kind != SECRET_KIND) {
             fields.shift_remove("status");
         }
@@ -75,8 +92,18 @@ impl Objects {
         match checked {
             Ok(content) => _ = self.0.insert(id, (file.into(), content)),
             Err(problem) => {
-                if let Some((_, Content::Policy(policy))) = self.0.get_mut(&id) {
-                    follow_revocations(policy, &document);
+                match self.0.get_mut(&id) {
+                    Some((_, Content::Policy(policy))) => {
+                        revocations::in_policy(
+                            &mut policy.spec,
+                            &document["spec"],
+                            &SCHEMAS[index]["properties"]["spec"],
+                        );
+                    }
+                    Some((_, Content::Secret(last))) => {
+                        revocations::in_secret(last, secret_entries(&document).collect())
+                    }
+                    _ => {}
                 }
                 return Err(problem.of(id.kind, &id.name));
             }
@@ -112,32 +139,22 @@ fn content(kind: &str, document: &Value) -> Result<Content, Problem> {
         MODEL_KIND => serde_path_to_error::deserialize(document).map(Content::Model).map_err(fault),
         POLICY_KIND => serde_path_to_error::deserialize(document).map(Content::Policy).map_err(fault),
         _ => {
-            let entries = |field: &str| {
-                let entries = document[field].as_object().into_iter().flatten();
-                entries.map(|(key, value)| (key.clone(), value.as_str().unwrap_or_default()))
-            };
-            let decoded = entries("data").map(|(key, text)| match STANDARD.decode(text.replace(['\r', '\n'], "")) {
-                Ok(bytes) => Ok((key, bytes)),
-                Err(_) => Err(Problem::at(format!("data.{key}"), "is not base64; plain text goes in stringData")),
+            let entries = secret_entries(document).map(|(key, bytes)| match bytes {
+                Some(bytes) => Ok((key, bytes)),
+                None => Err(Problem::at(format!("data.{key}"), "is not base64; plain text goes in stringData")),
             });
-            decoded
-                .chain(entries("stringData").map(|(key, text)| Ok((key, text.into()))))
-                .collect::<Result<_, _>>()
-                .map(Content::Secret)
+            entries.collect::<Result<_, _>>().map(Content::Secret)
         }
     }
 }
 
-/// Takes from a refused policy what is certain: the tenants and key references that it no longer names.
-fn follow_revocations(last: &mut CachePolicy, refused: &Value) {
-    let Some(tenants) = refused["spec"]["tenants"].as_array() else { return };
-    let named: Option<BTreeMap<_, _>> = tenants.iter().map(|tenant| Some((tenant["name"].as_str()?, tenant))).collect();
-    let Some(named) = named else { return };
-    last.spec.tenants.retain_mut(|tenant| {
-        let Some(edited) = named.get(tenant.name.as_str()) else { return false };
-        if let Ok(reference) = SecretRef::deserialize(&edited["apiKeySecretRef"]) {
-            tenant.api_key_secret_ref = Some(reference);
-        }
-        true
-    });
+/// Each entry's key, and its value if that can be read.
+fn secret_entries(document: &Value) -> impl Iterator<Item = (String, Option<Vec<u8>>)> {
+    let entries = |field: &str| {
+        let entries = document[field].as_object().into_iter().flatten();
+        entries.map(|(key, value)| (key.clone(), value.as_str()))
+    };
+    let decode = |text: &str| STANDARD.decode(text.replace(['\r', '\n'], "")).ok();
+    let decoded = entries("data").map(move |(key, text)| (key, text.and_then(decode)));
+    decoded.chain(entries("stringData").map(|(key, text)| (key, text.map(Into::into))))
 }

@@ -176,7 +176,9 @@ impl Policy {
             tenant.locked_out |= edited.locked_out;
             true
         });
-        kept.trusted_header = kept.trusted_header.zip(edit.trusted_header.as_ref()).map(|(mut header, edited)| {
+        // A gateway no longer guards a header that was renamed.
+        let headers = kept.trusted_header.zip(edit.trusted_header.as_ref()).filter(|(old, new)| old.name == new.name);
+        kept.trusted_header = headers.map(|(mut header, edited)| {
             common(&mut header.gateway_keys, &edited.gateway_keys);
             header.allow_unauthenticated &= edited.allow_unauthenticated;
             header

@@ -23,16 +23,21 @@ kind: InferenceModel
 metadata: {name: smol}
 spec: {source: {path: /model}, cachePolicyRef: {name: teams}}
 ";
+const TYPO: (&str, &str) = ("limit:", "limt:");
 const TENANT_B: &str = "- {name: b, apiKeySecretRef: {name: keys, key: b}}";
 
 /// The readings before and after some replacements.
 fn edit(changes: &[(&str, &str)]) -> (Resolved, Resolved) {
+    edit_of(MANIFEST, changes)
+}
+
+fn edit_of(manifest: &str, changes: &[(&str, &str)]) -> (Resolved, Resolved) {
     let file = NamedTempFile::new().unwrap();
-    std::fs::write(&file, MANIFEST).unwrap();
+    std::fs::write(&file, manifest).unwrap();
     let mut files = ManifestFiles::new(vec![file.path().into()]);
     let before = files.load(None).unwrap();
     assert!(!files.changed());
-    std::fs::write(&file, changes.iter().fold(MANIFEST.to_owned(), |text, (old, new)| text.replace(old, new))).unwrap();
+    std::fs::write(&file, changes.iter().fold(manifest.to_owned(), |text, (old, new)| text.replace(old, new))).unwrap();
     assert!(files.changed());
     let after = files.load(Some(&before.settings)).unwrap();
     (before, after)
@@ -111,4 +116,43 @@ fn a_valid_edit_carries_the_last_policy_for_replicas_that_cannot_hold_it() {
     let fallback = &after.settings.fallback.unwrap().tenants[0];
     assert_eq!(fallback.terms.budget.guaranteed, Amount::Bytes(0));
     assert_eq!(fallback.keys, [Digest::of_key(b"a-new")]);
+}
+
+#[test]
+fn a_refused_document_still_revokes_keys() {
+    let secret = MANIFEST.split("---").next().unwrap();
+    for (changes, keys) in [
+        (&[TYPO, (secret, "")][..], [0, 0]),
+        (&[TYPO, (", apiKeySecretRef: {name: keys, key: b}", "")], [2, 0]),
+        (&[("a-old\\n", ""), ("b-key", "7")], [1, 1]),
+        (&[("b, apiKeySecretRef", "b, apiKeySecretReff")], [2, 1]),
+        (&[("stringData", "stringdata")], [2, 1]),
+        (&[("stringData: {", "stringData: {{")], [2, 1]),
+        (&[(MANIFEST, "")], [2, 1]),
+    ] {
+        let (_, after) = edit(changes);
+        assert!(after.invalid.is_some(), "{changes:?}");
+        assert_eq!([0, 1].map(|index| tenants(&after)[index].keys.len()), keys, "{changes:?}");
+    }
+}
+
+#[test]
+fn a_refused_document_still_closes_the_header() {
+    let header = "  trustedHeader: {gatewayKeySecretRef: {name: keys, key: g}, allowUnauthenticated: true}\n";
+    let unlisted = "  unlistedTenants: {}\n";
+    let manifest =
+        MANIFEST.replace("  tenants:", &format!("{header}{unlisted}  tenants:")).replace("b: b", "g: g, b: b");
+    for (change, expected) in [
+        (TYPO, (Some((1, true)), true)),
+        ((header, ""), (None, true)),
+        ((unlisted, ""), (Some((1, true)), false)),
+        (("key: g}", "key: other}"), (Some((0, true)), true)),
+        (("Unauthenticated: true", "Unauthenticated: false"), (Some((1, false)), true)),
+        ((", allowUnauthenticated: true", ""), (Some((1, false)), true)),
+        (("{gatewayKey", "{name: x-team, gatewayKey"), (None, true)),
+    ] {
+        let policy = edit_of(&manifest, &[TYPO, change]).1.settings.policy.unwrap();
+        let header = policy.trusted_header.map(|header| (header.gateway_keys.len(), header.allow_unauthenticated));
+        assert_eq!((header, policy.unlisted.is_some()), expected, "{change:?}");
+    }
 }

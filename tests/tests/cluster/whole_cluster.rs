@@ -44,7 +44,7 @@ fn serving_goes_on_while_the_api_server_is_down() {
     struct Paused(String);
     impl Drop for Paused {
         fn drop(&mut self) {
-            run("kill", &["-CONT", &self.0], "").unwrap();
+            run("sh", &["-c", "kill -CONT $0", &self.0], "").unwrap();
         }
     }
     let process = std::env::var("KVLODGE_TEST_API_SERVER").expect("KVLODGE_TEST_API_SERVER is not set");
@@ -54,7 +54,7 @@ fn serving_goes_on_while_the_api_server_is_down() {
     let (service, incarnations) = (site.ready(), site.incarnations());
     service.reused(ACME, 0, 32);
 
-    run("kill", &["-STOP", &process], "").unwrap();
+    run("sh", &["-c", "kill -STOP $0", &process], "").unwrap();
     let paused = Paused(process);
     assert!(site.try_kubectl("get --raw /readyz --request-timeout=1s", "").is_err());
     // Longer than the operator's lease.
