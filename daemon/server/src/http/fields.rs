@@ -15,6 +15,8 @@ use super::{ApiError, Result};
 const MAX_DEPTH: usize = 128;
 /// A parsed value takes some forty times the two bytes that can spell it.
 const MAX_VALUES: usize = 1 << 20;
+/// A parsed message or block takes hundreds of bytes, however little it says.
+const MAX_OBJECTS: usize = 1 << 16;
 
 /// `null` counts as absent, and fields that nobody asks for are never parsed.
 pub struct Fields<'a>(HashMap<String, &'a RawValue>);
@@ -124,13 +126,14 @@ impl<'de, T: Deserialize<'de>> Deserialize<'de> for TextOrList<T> {
 
 /// serde_json counts neither values nor the depth of what it skips.
 fn check_size(body: &[u8]) -> Result<()> {
-    let (mut depth, mut values, mut in_string) = (0usize, 0, false);
+    let (mut depth, mut values, mut objects, mut in_string) = (0usize, 0, 0, false);
     let mut bytes = body.iter();
     while let Some(byte) = bytes.next() {
         match (in_string, byte) {
             (true, b'\\') => _ = bytes.next(),
             (_, b'"') => in_string = !in_string,
-            (false, b'[' | b'{') => (depth, values) = (depth + 1, values + 1),
+            (false, b'[') => (depth, values) = (depth + 1, values + 1),
+            (false, b'{') => (depth, objects) = (depth + 1, objects + 1),
             (false, b']' | b'}') => depth = depth.saturating_sub(1),
             (false, b',') => values += 1,
             _ => {}
@@ -138,8 +141,9 @@ fn check_size(body: &[u8]) -> Result<()> {
         if depth > MAX_DEPTH {
             return Err(ApiError::bad_request(format!("the JSON is nested past the limit of {MAX_DEPTH} levels")));
         }
-        if values > MAX_VALUES {
-            return Err(ApiError::bad_request(format!("the JSON has more than the limit of {MAX_VALUES} values")));
+        if values > MAX_VALUES || objects > MAX_OBJECTS {
+            let limit = format!("{MAX_VALUES} values or {MAX_OBJECTS} objects");
+            return Err(ApiError::bad_request(format!("the JSON has more than the limit of {limit}")));
         }
     }
     Ok(())

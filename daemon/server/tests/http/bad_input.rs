@@ -44,6 +44,11 @@ fn a_bad_completion_is_refused_by_name() {
         |depth: usize| format!(r#"{{"prompt": "a", "x": {}{}}}"#, "[".repeat(depth - 1), "]".repeat(depth - 1));
     client.post("/tokenize", nested(128)).ok();
     client.post("/tokenize", nested(129)).refused(400, "limit of 128");
+    for (item, count) in [("0,", 1 << 20), ("{},", 1 << 16)] {
+        client
+            .post("/tokenize", format!(r#"{{"prompt": "a", "x": [{}0]}}"#, item.repeat(count)))
+            .refused(400, "limit of");
+    }
     for body in ["", "[]", r#"{"prompt": "a""#] {
         client.post(COMPLETIONS, body).refused(400, "not a JSON object");
     }
