@@ -33,18 +33,10 @@ fn a_running_request_outlives_its_tenant(daemon: &Daemon, manifests: &mut Manife
     let mut stream =
         client.stream(COMPLETIONS, merged(completion(&prompt(2, 4)), json!({"max_tokens": 1000, "logprobs": 0})));
     stream.next().unwrap();
-    let mut slow = TcpStream::connect(&daemon.address).unwrap();
-    let headers =
-        format!("host: x\r\nconnection: close\r\nx-api-key: {}\r\ncontent-length: 14", Manifests::key("leaving"));
-    write!(slow, "POST /tokenize HTTP/1.1\r\n{headers}\r\n\r\n{{\"prompt\":").unwrap();
 
     manifests.policy["tenants"].as_array_mut().unwrap().pop();
     daemon.edit(manifests);
     client.get("/v1/models").refused(401, "not valid");
-    let mut response = String::new();
-    slow.write_all(br#""a"}"#).unwrap();
-    slow.read_to_string(&mut response).unwrap();
-    assert!(response.starts_with("HTTP/1.1 401"), "{response}");
 
     // More tokens than can have been generated before the edit.
     let earlier = daemon.metric("kvlodge_inter_token_seconds_count", &[]) as usize;
@@ -103,10 +95,19 @@ fn keys_rotate_and_an_invalid_edit_still_revokes(daemon: &Daemon, manifests: &mu
         assert!(error.as_str().is_some_and(|error| error.contains(words)), "{error}");
         assert_eq!(daemon.metric("kvlodge_policy_enforced", &[]), 0.0);
     };
+    // The daemon asks for the body once it has accepted the key.
+    let mut slow = TcpStream::connect(&daemon.address).unwrap();
+    let headers = format!("host: x\r\nconnection: close\r\nx-api-key: {old}\r\nexpect: 100-continue");
+    write!(slow, "POST /tokenize HTTP/1.1\r\n{headers}\r\ncontent-length: 14\r\n\r\n").unwrap();
+    slow.peek(&mut [0]).unwrap();
     manifests.keys["acme"] = "sk-new\nsk-newer".into();
     manifests.tenant("acme")["ttl"] = "soon".into();
     refuses(manifests, "spec.tenants[0].ttl");
     assert_eq!([status("sk-new"), status(&old), status("sk-newer")], [200, 401, 401]);
+    let mut response = String::new();
+    slow.write_all(br#"{"prompt":"a"}"#).unwrap();
+    slow.read_to_string(&mut response).unwrap();
+    assert!(response.starts_with("HTTP/1.1 100") && response.contains("HTTP/1.1 401"), "{response}");
 
     // Only a replica, which has the tokenizer, can tell that this does not fit.
     manifests.tenant("acme")["ttl"] = Value::Null;

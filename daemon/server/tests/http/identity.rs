@@ -78,7 +78,9 @@ fn a_tenant_sees_and_uses_only_its_adapters() {
     assert_eq!(guest("browsing").get(&format!("/v1/models/{SMOL}")).ok()["id"], SMOL);
     assert_eq!(DAEMON.tenant("tuned").get("/v1/models/legal").ok()["parent"], "smol");
 
-    let ask = |tenant, model| DAEMON.tenant(tenant).post(COMPLETIONS, json!({"model": model, "prompt": prompt(0, 1)}));
+    let ask = |tenant, model| {
+        DAEMON.tenant(tenant).post(COMPLETIONS, json!({"model": model, "prompt": prompt(0, 1), "max_tokens": 1}))
+    };
     let refusal = |model| ask("tuned-too", model).refused(404, model).to_string().replace(model, "NAME");
     for model in ["medical", "broken", "absent"] {
         assert_eq!(refusal(model), refusal("unheard-of"));
