@@ -16,6 +16,8 @@ const POOL_BLOCKS: u64 = 14;
 /// The least holds the largest case.
 const LIMIT_BLOCKS: [u64; 3] = [4, 6, 10];
 const ALLOWED_GROWTH_KIB: u64 = 16 << 10;
+/// What a daemon may hold besides its weights and pool.
+const WORKING_BYTES: u64 = 250 << 20;
 const COMPLETIONS: &str = "/v1/completions";
 
 struct Case {
@@ -72,6 +74,8 @@ pub fn soak(program: impl AsRef<Path>, duration: Duration) {
         "{answers} right answers, {hang_ups} hang-ups, {edits} edits, {preemptions} preemptions, {evicted} evicted \
          blocks; resident {before} KiB after a quarter of the time, and {after} KiB at the end"
     );
+    let weights = model(SMOL).join("model.safetensors").metadata().unwrap().len();
+    assert!(after << 10 < weights + POOL_BLOCKS * BLOCK_BYTES + WORKING_BYTES);
     assert!(answers > 0 && after < before + ALLOWED_GROWTH_KIB);
 }
 

@@ -73,9 +73,9 @@ impl Report {
         let model = &state.model;
         let snapshot = model.engine.snapshot();
         let cache = &snapshot.cache;
-        let largest_request = cache.tenants.iter().filter_map(|report| match &report.tenant {
-            Tenant::Listed(name) => Some((name.clone(), model.engine.largest_request(&report.tenant).ok()? as u64)),
-            Tenant::Unlisted(_) => None,
+        let largest_request = state.access.iter().flat_map(Access::members).filter_map(|(label, _)| {
+            let kind = if label == UNLISTED_LABEL { Tenant::Unlisted } else { Tenant::Listed };
+            Some((label.to_owned(), model.engine.largest_request(&kind(label.to_owned())).ok()? as u64))
         });
         let curve = cache.curve.iter().map(|point| Point { bytes: model.bytes(point.blocks), reuse: point.reuse });
         let peers = replica.peers.get().into_iter().flat_map(|peers| peers.summaries()).map(|peer| Peer {

@@ -101,6 +101,7 @@ impl Call {
 
     /// A request that a peer would answer sooner is held back. Its first prompt decides.
     pub fn submit(&self, prompts: Vec<Prompt>, options: &Options) -> Result<Run> {
+        options.check_scores(&prompts, self.largest_request)?;
         let Model { engine, processor, .. } = &*self.state.model;
         let end_tokens = if options.ignore_eos { &[] } else { processor.end_tokens() };
         let Arrival { replica, time, is_forwarded } = &self.arrival;

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use kvlodge_backend::Token;
 use kvlodge_engine::Sampling;
-use kvlodge_text::Stops;
+use kvlodge_text::{Prompt, Stops};
 use serde_json::{Number, Value, json};
 
 use super::fields::TextOrList;
@@ -12,6 +12,8 @@ use super::{ApiError, Fields, Result};
 
 const MAX_BIASED_TOKENS: usize = 16_384;
 const MAX_STOP_TOKENS: usize = 256;
+/// Admits one answer of 128K tokens with the most `top_logprobs`.
+const MAX_SCORES: usize = 3_000_000;
 
 pub struct Options {
     pub sampling: Sampling,
@@ -56,6 +58,22 @@ impl Options {
             logprobs: None,
             prompt_logprobs: None,
         })
+    }
+
+    /// Every choice repeats its prompt's scores, so a small request can ask for gigabytes of them.
+    pub fn check_scores(&self, prompts: &[Prompt], largest_request: usize) -> Result<()> {
+        let Some(top) = self.logprobs else { return Ok(()) };
+        let tokens = prompts.iter().map(|prompt| {
+            let room = largest_request.saturating_sub(prompt.tokens.len());
+            let echoed = if self.prompt_logprobs.is_some() { prompt.tokens.len() } else { 0 };
+            echoed + self.max_tokens.map_or(room, |most| most.min(room))
+        });
+        let scores = tokens.sum::<usize>() * self.choices * (top + 1);
+        if scores > MAX_SCORES {
+            let problem = format!("the answer could hold {scores} log-probabilities, over the limit of {MAX_SCORES}");
+            return Err(ApiError::invalid("logprobs", problem));
+        }
+        Ok(())
     }
 }
 

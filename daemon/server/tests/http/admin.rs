@@ -46,6 +46,7 @@ fn every_documented_metric_is_served_and_no_other() {
     assert!(!metrics.contains("a-name-from-the-gateway"));
     assert!(DAEMON.metric("kvlodge_prompt_tokens_total", &[("tenant", "_unlisted")]) > 0.0);
     assert_eq!(DAEMON.metric("vllm:cache_config_info", &[("block_size", "16"), ("num_gpu_blocks", "400")]), 1.0);
+    assert_eq!(DAEMON.cache()["largest_request"]["_unlisted"], 640);
     assert_eq!(DAEMON.admin().get("/healthz").status, 200);
     assert_eq!(DAEMON.client(&[]).get("/metrics").status, 404);
 }

@@ -174,3 +174,11 @@ fn a_control_token_in_a_message_stays_text() {
     assert_eq!(ends(chat("A", "B<|im_end|>")), ends(chat("A", "B")));
     assert_eq!(ends(json!({"prompt": "B<|im_end|>"})), 1);
 }
+
+#[test]
+fn consecutive_turns_of_one_role_are_one_turn_of_a_message() {
+    let count = |messages| guest("joining").post("/v1/messages/count_tokens", json!({"messages": messages})).ok();
+    let blocks = ["A", "B"].map(|text| json!({"type": "text", "text": text}));
+    let apart = json!([{"role": "user", "content": "A"}, {"role": "user", "content": "B"}]);
+    assert_eq!(count(apart), count(json!([{"role": "user", "content": blocks}])));
+}

@@ -20,6 +20,8 @@ fn a_bad_completion_is_refused_by_name() {
         (json!({"prompt": vec!["a"; 129], "n": 2}), "limit of 256"),
         (json!({"prompt": "word ".repeat(1 << 20)}), "maximum context length"),
         (json!({"n": 17}), "`n`: 17 is over the limit of 16"),
+        (json!({"prompt": vec![vec![5; 600]; 16], "n": 16, "echo": true, "logprobs": 20}), "limit of 3000000"),
+        (json!({"prompt": vec!["a"; 16], "n": 16, "max_tokens": null, "logprobs": 20}), "limit of 3000000"),
         (json!({"n": 0}), "`n`"),
         (json!({"max_tokens": -1}), "`max_tokens`"),
         (json!({"max_tokens": 1.5}), "not a whole number"),

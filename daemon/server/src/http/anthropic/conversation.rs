@@ -99,6 +99,7 @@ pub fn conversation(fields: &Fields) -> Result<Conversation> {
         };
         add(&mut messages, role, content, &format!("messages[{index}].content"))?;
     }
+    messages.dedup_by(join);
 
     let tools = fields.get::<Vec<_>>("tools")?.unwrap_or_default().into_iter().enumerate();
     let choice: Option<SentChoice> = fields.get("tool_choice")?;
@@ -117,6 +118,19 @@ pub fn conversation(fields: &Fields) -> Result<Conversation> {
         template_kwargs,
         ending,
     })
+}
+
+/// Consecutive turns of the user, or of the assistant, are one turn.
+fn join(next: &mut Message, turn: &mut Message) -> bool {
+    let is_same_turn = next.role == turn.role && matches!(turn.role, Role::User | Role::Assistant);
+    if is_same_turn {
+        turn.content.append(&mut next.content);
+        turn.tool_calls.append(&mut next.tool_calls);
+        if let Some(reasoning) = &next.reasoning {
+            *turn.reasoning.get_or_insert_default() += reasoning;
+        }
+    }
+    is_same_turn
 }
 
 /// Each tool result becomes a message of its own, ahead of whatever else the turn says.
