@@ -10,6 +10,9 @@ use super::hull::stretches;
 /// Ages are counted in slots.
 const SLOTS_PER_POOL: usize = 16;
 const AGES: usize = 256;
+/// A class departs from the curve of all classes only on the evidence of more than a few requests. Blocks are no
+/// measure of evidence, since those of one request return together.
+const PRIOR_REQUESTS: f64 = 4.0;
 const USE_CLASSES: usize = 5;
 const TURN_CLASSES: usize = 3;
 const SIZE_CLASSES: usize = 4;
@@ -55,8 +58,9 @@ pub(super) struct Lifetimes {
     pool: usize,
     slot_length: u64,
     now: u64,
-    /// The slots that the evidence covers, fading as it does.
+    /// The slots and the requests that the evidence covers, fading as it does.
     slots_seen: f64,
+    requests: f64,
 }
 
 impl Lifetimes {
@@ -64,7 +68,7 @@ impl Lifetimes {
         let record =
             Record { waiting: [0; AGES], reached: [0.0; AGES], reused: [0.0; AGES], arrivals: 0.0, lifetime: 0 };
         let slot_length = pool.div_ceil(SLOTS_PER_POOL).max(8) as u64;
-        Self { records: vec![record; CLASSES], pool, slot_length, now: 0, slots_seen: 0.0 }
+        Self { records: vec![record; CLASSES], pool, slot_length, now: 0, slots_seen: 0.0, requests: 0.0 }
     }
 
     pub fn now(&self) -> u64 {
@@ -120,6 +124,7 @@ impl Lifetimes {
         let slot = self.slot() as usize % AGES;
         let fade = 1.0 - 1.0 / AGES as f64;
         self.slots_seen *= fade;
+        self.requests *= fade;
         for record in &mut self.records {
             record.waiting[slot] = 0;
             record.arrivals *= fade;
@@ -131,14 +136,47 @@ impl Lifetimes {
         }
     }
 
+    /// The chance of reuse at each age over all classes, and how many times that each class has.
+    fn common_curve(&self, prior: f64) -> ([f64; AGES], [f64; CLASSES]) {
+        let (mut common, mut factors) = ([0.0; AGES], [1.0; CLASSES]);
+        for _ in 0..2 {
+            common = std::array::from_fn(|age| {
+                let reused: f64 = self.records.iter().map(|record| record.reused[age]).sum();
+                reused
+                    / (self
+                        .records
+                        .iter()
+                        .zip(factors)
+                        .map(|(record, factor)| factor * record.reached[age])
+                        .sum::<f64>()
+                        + 1.0)
+            });
+            factors = std::array::from_fn(|class| {
+                let Record { reached, reused, .. } = &self.records[class];
+                let expected: f64 = reached.iter().zip(&common).map(|(reached, chance)| reached * chance).sum();
+                (reused.iter().sum::<f64>() + prior) / (expected + prior)
+            });
+        }
+        (common, factors)
+    }
+
+    pub fn count_request(&mut self) {
+        self.requests += 1.0;
+    }
+
     fn divide_pool(&mut self) {
         let mut offers = Vec::new();
+        let arrivals: f64 = self.records.iter().map(|record| record.arrivals).sum();
+        let prior = PRIOR_REQUESTS * (arrivals / self.requests.max(1.0)).max(1.0);
+        let (common, factors) = self.common_curve(prior);
         for (class, record) in self.records.iter_mut().enumerate() {
             record.lifetime = 0;
             // Of the blocks that arrive in a slot, those that are still waiting at each age.
             let mut waiting = record.arrivals / self.slots_seen;
             let steps = (0..AGES).map(|age| {
-                let reused = waiting * (record.reused[age] / (record.reached[age] + 1.0)).min(1.0);
+                let expected = factors[class] * common[age];
+                let chance = expected * (record.reused[age] + prior) / (expected * record.reached[age] + prior);
+                let reused = waiting * chance.min(1.0);
                 waiting -= reused;
                 (waiting + reused / 2.0, reused)
             });

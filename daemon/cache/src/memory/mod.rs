@@ -59,11 +59,19 @@ pub(crate) struct Memory {
     pasts: FxHashMap<AccountId, Past>,
     lifetimes: Lifetimes,
     serial: u64,
+    /// When the latest one began, and the deadline of its blocks.
+    inheritance: Option<(u64, u64)>,
 }
 
 impl Memory {
     pub fn new(config: CacheConfig) -> Self {
-        Self { lifetimes: Lifetimes::new(config.blocks), config, pasts: FxHashMap::default(), serial: 0 }
+        Self {
+            lifetimes: Lifetimes::new(config.blocks),
+            config,
+            pasts: FxHashMap::default(),
+            serial: 0,
+            inheritance: None,
+        }
     }
 
     pub fn count_taken_block(&mut self) {
@@ -94,12 +102,17 @@ impl Memory {
         }
     }
 
-    /// The rank of a block with no history here. One that another replica valued counts as reused once.
+    /// The rank of a block with no history here. One that another replica valued counts as reused once. Those come
+    /// most valuable first, so within a pool's worth of blocks each ranks below the one before.
     pub fn rank_now(&mut self, is_valued: bool) -> Rank {
         self.serial += 1;
-        let deadline =
-            if is_valued { self.lifetimes.deadline(Class::new(2, 0, 0, false)) } else { self.lifetimes.now() };
-        Rank { deadline, serial: self.serial }
+        let now = self.lifetimes.now();
+        if !is_valued {
+            return Rank { deadline: now, serial: self.serial };
+        }
+        self.inheritance.take_if(|(began, _)| now - *began > self.config.blocks as u64);
+        let (_, deadline) = *self.inheritance.get_or_insert((now, self.lifetimes.deadline(Class::new(2, 0, 0, false))));
+        Rank { deadline, serial: u64::MAX - self.serial }
     }
 
     /// Remembers a finished chain's own `blocks`, and judges each one that holds any of the `computed` tokens.
@@ -145,6 +158,7 @@ impl Memory {
             }
         }
 
+        self.lifetimes.count_request();
         let turn = earlier.last().map_or(0, Entry::next_turn);
         let added = spans.len() - earlier.len();
         let mut verdicts = Vec::with_capacity(spans.len());
