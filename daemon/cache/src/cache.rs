@@ -9,7 +9,7 @@ use crate::ledger::AccountId;
 use crate::memory::{Eviction, Memory};
 use crate::pool::Pool;
 use crate::tree::ROOT;
-use crate::{CacheReport, Chain, Content, SharedPrefix, Tenant, TenantReport, Terms};
+use crate::{CacheReport, Chain, Content, Departure, SharedPrefix, Tenant, TenantReport, Terms};
 
 /// Every tenant's owner digest is a keyed hash, so none equals this.
 pub(crate) const SHARED_OWNER: Digest = [0; 32];
@@ -28,6 +28,7 @@ pub struct CacheConfig {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Refusal {
     UnknownTenant,
+    UnknownAdapter,
     TooManyUnlisted { limit: usize },
 }
 
@@ -136,6 +137,9 @@ impl Cache {
     pub fn renew(&self, chain: &mut Chain) -> Result<(), Refusal> {
         let account = &self.pool.ledger[chain.account];
         let (Some(tenant), Some(terms)) = (&account.tenant, &account.terms) else { return Err(Refusal::UnknownTenant) };
+        if chain.content.adapter.is_some_and(|(_, adapter)| !self.adapters.contains(&adapter)) {
+            return Err(Refusal::UnknownAdapter);
+        }
         let owner = match chain.division {
             Division::CacheSalt(cache_salt) => {
                 let (kind, name) = tenant.spelled();
@@ -176,10 +180,15 @@ impl Cache {
             return Err(Refusal::UnknownTenant);
         };
         let unlisted = || self.pool.ledger.tenants().filter(|(.., account)| account.is_unlisted());
-        // An idle account keeps its history until its place is needed.
+        // An idle account keeps its blocks and its history until its place is needed.
         if unlisted().count() >= MAX_UNLISTED {
-            let idle = unlisted().filter(|(.., account)| !account.is_active()).map(|(_, id, _)| id).min();
-            self.close_account(idle.ok_or(Refusal::TooManyUnlisted { limit: MAX_UNLISTED })?);
+            let idle = unlisted().filter(|(.., account)| account.chains == 0);
+            let least = idle.map(|(_, id, account)| (account.leaves.last().copied(), id)).min();
+            let (_, id) = least.ok_or(Refusal::TooManyUnlisted { limit: MAX_UNLISTED })?;
+            while let Some(&(_, block)) = self.pool.ledger[id].leaves.first() {
+                self.pool.evict(block, Departure::Evicted);
+            }
+            self.close_account(id);
         }
         Ok(self.pool.ledger.open(tenant.clone(), terms))
     }

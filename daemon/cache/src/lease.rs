@@ -116,12 +116,16 @@ impl Cache {
         if cached + 1 >= chain.prompt_len { MissReason::None } else { self.pool.memory.explain(chain, cached) }
     }
 
+    /// Whether [`Self::acquire`] would succeed.
+    pub fn check_fit(&self, chain: &Chain, found: &Match) -> Result<(), Shortage> {
+        let revived = found.whole.iter().filter(|id| self.pool.tree[**id].leases == 0).count();
+        self.check_room(chain, chain.tokens().len().div_ceil(self.block_size) - found.whole.len(), revived)
+    }
+
     /// Leases the match and empty blocks for the rest of the chain, or changes nothing.
     pub fn acquire(&mut self, chain: &Chain, found: Match) -> Result<(Lease, Option<BlockCopy>), Shortage> {
+        self.check_fit(chain, &found)?;
         let wanted = chain.tokens().len().div_ceil(self.block_size);
-        let revived = found.whole.iter().filter(|id| self.pool.tree[**id].leases == 0).count();
-        self.check_room(chain, wanted - found.whole.len(), revived)?;
-
         found.whole.iter().for_each(|id| self.pool.hold(*id));
         let whole = found.whole.len();
         // A retained block with nothing beyond the match is taken over, not copied.

@@ -10,6 +10,9 @@ use crate::pool::Pool;
 use crate::tree::{Node, ROOT};
 use crate::{Cache, Chain, Content, Directory, News, Outlook, Refusal, Tenant};
 
+/// Each bequest spells out its whole chain, so this bounds the memory and the time that listing them takes.
+const MOST_BEQUEATHED_TOKENS: usize = 8 << 20;
+
 /// A keyed hash of a whole block and all before it. It is the same on every replica that has the tenant's salt, and
 /// tells nothing to anyone who has not.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
@@ -163,7 +166,7 @@ impl Cache {
         named.retain(|(id, ..)| !parents.contains(id));
         named.sort_by_key(|(_, node, depth)| std::cmp::Reverse((node.leases > 0, node.rank, *depth)));
 
-        let (mut given, mut bequests) = (FxHashSet::default(), Vec::new());
+        let (mut given, mut bequests, mut tokens) = (FxHashSet::default(), Vec::new(), 0);
         for (leaf, ..) in named {
             let Some(Traveller { tenant, salt_mark, owner, idle, .. }) = self.pool.traveller(leaf) else { continue };
             let lineage: Vec<_> =
@@ -178,7 +181,8 @@ impl Cache {
                 bequest.new_blocks += usize::from(is_new);
                 bequest.content.extend_spelled(tree[id].words());
             }
-            if bequest.new_blocks == 0 {
+            tokens += bequest.content.tokens.len();
+            if bequest.new_blocks == 0 || tokens > MOST_BEQUEATHED_TOKENS {
                 break;
             }
             blocks -= bequest.new_blocks;

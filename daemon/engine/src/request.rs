@@ -114,6 +114,8 @@ pub enum Rejection {
     NoPolicy,
     #[error("the cache policy does not admit this tenant")]
     UnknownTenant,
+    #[error("the adapter was replaced or removed before the request could start")]
+    AdapterGone,
     #[error("the prompt is empty")]
     EmptyPrompt,
     #[error("token id {token} is outside the vocabulary of {vocabulary} tokens")]

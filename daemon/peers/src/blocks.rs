@@ -15,6 +15,7 @@ use kvlodge_cache::Name;
 use kvlodge_engine::{Offer, Supplier, Wanted};
 use tokio::io::AsyncReadExt;
 use tokio_util::io::StreamReader;
+use tokio_util::sync::CancellationToken;
 
 use crate::Peers;
 
@@ -35,12 +36,18 @@ impl Supplier for Holder {
         let blocks = Some(self.blocks.saturating_sub(wanted.depth).min(wanted.names.len())).filter(|n| *n > 0)?;
         let (peers, address, names) = (self.peers.clone(), self.address, wanted.names[..blocks].to_vec());
         let (supply, supplied) = mpsc::channel(peers.batch_blocks());
+        let unwanted = CancellationToken::new();
+        let wanted = unwanted.clone().drop_guard();
         self.peers.runtime.spawn(async move {
-            if let Err(error) = peers.receive(address, &names, supply).await {
+            if let Some(Err(error)) = unwanted.run_until_cancelled(peers.receive(address, &names, supply)).await {
                 tracing::debug!(peer = %address, "a copy of blocks ended early: {error:#}");
             }
         });
-        Some(Offer { blocks, supply: supplied.boxed() })
+        // Dropping the supply ends the transfer.
+        let supply = supplied.inspect(move |_| {
+            let _kept = &wanted;
+        });
+        Some(Offer { blocks, supply: supply.boxed() })
     }
 }
 
@@ -51,7 +58,6 @@ impl Peers {
 
     async fn receive(&self, address: SocketAddr, names: &[Name], mut supply: mpsc::Sender<Vec<u8>>) -> Result<()> {
         let _turn = self.receiving.acquire().await?;
-        anyhow::ensure!(!supply.is_closed(), "the blocks are no longer wanted");
         let body: Vec<u8> = self.config.numerics.into_iter().chain(names.iter().flat_map(|name| name.0)).collect();
         let request = self.call(Method::POST, address, PATH).timeout(TRANSFER_TIMEOUT).body(body);
         let response = request.send().await?.error_for_status()?;

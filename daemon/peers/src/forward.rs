@@ -88,7 +88,11 @@ impl Peers {
         let (status, headers) = (answer.status(), passed(answer.headers()));
         let body = if headers.get(header::CONTENT_TYPE).is_some_and(|kind| kind == "text/event-stream") {
             let mut events = Events { answer, unfinished: Vec::new() };
-            let first = to.lost.run_until_cancelled(events.next()).await?.ok()??;
+            let mut first = Bytes::new();
+            // Comments keep a connection alive, and are no part of an answer.
+            while first.split(|byte| *byte == b'\n').all(|line| line.is_empty() || line[0] == b':') {
+                first = to.lost.run_until_cancelled(events.next()).await?.ok()??;
+            }
             Body::from_stream(async_stream::stream! {
                 yield Ok::<_, Infallible>(first);
                 loop {

@@ -1,5 +1,8 @@
 //! A stopping replica names its most valuable chains to its peers, which copy them within their own budgets.
 
+use std::collections::hash_map::Entry;
+use std::collections::{BTreeMap, HashMap};
+use std::hash::BuildHasher;
 use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
@@ -58,24 +61,55 @@ impl From<Will> for Bequest {
     }
 }
 
+/// What has been dealt to whom, so that a second round adds to the first.
+#[derive(Default)]
+pub struct Estate {
+    rooms: BTreeMap<SocketAddr, usize>,
+    total_room: usize,
+    heirs: HashMap<u64, SocketAddr>,
+}
+
+impl Estate {
+    /// `None` if the chain has been dealt, or no heir has room.
+    fn deal(&mut self, bequest: &Bequest) -> Option<SocketAddr> {
+        let chain = self.heirs.hasher().hash_one((
+            bequest.owner,
+            &bequest.content.tokens,
+            bequest.content.adapter,
+            &bequest.content.images,
+        ));
+        let Entry::Vacant(entry) = self.heirs.entry(chain) else { return None };
+        let (address, room) = self.rooms.iter_mut().filter(|(_, room)| **room > 0).max_by_key(|(_, room)| **room)?;
+        *room = room.saturating_sub(bequest.new_blocks);
+        Some(*entry.insert(*address))
+    }
+}
+
 impl Peers {
-    /// Can be repeated: a peer copies only what it lacks.
-    pub async fn hand_over(&self) {
-        let mut heirs = self.heirs();
-        let bequests = self.engine.bequests(heirs.iter().map(|(room, _)| room).sum());
-        let transfers =
-            bequests.into_iter().filter_map(|bequest| {
-                let (room, address) = heirs.iter_mut().max()?;
-                *room = room.saturating_sub(bequest.new_blocks);
-                let blocks = bequest.new_blocks;
-                let call = self.call(Method::POST, *address, PATH).json(&Will::from(bequest));
-                Some(async move {
-                    if call.send().await.is_ok_and(|reply| reply.status().is_success()) { blocks } else { 0 }
-                })
+    pub async fn hand_over(&self, estate: &mut Estate) {
+        let heirs = self.heirs();
+        // What went to a peer that is now stopping too may not have been passed on.
+        let is_heir = |address: &SocketAddr| heirs.iter().any(|(_, heir)| heir == address);
+        estate.rooms.retain(|address, _| is_heir(address));
+        estate.heirs.retain(|_, address| is_heir(address));
+        for (room, address) in &heirs {
+            estate.rooms.entry(*address).or_insert_with(|| {
+                estate.total_room += room;
+                *room
             });
-        let transfers = futures::stream::iter(transfers.collect::<Vec<_>>()).buffer_unordered(TRANSFERS);
-        let blocks: usize = transfers.fold(0, async |sum, blocks| sum + blocks).await;
+        }
+        let bequests = self.engine.bequests(estate.total_room).into_iter();
+        let dealt: Vec<_> = bequests.filter_map(|bequest| Some((estate.deal(&bequest)?, bequest))).collect();
+        let transfers = futures::stream::iter(dealt).map(|(heir, bequest)| self.bequeath(heir, bequest));
+        let blocks: usize = transfers.buffer_unordered(TRANSFERS).collect::<Vec<_>>().await.into_iter().sum();
         tracing::info!(blocks, peers = heirs.len(), "handed over");
+    }
+
+    /// Returns how many blocks were offered, if the heir took the chain.
+    async fn bequeath(&self, heir: SocketAddr, bequest: Bequest) -> usize {
+        let blocks = bequest.new_blocks;
+        let reply = self.call(Method::POST, heir, PATH).json(&Will::from(bequest)).send().await;
+        if reply.is_ok_and(|reply| reply.status().is_success()) { blocks } else { 0 }
     }
 
     /// Each with the blocks that it has room for.

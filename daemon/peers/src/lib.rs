@@ -34,6 +34,7 @@ use tokio_rustls::server::TlsStream;
 use tokio_util::sync::CancellationToken;
 
 pub use self::forward::{Forwards, REFUSED};
+pub use self::handover::Estate;
 use self::news::Status;
 pub use self::route::{Destination, Route};
 use self::tls::FleetKey;

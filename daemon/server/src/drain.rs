@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use kvlodge_engine::{Engine, Tier};
+use kvlodge_peers::{Estate, Peers};
 use kvlodge_spill::Spill;
 use tokio::task::JoinHandle;
 use tokio::time::timeout;
@@ -20,13 +21,9 @@ const SPILL_BATCH_BYTES: u64 = 32 << 20;
 pub async fn drain(replica: &Replica, tenants: JoinHandle<()>, closing: CancellationToken, admins: JoinHandle<()>) {
     replica.draining.cancel();
     let peers = replica.peers.get();
-    let hand_over = async || {
-        if let Some(peers) = peers {
-            _ = timeout(HANDOVER_TIMEOUT, peers.hand_over()).await;
-        }
-    };
+    let mut estate = Estate::default();
     // At once, since new requests already go elsewhere, and again for what the last requests added.
-    _ = tokio::join!(hand_over(), tenants, replica.guests.write());
+    _ = tokio::join!(hand_over(peers, &mut estate), tenants, replica.guests.write());
     let spill = async {
         if let Some(model) = replica.state().map(|state| state.model.clone())
             && let Some(spill) = &model.spill
@@ -35,11 +32,17 @@ pub async fn drain(replica: &Replica, tenants: JoinHandle<()>, closing: Cancella
             _ = timeout(SPILL_TIMEOUT, spill_pool(&model.engine, spill, batch)).await;
         }
     };
-    tokio::join!(hand_over(), spill);
+    tokio::join!(hand_over(peers, &mut estate), spill);
     if let Some(peers) = peers {
         peers.close();
         closing.cancel();
         _ = timeout(CLOSING_TIMEOUT, admins).await;
+    }
+}
+
+async fn hand_over(peers: Option<&Arc<Peers>>, estate: &mut Estate) {
+    if let Some(peers) = peers {
+        _ = timeout(HANDOVER_TIMEOUT, peers.hand_over(estate)).await;
     }
 }
 

@@ -49,7 +49,8 @@ pub struct Index {
     capacity: usize,
     pool_blocks: usize,
     blocks: HashMap<Name, Header>,
-    accounts: HashMap<Alias, Account>,
+    /// By terms and payer, so that one damaged header cannot change the terms of other blocks.
+    accounts: HashMap<[Alias; 2], Account>,
     entries: HashMap<Tenant, Terms>,
     budgets: HashMap<Alias, Budget>,
     adapters: Vec<Digest>,
@@ -60,9 +61,11 @@ pub struct Index {
 }
 
 impl Index {
-    pub fn new(capacity: usize, pool_blocks: usize, found: Vec<Header>) -> Self {
+    pub fn new(capacity: usize, pool_blocks: usize, found: Vec<Header>, now: u64) -> Self {
         let mut index = Self { capacity, pool_blocks, ..Self::default() };
-        found.into_iter().for_each(|header| index.insert(header));
+        for header in found {
+            if now < header.expires() { index.insert(header) } else { index.doomed.push(Name(header.name)) }
+        }
         index
     }
 
@@ -127,18 +130,21 @@ impl Index {
         self.blocks.get(name).is_some_and(is_live)
     }
 
-    /// The header's aliases for a block, if its salt is still in force.
-    pub fn aliases(&self, block: &Traveller) -> Option<[Alias; 2]> {
+    /// `None` if the block's salt is no longer in force.
+    pub fn header(&self, block: &Traveller, numerics: Digest, now: u64) -> Option<Header> {
         let entry = entry_of(&block.tenant);
         let terms = self.entries.get(&entry).filter(|terms| terms.salt_mark() == block.salt_mark)?;
-        Some([alias(terms, &entry), alias(terms, &block.tenant)])
+        let aliases = [alias(terms, &entry), alias(terms, &block.tenant)];
+        let last_used = now.saturating_sub(block.idle.as_millis() as u64);
+        let expires = last_used.saturating_add(self.budgets.get(&aliases[0])?.ttl_millis.unwrap_or(u64::MAX));
+        Some(Header::new(numerics, block.name.0, aliases).describing(block.adapter, block.depth, [last_used, expires]))
     }
 
     /// False if the block is not to be kept: it is forgotten, or all that could make way is worth more.
     pub fn make_room(&mut self, header: &Header) -> bool {
         let Some(&budget) = self.budgets.get(&header.terms).filter(|_| self.is_known(header)) else { return false };
         self.remove(Name(header.name));
-        let own = self.accounts.get(&header.payer).map(|account| &account.blocks);
+        let own = self.accounts.get(&[header.terms, header.payer]).map(|account| &account.blocks);
         let (held, own_oldest) = (own.map_or(0, BTreeSet::len), own.and_then(BTreeSet::first).copied());
         let is_older = |victim: &Place| *victim < place(header);
         let victim = if held >= budget.limit {
@@ -161,17 +167,17 @@ impl Index {
 
     pub fn insert(&mut self, header: Header) {
         let fresh = || Account { terms: header.terms, blocks: BTreeSet::new() };
-        self.accounts.entry(header.payer).or_insert_with(fresh).blocks.insert(place(&header));
+        self.accounts.entry([header.terms, header.payer]).or_insert_with(fresh).blocks.insert(place(&header));
         self.blocks.insert(Name(header.name), header);
     }
 
     pub fn remove(&mut self, name: Name) {
         let Some(header) = self.blocks.remove(&name) else { return };
         self.doomed.push(name);
-        if let Some(account) = self.accounts.get_mut(&header.payer) {
+        if let Some(account) = self.accounts.get_mut(&[header.terms, header.payer]) {
             account.blocks.remove(&place(&header));
             if account.blocks.is_empty() {
-                self.accounts.remove(&header.payer);
+                self.accounts.remove(&[header.terms, header.payer]);
             }
         }
     }

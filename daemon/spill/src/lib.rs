@@ -21,7 +21,6 @@ use parking_lot::Mutex;
 use self::disk::{Chore, Disk, Fetch, Write, wall_millis};
 use self::folder::Folder;
 use self::index::Index;
-use self::record::Header;
 
 /// The memory for blocks on their way to the disk, and for each reader's on their way back.
 const WRITE_QUEUE_BYTES: usize = 96 << 20;
@@ -72,7 +71,7 @@ impl Spill {
             )));
         }
         let folder = Folder::adopt(config.volume, record::file_bytes(config.block_bytes))?;
-        let index = Index::new(capacity, config.pool_blocks, folder.scan(&config.numerics)?).into();
+        let index = Index::new(capacity, config.pool_blocks, folder.scan(&config.numerics)?, wall_millis()).into();
         let (counts, queued_writes, read_micros) = Default::default();
         let disk = Arc::new(Disk { folder, numerics: config.numerics, index, counts, queued_writes, read_micros });
 
@@ -139,10 +138,7 @@ impl Tier for Spill {
 
     fn store(&self, block: Traveller, slots: Vec<u8>) {
         let index = self.disk.index.lock();
-        let Some(aliases) = index.aliases(&block) else { return };
-        let last_used = wall_millis().saturating_sub(block.idle.as_millis() as u64);
-        let header =
-            Header::new(self.disk.numerics, block.name.0, aliases).describing(block.adapter, block.depth, last_used);
+        let Some(header) = index.header(&block, self.disk.numerics, wall_millis()) else { return };
         self.disk.queued_writes.fetch_add(1, Relaxed);
         _ = self.chores.send(Chore::Write(Box::new(Write { header, owner: block.owner, slots, epoch: index.epoch })));
     }

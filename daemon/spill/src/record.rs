@@ -28,6 +28,8 @@ pub struct Header {
     depth: [u8; 4],
     /// In milliseconds since 1970.
     last_used: [u8; 8],
+    /// By the `ttl` at the time of writing. It counts at a start, when the policy of the time between is not known.
+    expires: [u8; 8],
     nonce: [u8; 12],
 }
 
@@ -41,9 +43,9 @@ impl Header {
         Self { magic, version, numerics, name, terms, payer, nonce: rand::random(), ..Self::zeroed() }
     }
 
-    pub fn describing(self, adapter: Option<Digest>, depth: usize, last_used: u64) -> Self {
-        let (depth, last_used) = ((depth as u32).to_le_bytes(), last_used.to_le_bytes());
-        Self { adapter: adapter.unwrap_or_default(), depth, last_used, ..self }
+    pub fn describing(self, adapter: Option<Digest>, depth: usize, times: [u64; 2]) -> Self {
+        let (depth, [last_used, expires]) = ((depth as u32).to_le_bytes(), times.map(u64::to_le_bytes));
+        Self { adapter: adapter.unwrap_or_default(), depth, last_used, expires, ..self }
     }
 
     /// `None` for another format, or other numerics. Nothing in it can be trusted before [`open`].
@@ -63,6 +65,10 @@ impl Header {
 
     pub fn last_used(&self) -> u64 {
         u64::from_le_bytes(self.last_used)
+    }
+
+    pub fn expires(&self) -> u64 {
+        u64::from_le_bytes(self.expires)
     }
 
     /// Encrypts the slots in place, and appends the tag.

@@ -204,3 +204,14 @@ fn a_file_of_version_1_opens() {
     fs::write(file, include_bytes!("version-1.block")).unwrap();
     assert_eq!(held(&open(volume.path(), terms())), [5]);
 }
+
+#[test]
+fn what_expired_while_the_daemon_was_down_stays_gone_under_a_longer_ttl() {
+    let (volume, ttl) = (tempdir().unwrap(), Duration::from_secs(3600));
+    let spill = open(volume.path(), Terms { ttl: Some(ttl), ..terms() });
+    spill.store(Traveller { idle: ttl - Duration::from_millis(500), ..block("a", 1) }, vec![1; BLOCK_BYTES]);
+    store(&spill, "a", 254..255);
+    let copy = copy_of(volume.path());
+    std::thread::sleep(Duration::from_millis(500));
+    assert_eq!(held(&open(copy.path(), terms())), [254]);
+}

@@ -13,6 +13,7 @@ impl From<Refusal> for Rejection {
     fn from(refusal: Refusal) -> Self {
         match refusal {
             Refusal::UnknownTenant => Self::UnknownTenant,
+            Refusal::UnknownAdapter => Self::AdapterGone,
             Refusal::TooManyUnlisted { limit } => Self::TooManyUnlisted { limit },
         }
     }

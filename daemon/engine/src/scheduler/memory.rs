@@ -64,7 +64,7 @@ impl Scheduler {
 
     fn add_load(&self, load: &mut Load, ticket: Ticket) {
         let running = &self.running[&ticket];
-        if running.uncomputed() > 1 {
+        if running.uncomputed() > 1 && !self.jobs[&running.sequence.job].only_restores {
             load.prefilling.push(ticket);
             load.prefill_tokens += running.uncomputed();
         }
@@ -147,7 +147,8 @@ impl Scheduler {
                 return true;
             }
             // Judged before this request's own evictions change the history.
-            let miss_reason = (!job.is_admitted).then(|| self.miss_reason(sequence, cached));
+            let starts = !job.is_admitted && self.cache.check_fit(&sequence.chain, &found).is_ok();
+            let miss_reason = starts.then(|| self.miss_reason(sequence, cached));
             let acquired = self.cache.acquire(&sequence.chain, found);
             let queue = self.queues.get_mut(&account).expect("it was just read");
             queue.at_limit = matches!(acquired, Err(Shortage::Limit)) && self.cache.is_limited(account);

@@ -155,7 +155,7 @@ impl Scheduler {
             self.end_job(id, Err(Failure::Cancelled));
         }
         if std::mem::take(&mut self.policy_changed) {
-            self.pins.drop_unwanted(&mut self.cache);
+            self.pins.drop_unwanted(&mut self.cache, self.shape.block_size);
             self.recheck_waiting();
         }
         self.assign_memory(&mut batch.copies);

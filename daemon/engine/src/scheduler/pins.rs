@@ -16,6 +16,9 @@ pub(super) struct Pins {
     wanted: BTreeSet<Vec<Token>>,
     /// Only the last can be unfinished.
     held: Vec<Pin>,
+    /// The whole blocks that an edited prefix has in common with its new text, until that has its own lease. Tenants'
+    /// blocks that follow them would otherwise go with them.
+    bridges: Vec<Pin>,
 }
 
 impl Pins {
@@ -23,11 +26,16 @@ impl Pins {
         self.wanted = prefixes;
     }
 
-    pub fn drop_unwanted(&mut self, cache: &mut Cache) {
-        for Pin { chain, lease } in self.held.extract_if(.., |pin| !self.wanted.contains(pin.chain.tokens())) {
-            cache.release(&chain, lease);
-            cache.close(chain);
+    pub fn drop_unwanted(&mut self, cache: &mut Cache, block_size: usize) {
+        let mut unwanted = std::mem::take(&mut self.bridges);
+        unwanted.extend(self.held.extract_if(.., |pin| !self.wanted.contains(pin.chain.tokens())));
+        for old in &unwanted {
+            let tokens = &old.chain.tokens()[..old.lease.computed()];
+            let common = |new: &Vec<Token>| tokens.iter().zip(new).take_while(|(old, new)| old == new).count();
+            let kept = self.unstarted().map(common).max().unwrap_or(0) / block_size * block_size;
+            self.bridges.extend(Pin::start(cache, tokens[..kept].to_vec()).ok().map(|(bridge, _)| bridge));
         }
+        unwanted.into_iter().for_each(|pin| pin.release(cache));
     }
 
     pub fn computing(&self) -> Option<&Pin> {
@@ -53,17 +61,30 @@ impl Pins {
 
     pub fn start_next(&mut self, cache: &mut Cache, copies: &mut Vec<BlockCopy>) -> Result<(), Shortage> {
         let Some(tokens) = self.unstarted().next() else { return Ok(()) };
-        let chain = cache.open_shared(tokens.clone());
-        match cache.acquire(&chain, cache.find(&chain, tokens.len())) {
-            Ok((lease, copy)) => {
-                copies.extend(copy);
-                self.held.push(Pin { chain, lease });
-                Ok(())
-            }
+        let (pin, copy) = Pin::start(cache, tokens.clone())?;
+        copies.extend(copy);
+        self.held.push(pin);
+        if self.held.len() == self.wanted.len() {
+            self.bridges.drain(..).for_each(|bridge| bridge.release(cache));
+        }
+        Ok(())
+    }
+}
+
+impl Pin {
+    fn start(cache: &mut Cache, tokens: Vec<Token>) -> Result<(Self, Option<BlockCopy>), Shortage> {
+        let chain = cache.open_shared(tokens);
+        match cache.acquire(&chain, cache.find(&chain, chain.prompt_len())) {
+            Ok((lease, copy)) => Ok((Self { chain, lease }, copy)),
             Err(shortage) => {
                 cache.close(chain);
                 Err(shortage)
             }
         }
+    }
+
+    fn release(self, cache: &mut Cache) {
+        cache.release(&self.chain, self.lease);
+        cache.close(self.chain);
     }
 }

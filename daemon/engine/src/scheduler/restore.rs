@@ -12,7 +12,9 @@ use super::{Batch, Scheduler};
 use crate::{Offer, Supplier, Wanted};
 
 /// Added to the time that a supply may take, for a round trip or a seek.
-const PATIENCE: Duration = Duration::from_millis(250);
+const PATIENCE: Duration = Duration::from_secs(1);
+/// An inheritance has nothing else to do, so it is given up only when no block has come for this long.
+const HEIR_PATIENCE: Duration = Duration::from_secs(10);
 /// Copying in this many steps' worth of tokens takes far less than computing one step.
 const STEPS_OF_IMPORTS: usize = 8;
 
@@ -51,6 +53,7 @@ impl Scheduler {
         };
         let (job, chain, size) = (&self.jobs[&sequence.job], &sequence.chain, self.shape.block_size);
         let end = job.first_logit(chain).min(chain.names().len() * size);
+        let least = if job.only_restores { self.now + HEIR_PATIENCE } else { Duration::ZERO };
         let pace = self.token_pace.mul_f64(size as f64);
         let mut room = STEPS_OF_IMPORTS * self.step_tokens.div_ceil(size);
         while lease.computed() < end {
@@ -59,7 +62,7 @@ impl Scheduler {
                 let Some(supplier) = restore.suppliers.pop() else { break };
                 let wanted =
                     Wanted { owner: chain.owner(), names: &chain.names()[depth..end.div_ceil(size)], depth, pace };
-                let deadline = |offer: &Offer| self.now + PATIENCE + pace.mul_f64(offer.blocks as f64 / 2.0);
+                let deadline = |offer: &Offer| least.max(self.now + PATIENCE + pace.mul_f64(offer.blocks as f64 / 2.0));
                 restore.offer =
                     supplier.offer(&wanted).map(|offer| (deadline(&offer), offer)).map(|(at, offer)| (offer, at));
                 continue;
@@ -72,9 +75,9 @@ impl Scheduler {
                 Poll::Ready(Some(slots)) => {
                     batch.imports.push((lease.blocks()[depth], slots));
                     self.cache.commit(chain, lease, end.min((depth + 1) * size));
-                    (*deadline, room) = (*deadline + pace, room - 1);
+                    (*deadline, room) = (least.max(*deadline + pace), room - 1);
                 }
-                Poll::Pending if job.only_restores || self.now < *deadline => return Poll::Pending,
+                Poll::Pending if self.now < *deadline => return Poll::Pending,
                 Poll::Pending | Poll::Ready(None) => restore.offer = None,
             }
         }

@@ -104,7 +104,7 @@ impl ApiError {
 impl From<Rejection> for ApiError {
     fn from(rejection: Rejection) -> Self {
         match rejection {
-            Rejection::NoPolicy | Rejection::Broken => Self::unavailable(rejection),
+            Rejection::NoPolicy | Rejection::AdapterGone | Rejection::Broken => Self::unavailable(rejection),
             Rejection::UnknownTenant => Self::unauthorized(rejection),
             Rejection::EmptyPrompt | Rejection::UnknownToken { .. } => Self::bad_request(rejection),
             Rejection::TooLarge { .. } => Self::too_long(rejection),

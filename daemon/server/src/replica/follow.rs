@@ -51,8 +51,8 @@ pub fn follow(replica: &Replica, model: Model, mut origin: Origin, runtime: &Han
 
 /// Equal on replicas that would take the same requests and answer them with the same weights.
 fn agreement(state: &State, adapters: &Adapters) -> Digest {
-    let Model { digest, settings, max_context, .. } = &*state.model;
-    let parts = (&state.settings_hash, &state.names, digest, settings.quantization, max_context, adapters.digests());
+    let Model { revision, settings, max_context, .. } = &*state.model;
+    let parts = (&state.settings_hash, &state.names, revision, settings.quantization, max_context, adapters.digests());
     blake3::hash(serde_json::json!(parts).to_string().as_bytes()).into()
 }
 

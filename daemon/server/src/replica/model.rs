@@ -17,6 +17,7 @@ use crate::{host, hub};
 
 /// Large enough for efficient matrix products, and small enough that a step delays a newcomer little.
 const STEP_TOKENS: usize = 512;
+const PAGE_TOKENS: usize = 16;
 /// What a daemon needs besides its weights and pool, with room for requests in progress.
 const WORKING_BYTES: u64 = 512 << 20;
 
@@ -24,8 +25,8 @@ pub struct Model {
     pub settings: settings::Model,
     pub engine: Engine,
     pub spill: Option<Arc<Spill>>,
-    /// Of the weights, and of all that decides the bits of a block.
-    pub digest: Digest,
+    pub revision: Digest,
+    /// Of all that decides the bits of a block.
     pub numerics: Digest,
     pub processor: Processor,
     pub adapter_loader: AdapterLoader,
@@ -58,7 +59,8 @@ impl Model {
 
         let block_bytes = (config.kv_bytes_per_token() * block_size) as u64;
         let pool = pool_bytes(settings.pool_bytes, weight_bytes(folder)?, host::memory_limit())?;
-        let blocks = (pool / block_bytes) as usize;
+        // The kernels set memory aside in pages.
+        let blocks = pool as usize / config.kv_bytes_per_token() / PAGE_TOKENS * PAGE_TOKENS / block_size;
         ensure!(blocks > 0, "spec.kvCache.memory is {pool} bytes, less than one block of {block_bytes}");
         let max_context = context.min(blocks * block_size);
 
@@ -97,7 +99,7 @@ impl Model {
             settings: settings.clone(),
             engine,
             spill,
-            digest: weights.digest,
+            revision: revision(folder, &weights.digest)?,
             numerics,
             processor,
             adapter_loader: weights.adapters,
@@ -126,12 +128,27 @@ fn sampling(config: &Config) -> Sampling {
     }
 }
 
+fn listing(folder: &Path) -> Result<Vec<String>> {
+    let entries = std::fs::read_dir(folder).with_context(|| folder.display().to_string())?;
+    Ok(entries.filter_map(|entry| entry.ok()?.file_name().into_string().ok()).collect())
+}
+
 /// The size of the files, which loaded weights do not exceed.
 fn weight_bytes(folder: &Path) -> Result<u64> {
-    let entries = std::fs::read_dir(folder).with_context(|| folder.display().to_string())?;
-    let listing: Vec<_> = entries.filter_map(|entry| entry.ok()?.file_name().into_string().ok()).collect();
-    let files = kvlodge_model::model_files(&listing);
+    let files = kvlodge_model::model_files(&listing(folder)?);
     Ok(files.iter().filter_map(|file| Some(folder.join(file).metadata().ok()?.len())).sum())
+}
+
+/// Of the weights, and of the files that decide how a request is rendered and sampled.
+fn revision(folder: &Path, weights: &Digest) -> Result<Digest> {
+    let listing = listing(folder)?;
+    let mut files = [kvlodge_model::model_files(&listing), kvlodge_text::processor_files(&listing)].concat();
+    files.sort();
+    let mut hasher = blake3::Hasher::new_keyed(weights);
+    for file in files.iter().filter(|file| !file.ends_with(".safetensors")) {
+        hasher.update(blake3::hash(&std::fs::read(folder.join(file)).with_context(|| file.clone())?).as_bytes());
+    }
+    Ok(hasher.finalize().into())
 }
 
 fn pool_bytes(asked: Option<u64>, weights: u64, limit: Option<u64>) -> Result<u64> {

@@ -66,6 +66,11 @@ impl Dice {
             (2..=4, Some(index)) => policy.tenants[index].1 = Terms { salt: policy.tenants[index].1.salt, ..terms },
             (5, _) => policy.unlisted = (!self.one_in(4)).then_some(Terms { guaranteed_blocks: 0, ..terms }),
             (6, _) => policy.adapters = (0..self.up_to(3)).map(|_| self.digest()).collect(),
+            (7, _) if !policy.shared_prefixes.is_empty() && self.one_in(2) => {
+                let tokens = &mut policy.shared_prefixes[0].tokens;
+                tokens.truncate(self.up_to(tokens.len()));
+                tokens.extend(self.tokens(1, rules.shape.block_size));
+            }
             _ if policy.shared_prefixes.len() > self.up_to(2) => drop(policy.shared_prefixes.remove(0)),
             _ => {
                 let mut tokens = self.beginning(rules).map_or(Vec::new(), |ask| ask.prompt);

@@ -163,7 +163,7 @@ fn a_supply_that_is_slower_than_computing_is_dropped() {
     world.plan();
     world.compute();
     assert_eq!(world.model.computed_tokens, 0);
-    world.wait(Duration::from_secs(1));
+    world.wait(Duration::from_secs(2));
     world.drain();
     assert_eq!(
         ear.lock().admission.map(|one| (one.cached_tokens, one.miss_reason)),
@@ -203,4 +203,36 @@ fn an_heir_takes_blocks_within_its_own_limit_under_the_same_salt_and_with_their_
             assert_eq!(heir.scheduler.outlook(&ask.request().0).unwrap().held, held);
         }
     }
+}
+
+#[test]
+fn lengthening_a_shared_prefix_leaves_the_blocks_that_follow_it() {
+    let with = |tokens| Policy { shared_prefixes: vec![SharedPrefix { tokens, tenants: None }], ..policy(|_| {}) };
+    let mut world = world(with(text(1, 40)));
+    answer(&mut world, Ask::plain("a", text(1, 100), 1));
+    world.edit(with([text(1, 40), text(2, 30)].concat()));
+    assert_eq!(answer(&mut world, Ask::plain("a", text(1, 100), 1)), (99, MissReason::None));
+}
+
+#[test]
+fn only_unlisted_tenants_with_requests_count_against_their_limit() {
+    let config = crate::Config { max_context: 9, step_tokens: 4000, pressure_window: Duration::from_secs(60) };
+    let mut scheduler = crate::scheduler::Scheduler::new(Shape { vocabulary: 3, blocks: 3000, block_size: 16 }, config);
+    let unlisted = Some(policy(|_| {}).tenants[0].1.clone());
+    scheduler.set_policy(Policy { unlisted, ..Policy::default() }).unwrap();
+    let ask = |number: usize| Ask {
+        tenant: kvlodge_cache::Tenant::Unlisted(number.to_string()),
+        ..Ask::plain("", vec![1], 0)
+    };
+    let refusals = (0..2001).filter_map(|number| scheduler.submit(ask(number).request().0, Elsewhere::default()).err());
+    assert_eq!(refusals.collect::<Vec<_>>(), [Rejection::TooManyUnlisted { limit: 2000 }]);
+
+    let mut batch = crate::scheduler::Batch::default();
+    while scheduler.has_work() {
+        scheduler.plan(&mut batch, std::task::Waker::noop());
+        (0..batch.runs.len()).for_each(|run| scheduler.take_logits(run, 0, &[0.0; 3]));
+        scheduler.complete();
+    }
+    assert_eq!(scheduler.cache.free_blocks(), 1000);
+    assert_eq!(scheduler.submit(ask(2000).request().0, Elsewhere::default()), Ok(()));
 }

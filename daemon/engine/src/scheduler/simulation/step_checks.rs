@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use kvlodge_backend::BlockId;
-use kvlodge_cache::{CacheReport, Departure, Tenant, TenantReport};
+use kvlodge_cache::{CacheReport, Departure, Holding, Tenant, TenantReport};
 
 use super::shadow::Holdings;
 use super::state_checks::count;
@@ -122,7 +122,12 @@ impl World {
 
         // Another's gain in the same step can evict what this request would have matched.
         let is_alone = after.gains(before).len() == 1 && after.preemptions == before.preemptions;
-        if after.departed() == before.departed() || (is_alone && before.is_calm && !self.is_pinning(before, after)) {
+        let mut pins = before.holdings.values().filter(|holding| holding.payer.is_none());
+        let is_kept = |pin: &Holding| {
+            after.holdings.get(&pin.block).is_some_and(|now| now.payer.is_none() && now.tokens == pin.tokens)
+        };
+        let nothing_left = after.departed() == before.departed() && pins.all(is_kept);
+        if nothing_left || (is_alone && before.is_calm && !self.is_pinning(before, after)) {
             assert_eq!(cached, longest, "Match: {:?}", client.ask);
             let (has_adapter, has_image) = (client.ask.adapter.is_some(), client.ask.image.is_some());
             let is_shared = self.rules.shared_len(tenant, &client.ask.prompt) > 0;

@@ -94,7 +94,9 @@ impl World {
 
     fn fits(&self, ask: &Ask) -> bool {
         let size = ask.prompt.len() + ask.max_tokens.unwrap_or(0);
-        !ask.prompt.is_empty() && self.rules.largest(&ask.tenant).is_some_and(|largest| size <= largest)
+        let adapter = ask.slots(&ask.prompt).last().map(|slot| slot.adapter);
+        adapter.is_some_and(|adapter| adapter.is_none_or(|adapter| self.rules.policy.adapters.contains(&adapter)))
+            && self.rules.largest(&ask.tenant).is_some_and(|largest| size <= largest)
     }
 
     pub fn submit(&mut self, ask: Ask) -> Ear {
