@@ -22,5 +22,5 @@ pub use memory::Eviction;
 pub use policy::{Policy, PolicyError, SharedPrefix, Tenant, Terms};
 pub use replay::{Fleet, Order, Replayed, Routing, TracedPrompt, replay};
 pub use report::{CacheReport, CurvePoint, Departure, MissReason, TenantReport};
-pub use routing::{Directory, Load, News, Outlook, Share, choose};
+pub use routing::{Candidate, Directory, Load, News, Outlook, Share, choose};
 pub use travel::{Bequest, Name, Traveller};

@@ -18,6 +18,8 @@ const SHARE_PRIOR: f64 = 4.0;
 const SHARE_COST: f64 = 0.2;
 const EXCESS_COST: f64 = 4.0;
 const FAIR_SHARE: f64 = 1.2;
+/// In prefixes. It outweighs `SHARE_COST` while all shares are fair.
+const HOME_BONUS: f64 = 0.1;
 
 /// Changes to a replica's blocks, as the beginnings of their names.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -107,19 +109,46 @@ impl Share {
     }
 }
 
-/// Takes each replica's held tokens and load, its own first, and returns the index of the one to run the request.
-pub fn choose(outlook: &Outlook, replicas: &[(usize, Load)]) -> usize {
-    let even = replicas.iter().map(|(_, load)| load.recent_requests).sum::<f64>() / replicas.len() as f64;
+/// One replica, as the one that received a request knows it.
+#[derive(Clone, Copy)]
+pub struct Candidate {
+    /// The same to all who know the replica.
+    pub id: u64,
+    pub held: usize,
+    pub load: Load,
+}
+
+/// Takes the receiving replica first, and returns the index of the one to run the request.
+pub fn choose(outlook: &Outlook, replicas: &[Candidate]) -> usize {
+    let even = replicas.iter().map(|replica| replica.load.recent_requests).sum::<f64>() / replicas.len() as f64;
+    let home = home(outlook, replicas);
     let cost = |index: usize| {
-        let (held, load) = replicas[index];
+        let Candidate { held, load, .. } = replicas[index];
         let share = (load.recent_requests + SHARE_PRIOR) / (even + SHARE_PRIOR);
         let imbalance = SHARE_COST * share + EXCESS_COST * (share - FAIR_SHARE).max(0.0);
-        let tokens = outlook.prompt_tokens.saturating_sub(held) + load.queued_tokens + STREAM_TOKENS * load.streams;
-        // Peers' holdings are known by the block, so a smaller gain is no reason to leave.
-        let hop = if index == 0 { 0 } else { outlook.block_size / 2 };
-        (tokens + hop) as f64 + imbalance * outlook.prompt_tokens as f64
+        let whole = held / outlook.block_size * outlook.block_size;
+        let saved = match home {
+            Some(home) => whole as f64 * if index == home { 1.0 + HOME_BONUS } else { 1.0 },
+            // Peers' holdings are known by the block, so a smaller gain is no reason to leave.
+            None => (held + if index == 0 { outlook.block_size / 2 } else { 0 }) as f64,
+        };
+        (load.queued_tokens + STREAM_TOKENS * load.streams) as f64 + imbalance * outlook.prompt_tokens as f64 - saved
     };
     (0..replicas.len()).min_by(|a, b| cost(*a).total_cmp(&cost(*b))).unwrap_or(0)
+}
+
+/// If several replicas hold most of the prompt, the one that all agree to prefer. The other copies then go cold,
+/// where taking turns would keep each of them in a pool.
+fn home(outlook: &Outlook, replicas: &[Candidate]) -> Option<usize> {
+    let blocks = |replica: &Candidate| replica.held / outlook.block_size;
+    let least = outlook.held_everywhere.max(outlook.prompt_tokens / 2);
+    let most = replicas.iter().map(blocks).max().filter(|most| most * outlook.block_size > least)?;
+    let name = outlook.names.get(most - 1)?;
+    let holders = || (0..replicas.len()).filter(|index| blocks(&replicas[*index]) == most);
+    let draw = |index: &usize| {
+        *blake3::Hasher::new().update(&name.0).update(&replicas[*index].id.to_le_bytes()).finalize().as_bytes()
+    };
+    holders().nth(1).and_then(|_| holders().max_by_key(draw))
 }
 
 #[cfg(test)]
@@ -138,12 +167,29 @@ mod tests {
     #[test]
     fn held_tokens_are_weighed_against_queue_and_share() {
         let load = |queued_tokens, recent_requests| Load { queued_tokens, streams: 0, recent_requests };
-        let choice = |peer| choose(&outlook(100), &[(0, load(0, 100.0)), peer]);
+        let own = Candidate { id: 0, held: 0, load: load(0, 100.0) };
+        let choice = |(held, load)| choose(&outlook(100), &[own, Candidate { id: 1, held, load }]);
         assert_eq!(choice((0, load(0, 100.0))), 0);
         assert_eq!(choice((1500, load(1000, 100.0))), 1);
         assert_eq!(choice((1500, load(2000, 100.0))), 0);
         assert_eq!(choice((1500, load(0, 130.0))), 1);
         assert_eq!(choice((1600, load(0, 280.0))), 0);
+    }
+
+    #[test]
+    fn all_replicas_send_a_prefix_that_several_hold_to_the_same_one() {
+        let mut homes = FxHashSet::default();
+        for blocks in 1..20 {
+            let chosen = [0, 1, 2].map(|receiver| {
+                let held = |id| blocks as usize * 16 + if id == receiver { 4 } else { 0 };
+                let mut replicas = [0, 1, 2].map(|id| Candidate { id, held: held(id), load: Load::default() });
+                replicas.rotate_left(receiver as usize);
+                replicas[choose(&outlook(blocks), &replicas)].id
+            });
+            assert_eq!(chosen, [chosen[0]; 3]);
+            homes.insert(chosen[0]);
+        }
+        assert_eq!(homes.len(), 3);
     }
 
     #[test]

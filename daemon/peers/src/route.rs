@@ -4,7 +4,7 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 
 use kvlodge_backend::Digest;
-use kvlodge_cache::choose;
+use kvlodge_cache::{Candidate, choose};
 use kvlodge_engine::{Elsewhere, Request, Supplier};
 use tokio_util::sync::CancellationToken;
 
@@ -32,6 +32,7 @@ impl Peers {
             return Route::default();
         }
         let Ok((outlook, own_load)) = self.engine.outlook(request) else { return Route::default() };
+        let own_id = self.told.lock().0.instance;
         let agreement = *self.agreement.lock();
         let spelled = agreement.map(hex::encode);
         let mut peers = self.peers.lock();
@@ -50,8 +51,10 @@ impl Peers {
 
         let Some(agreement) = agreement.filter(|_| may_forward) else { return Route { destination: None, elsewhere } };
         known.retain(|(.., peer)| peer.status.agreement == spelled && !peer.status.is_draining);
-        let replicas =
-            [(outlook.held, own_load)].into_iter().chain(known.iter().map(|(held, _, peer)| (*held, peer.load)));
+        let own = Candidate { id: own_id, held: outlook.held, load: own_load };
+        let others =
+            known.iter().map(|(held, _, peer)| Candidate { id: peer.status.instance, held: *held, load: peer.load });
+        let replicas = [own].into_iter().chain(others);
         let destination = choose(&outlook, &replicas.collect::<Vec<_>>()).checked_sub(1).map(|index| {
             let (held, address, peer) = &mut known[index];
             peer.load.add(outlook.prompt_tokens - *held);

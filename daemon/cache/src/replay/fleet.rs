@@ -6,7 +6,7 @@ use kvlodge_backend::Token;
 
 use super::replica::Replica;
 use super::{Fleet, Replayed, Routing};
-use crate::{Directory, Eviction, Load, choose};
+use crate::{Candidate, Directory, Eviction, Load, choose};
 
 /// Several times as long as real replicas take to hear of a change.
 const NEWS_INTERVAL: Duration = Duration::from_millis(100);
@@ -57,13 +57,16 @@ impl Replicas {
             self.exchange_news(totals);
         }
         let outlook = self.replicas[entry].outlook(tokens);
-        let mut known: Vec<_> = self.heard.iter().map(|(directory, load)| (directory.held(&outlook), *load)).collect();
-        self.sent.iter().filter(|(from, ..)| *from == entry).for_each(|(_, to, tokens)| known[*to].1.add(*tokens));
-        known[entry] = (outlook.held, self.replicas[entry].load(self.now));
+        let heard = (0..).zip(&self.heard);
+        let mut known: Vec<_> = heard
+            .map(|(id, (directory, load))| Candidate { id, held: directory.held(&outlook), load: *load })
+            .collect();
+        self.sent.iter().filter(|(from, ..)| *from == entry).for_each(|(_, to, tokens)| known[*to].load.add(*tokens));
+        (known[entry].held, known[entry].load) = (outlook.held, self.replicas[entry].load(self.now));
         known.rotate_left(entry);
         let choice = choose(&outlook, &known);
         let runner = (entry + choice) % known.len();
-        self.sent.push((entry, runner, tokens.len() - known[choice].0));
+        self.sent.push((entry, runner, tokens.len() - known[choice].held));
 
         // The holder may have lost blocks since it told of them.
         let holders = self.heard.iter().enumerate().filter(|(index, _)| *index != runner);
