@@ -13,24 +13,25 @@ const MODEL: &str = "inferencemodels/smol";
 fn pressure_scales_a_model_up_and_idleness_scales_it_down() {
     let site = Site::new("autoscale");
     let autoscaling = json!({"maxReplicas": 3, "targetPressure": 0.8, "scaleDownDelay": "2s"});
-    let routing = json!({"forwarding": "Disabled"});
     site.apply_model(
         "smol",
-        json!({"kvCache": {"memory": "3Mi"}, "pressureWindow": "20s", "autoscaling": autoscaling, "routing": routing}),
+        json!({"kvCache": {"memory": "3Mi"}, "pressureWindow": "20s", "autoscaling": autoscaling}),
     );
-    site.ready();
-    // Ten blocks of prompts for pools of eight. Like a gateway, the client keeps each prompt on one replica.
+    let service = site.ready();
+    // Ten blocks of prompts for pools of eight.
     let round = || {
-        let pods = site.serving_pods();
         for prompt in 0..10 {
-            site.pod(&pods[prompt as usize % pods.len()], 8000).reused("", prompt, 16);
+            service.reused("", prompt, 16);
         }
+        let pods = site.serving_pods();
         let status = &site.get(MODEL)["status"];
         let pressures = pods.iter().map(|pod| site.pod(pod, 8001).metric("kvlodge_cache_pressure", ""));
         (status["desiredReplicas"].as_u64().unwrap() as usize, pressures.collect::<Vec<_>>())
     };
     until("relief", round, |(desired, pressures)| {
-        *desired > 1 && pressures.len() == *desired && pressures.iter().all(|pressure| (0.3..0.8).contains(pressure))
+        // A replica that has only just started shows too little, so together they must show the whole working set.
+        let total: f64 = pressures.iter().sum();
+        *desired > 1 && pressures.len() == *desired && total > 1.1 && total / (*desired as f64) < 0.8
     });
     let scale_up = &site.wait_event("ScaledUp")[0];
     assert!(scale_up.contains("from 1 to 2 replicas: cache pressure is"), "{scale_up}");
