@@ -77,7 +77,7 @@ fn between_peers(tokens: &[u32], computed: &Timed) {
     let mut cases = [(tokens, holder_of(tokens), Vec::new()), (&short[..], holder_of(&short), Vec::new())];
     for _ in 0..HOPS {
         for (tokens, [near, far], added) in &mut cases {
-            let [direct, forwarded] = [near, far].map(|entry| first_token(entry, tokens));
+            let [direct, forwarded] = [*near, *far].map(|entry| first_token(entry, tokens));
             if direct.replica == near.address && forwarded.replica == near.address {
                 added.push(forwarded.milliseconds - direct.milliseconds);
             }

@@ -11,6 +11,7 @@ mod replica;
 mod selftest;
 mod serve;
 mod simulate;
+mod traces;
 
 use std::process::ExitCode;
 

@@ -16,7 +16,7 @@ use tracing_subscriber::EnvFilter;
 use crate::drain::drain;
 use crate::http::Routes;
 use crate::replica::{self, Model, Origin, Replica};
-use crate::{admin, host, http};
+use crate::{admin, host, http, traces};
 
 /// Sockets need little, and every core belongs to the model.
 const IO_THREADS: usize = 2;
@@ -73,6 +73,7 @@ pub fn run(args: Args) -> Result<()> {
         _ => Origin::manifests(args.files)?,
     };
     replica::refuse_unsupported(&origin.settings.model)?;
+    traces::start(&origin.settings.model.name)?;
     host::allow_more_connections();
 
     let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(IO_THREADS).enable_all().build()?;
@@ -130,6 +131,7 @@ async fn open_ports(replica: &Arc<Replica>, tenant_address: &str, admin_address:
         tracing::info!("draining: running requests finish, unless Ctrl-C ends them");
         let drained = drain(&replica, tenants_served, closing, admins_served);
         let code = tokio::select! { () = drained => 0, _ = interrupt.recv() => 130 };
+        tokio::task::block_in_place(traces::finish);
         tracing::info!("stopped");
         std::process::exit(code);
     });

@@ -116,7 +116,7 @@ async fn answer(port: Arc<Port>, route: &'static str, endpoint: Endpoint, head: 
     }
     let id = headers.get(REQUEST_ID).and_then(|id| id.to_str().ok()).unwrap_or_default();
     let mut record = Record::new(id, route, replica.meters.clone());
-    record.guest = guest;
+    (record.guest, record.span) = (guest, crate::traces::span(route, headers));
     match port.prepare(endpoint, headers, body, &mut record).await {
         Ok((reply, body)) => forward::send(reply, headers, body, record).await,
         Err(error) => record.refuse(&error),

@@ -6,6 +6,8 @@ use std::time::Instant;
 use axum::response::Response;
 use kvlodge_cache::MissReason;
 use kvlodge_engine::Admission;
+use opentelemetry::KeyValue;
+use opentelemetry::trace::{Span, Status};
 use tokio::sync::OwnedRwLockReadGuard;
 
 use super::intake::Pass;
@@ -34,6 +36,7 @@ pub struct Record {
     pub guest: Option<OwnedRwLockReadGuard<()>>,
     /// A peer ran the request, and counts it.
     pub ran_elsewhere: bool,
+    pub span: Option<opentelemetry_sdk::trace::Span>,
     pub usage: Usage,
     id: String,
     pub route: &'static str,
@@ -52,6 +55,7 @@ impl Record {
             pass: None,
             guest: None,
             ran_elsewhere: false,
+            span: None,
             usage,
             id,
             route,
@@ -96,6 +100,27 @@ impl Record {
         error.response(dialect)
     }
 
+    fn end_span(&mut self) {
+        let Some(mut span) = self.span.take() else { return };
+        span.set_attribute(KeyValue::new("kvlodge.request_id", self.id.clone()));
+        span.set_attributes(
+            self.caller.as_ref().map(|caller| KeyValue::new("kvlodge.tenant", caller.name().to_owned())),
+        );
+        if self.ran_elsewhere {
+            return span.set_attribute(KeyValue::new("kvlodge.forwarded", true));
+        }
+        span.set_attributes([
+            KeyValue::new("http.response.status_code", i64::from(self.status)),
+            KeyValue::new("gen_ai.usage.input_tokens", self.usage.prompt_tokens as i64),
+            KeyValue::new("gen_ai.usage.output_tokens", self.usage.generated_tokens as i64),
+            KeyValue::new("kvlodge.cached_tokens", self.usage.cached_tokens as i64),
+            KeyValue::new("kvlodge.miss_reason", self.usage.miss_reason.as_str()),
+        ]);
+        if let Some(error) = self.error.filter(|_| self.status >= 500) {
+            span.set_status(Status::error(error));
+        }
+    }
+
     fn count(&self, change: impl FnOnce(&mut Tally)) {
         change(&mut self.caller.as_ref().map_or(&self.meters.unidentified, |caller| &caller.member().tally).lock());
     }
@@ -103,6 +128,7 @@ impl Record {
 
 impl Drop for Record {
     fn drop(&mut self) {
+        self.end_span();
         if self.ran_elsewhere {
             return tracing::debug!(request_id = self.id, "forwarded");
         }

@@ -15,6 +15,7 @@ mod shared;
 mod simulate;
 mod soak;
 mod spill;
+mod traces;
 
 use serde_json::{Value, json};
 
