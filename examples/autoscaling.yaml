@@ -10,7 +10,7 @@ spec:
   autoscaling:
     minReplicas: 1
     maxReplicas: 4
-    targetPressure: 1 # docs/operations.md says why a lower one needs a gateway
+    targetPressure: 0.8
     scaleDownDelay: 10m
   pod:
     resources:
