@@ -51,10 +51,13 @@ pub enum Kernels {
 }
 
 impl Kernels {
-    /// The sets that this processor runs, the default first.
+    /// The sets that this processor runs, the default first. [`Self::Avx512Bf16`] is among them only when it is asked
+    /// for by name: its rounding of activations takes a real model past the limit that the other sets keep.
     pub fn available() -> Vec<Self> {
         let all = [Self::Avx512Bf16, Self::Avx512, Self::Avx2, Self::Portable];
-        all.into_iter().filter(|kernels| kernels.set().is_none_or(Set::is_available)).collect()
+        let is_named = std::env::var(KERNELS_VARIABLE).is_ok_and(|name| name == Self::Avx512Bf16.to_string());
+        let offered = all.into_iter().filter(|kernels| *kernels != Self::Avx512Bf16 || is_named);
+        offered.filter(|kernels| kernels.set().is_none_or(Set::is_available)).collect()
     }
 
     /// `None` for the portable path.
