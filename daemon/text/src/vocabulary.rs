@@ -4,6 +4,8 @@ use std::collections::HashMap;
 
 use kvlodge_backend::Token;
 
+const MAX_TOKENS: Token = 1 << 24;
+
 pub struct Vocabulary {
     bytes: Vec<Box<[u8]>>,
     control: Vec<bool>,
@@ -19,6 +21,9 @@ impl Vocabulary {
             .map_err(|cause| format!("only byte-level and byte-fallback BPE tokenizers are supported: {cause}"))?;
         let mut bytes: Vec<Box<[u8]>> = bytes.into_iter().map(Vec::into_boxed_slice).collect();
         let added = tokenizer.get_added_tokens_decoder();
+        if let Some(end) = end_tokens.iter().find(|&&end| end >= MAX_TOKENS) {
+            return Err(format!("the model's `eos_token_id` {end} is outside any vocabulary"));
+        }
         let size = added.keys().chain(&end_tokens).map(|&id| id as usize + 1).fold(bytes.len(), usize::max);
         bytes.resize(size, Box::default());
         let mut control = vec![false; size];

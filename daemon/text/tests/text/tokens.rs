@@ -1,8 +1,8 @@
 use kvlodge_backend::Token;
-use kvlodge_text::{Conversation, Error, Message, Part, Role, Scope, ToolCall};
+use kvlodge_text::{Conversation, Error, Message, Part, Processor, Role, Scope, ToolCall};
 use rand::prelude::*;
 
-use crate::families::{FAMILIES, SCOPE, SMOLLM, ask, ask_with_tools, library_tokenizer, load};
+use crate::families::{FAMILIES, SCOPE, SMOLLM, ask, ask_with_tools, folder, library_tokenizer, load};
 
 fn controls(tokenizer: &tokenizers::Tokenizer) -> Vec<(Token, String)> {
     let added = tokenizer.get_added_tokens_decoder().into_iter();
@@ -116,4 +116,10 @@ fn huge_tools_and_calls_are_refused_before_the_template_runs() {
         conversation.messages.extend([(); 2].map(|()| Message::text(Role::Assistant, "")));
         assert!(matches!(processor.chat(&conversation, SCOPE), Err(Error::TooLong { .. })));
     }
+}
+
+#[test]
+fn an_end_token_outside_any_vocabulary_is_named() {
+    let loaded = Processor::load(folder("plain").path(), &[Token::MAX], Default::default());
+    assert!(loaded.err().unwrap().to_string().contains("`eos_token_id` 4294967295"));
 }
