@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use kvlodge_backend::{Constraint, Token};
 
-use crate::grammar::Grammar;
+use crate::constraint::Grammar;
 use crate::parser::{Parser, Rules};
 use crate::stops::{StopFinder, Stops};
 use crate::utf8::Utf8;
@@ -33,17 +33,22 @@ pub struct Answer {
     rules: Arc<Rules>,
     /// The control tokens that the parser must see. The others leave no text.
     markers: Vec<Token>,
-    grammar: Option<Arc<Grammar>>,
+    grammar: Option<Grammar>,
 }
 
 impl Answer {
     pub(crate) fn new(vocabulary: Arc<Vocabulary>, rules: Rules, grammar: Option<Grammar>) -> Self {
         let markers = rules.markers().filter_map(|marker| vocabulary.added(marker)).collect();
-        Self { vocabulary, rules: Arc::new(rules), markers, grammar: grammar.map(Arc::new) }
+        Self { vocabulary, rules: Arc::new(rules), markers, grammar }
     }
 
     pub fn constraint(&self) -> Option<Box<dyn Constraint>> {
-        self.grammar.as_ref().map(|grammar| grammar.start())
+        self.grammar.clone().map(|grammar| Box::new(grammar) as _)
+    }
+
+    /// About how much memory its grammar holds. Its clones and their constraints share that.
+    pub fn grammar_bytes(&self) -> usize {
+        self.grammar.as_ref().map_or(0, Grammar::bytes)
     }
 
     pub fn reader(&self, stops: &Stops) -> Reader {

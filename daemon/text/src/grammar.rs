@@ -1,24 +1,29 @@
-//! Holds a choice to a JSON schema or a tool call, with llguidance.
+//! Compiles what an answer must be, a JSON schema or a tool call, with llguidance.
 
 use std::fmt::Write;
 use std::sync::{Arc, OnceLock};
 use std::thread;
 
-use kvlodge_backend::{Constraint, Token};
+use kvlodge_backend::Token;
 use llguidance::api::TopLevelGrammar;
-use llguidance::toktrie::{ApproximateTokEnv, SimpleVob, TokEnv, TokRxInfo, TokTrie};
+use llguidance::toktrie::{ApproximateTokEnv, TokEnv, TokRxInfo, TokTrie};
 use llguidance::{Matcher, ParserFactory};
-use parking_lot::Mutex;
 use serde_json::json;
 
+use crate::constraint::{Grammar, Lookahead, Phase};
 use crate::parser::{CallRules, Thinking};
-use crate::schema::Schemas;
+use crate::schema::{MAX_PROPERTIES, Schemas};
 use crate::style::{ARGS, CALL_ID, CallFormat, TAG_CLOSE};
 use crate::vocabulary::Vocabulary;
 use crate::{Error, ResponseFormat, Tool};
 
 /// llguidance recurses through references and properties, as deep as a schema is long. Unused pages cost nothing.
 const COMPILER_STACK_BYTES: usize = 256 << 20;
+/// An object's opening brace gives the parser four items for each optional property.
+const MAX_ITEMS_IN_ROW: usize = 5 * MAX_PROPERTIES;
+/// What a compiled grammar holds, for each byte that its lexer reports and for each byte of its source.
+const LEXER_WEIGHT: usize = 3;
+const SOURCE_WEIGHT: usize = 32;
 
 /// What an answer must be.
 pub struct Demand<'a> {
@@ -32,7 +37,7 @@ pub struct Demand<'a> {
 pub struct Grammars {
     vocabulary: Arc<Vocabulary>,
     /// Built on first use, since many deployments never constrain an answer.
-    factory: OnceLock<Result<ParserFactory, String>>,
+    factory: OnceLock<Result<(ParserFactory, Lookahead), String>>,
 }
 
 impl Grammars {
@@ -67,17 +72,17 @@ impl Grammars {
         let gap = if tags.is_some() { r#""\n\n"? "# } else { "" };
         let lark = format!("start: {gap}({})\n{rules}", choices.join(" | "));
 
-        let factory = self.factory.get_or_init(|| self.factory()).as_ref().map_err(Error::invalid)?;
+        let (factory, lookahead) = self.factory.get_or_init(|| self.factory()).as_ref().map_err(Error::invalid)?;
+        let source_bytes = lark.len();
         let compile = || factory.create_parser(TopLevelGrammar::from_lark(lark));
         let parser = thread::scope(|scope| {
             let compiler = thread::Builder::new().stack_size(COMPILER_STACK_BYTES).spawn_scoped(scope, compile);
             compiler.map_err(Error::invalid)?.join().map_err(|_| Error::Schema("it cannot be compiled".into()))
-        });
-        let mut matcher = Matcher::new(parser?);
-        // The first mask finds a schema that nothing satisfies, before the request is taken.
-        matcher.compute_mask().map_err(|cause| Error::Schema(first_line(&cause)))?;
+        })?;
+        let lexer_bytes = parser.as_ref().map_or(0, |tokens| tokens.parser.lexer_stats().num_bytes);
+        let bytes = LEXER_WEIGHT * lexer_bytes + SOURCE_WEIGHT * source_bytes;
         let (vocabulary, phase) = (self.vocabulary.clone(), tags.unwrap_or(Phase::Answering));
-        Ok(Some(Grammar { matcher: Mutex::new(matcher), vocabulary, phase }))
+        Grammar::new(Matcher::new(parser), bytes, phase, vocabulary, lookahead.clone()).map(Some).map_err(Error::Schema)
     }
 
     /// Calls are spelled as the templates spell them, so that they stay cached when they are sent back.
@@ -122,7 +127,7 @@ impl Grammars {
         }
     }
 
-    fn factory(&self) -> Result<ParserFactory, String> {
+    fn factory(&self) -> Result<(ParserFactory, Lookahead), String> {
         let ends = self.vocabulary.end_tokens();
         let &end = ends.first().ok_or("this model has no end token, so its output cannot be constrained")?;
         let word = |(token, bytes): (Token, &[u8])| {
@@ -135,90 +140,7 @@ impl Grammars {
         let mut factory = ParserFactory::new_simple(&tokens).map_err(|cause| cause.to_string())?;
         // Its logs and long errors would quote what was generated.
         factory.quiet().limits_mut().verbose_errors = false;
-        Ok(factory)
-    }
-}
-
-/// The rest of llguidance's message quotes the grammar, or speaks of options that a client cannot set.
-fn first_line(cause: &impl ToString) -> String {
-    let text = cause.to_string();
-    let line = text.lines().next().unwrap_or_default().trim_end_matches(':');
-    match line.rsplit_once("failed to compile JSON schema: ").map_or(line, |(_, cause)| cause) {
-        "NoExtensionBias" => "nothing satisfies it".into(),
-        cause if cause.starts_with("panic") => "it is too large or complex".into(),
-        cause if cause.starts_with("oneOf") => "the choices of `oneOf` may overlap: use `anyOf`".into(),
-        cause if cause.starts_with("Unable to determine if regex") => "its patterns are too complex".into(),
-        cause => format!("{cause:.300}"),
-    }
-}
-
-/// A model that reasons may do so freely first.
-#[derive(Clone, Copy)]
-enum Phase {
-    MayThink { open: Token, close: Token },
-    Thinking { close: Token },
-    Answering,
-}
-
-pub struct Grammar {
-    matcher: Mutex<Matcher>,
-    vocabulary: Arc<Vocabulary>,
-    phase: Phase,
-}
-
-impl Grammar {
-    pub fn allows_thinking(&self) -> bool {
-        !matches!(self.phase, Phase::Answering)
-    }
-
-    pub fn start(&self) -> Box<dyn Constraint> {
-        Box::new(Progress {
-            matcher: self.matcher.lock().deep_clone(),
-            vocabulary: self.vocabulary.clone(),
-            phase: self.phase,
-        })
-    }
-}
-
-struct Progress {
-    matcher: Matcher,
-    vocabulary: Arc<Vocabulary>,
-    phase: Phase,
-}
-
-impl Constraint for Progress {
-    fn mask(&mut self, logits: &mut [f32]) -> Result<(), String> {
-        if let Phase::Thinking { .. } = self.phase {
-            for &end in self.vocabulary.end_tokens() {
-                logits.get_mut(end as usize).into_iter().for_each(|logit| *logit = f32::NEG_INFINITY);
-            }
-            return Ok(());
-        }
-        let mut allowed: SimpleVob = self.matcher.compute_mask().map_err(|cause| first_line(&cause))?;
-        if let Phase::MayThink { open, .. } = self.phase {
-            allowed.allow_token(open);
-        }
-        // The model's table may be longer than the vocabulary.
-        let words = allowed.as_slice().iter().copied().chain(std::iter::repeat(0));
-        for (logits, word) in logits.chunks_mut(32).zip(words) {
-            for (bit, logit) in logits.iter_mut().enumerate() {
-                *logit = if word >> bit & 1 == 1 { *logit } else { f32::NEG_INFINITY };
-            }
-        }
-        Ok(())
-    }
-
-    fn accept(&mut self, token: Token) -> Result<bool, String> {
-        match self.phase {
-            Phase::MayThink { open, close } if token == open => self.phase = Phase::Thinking { close },
-            Phase::Thinking { close } if token == close => self.phase = Phase::Answering,
-            Phase::Thinking { .. } => {}
-            Phase::MayThink { .. } | Phase::Answering => {
-                self.phase = Phase::Answering;
-                self.matcher.consume_token(token).map_err(|cause| first_line(&cause))?;
-                return Ok(self.matcher.is_stopped());
-            }
-        }
-        Ok(false)
+        factory.limits_mut().max_items_in_row = MAX_ITEMS_IN_ROW;
+        Ok((factory, Lookahead::start()))
     }
 }

@@ -2,6 +2,7 @@
 
 mod answer;
 mod calls;
+mod constraint;
 mod conversation;
 mod files;
 mod grammar;

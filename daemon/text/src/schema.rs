@@ -7,7 +7,7 @@ use crate::{Error, Tool};
 const MAX_BYTES: usize = 256 << 10;
 // llguidance limits the size of a grammar, but the work of building one grows with the square of these numbers, and
 // with the cube of the properties under `minProperties` or `maxProperties`.
-const MAX_PROPERTIES: usize = 2000;
+pub const MAX_PROPERTIES: usize = 2000;
 const MAX_COUNTED_PROPERTIES: usize = 100;
 const MAX_PATTERNS: usize = 128;
 

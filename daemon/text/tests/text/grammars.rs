@@ -1,9 +1,16 @@
-use kvlodge_backend::Token;
+use kvlodge_backend::{Constraint, Token};
 use kvlodge_text::{Conversation, Processor, Prompt, ResponseFormat, ToolChoice};
 use rand::prelude::*;
 use serde_json::{Map, Value, json};
 
 use crate::families::{FAMILIES, Reply, SCOPE, SMOLLM, ask, ask_with_tools, load, refusal, spell, vocabulary};
+
+fn allowed(constraint: &mut dyn Constraint, vocabulary: usize) -> Vec<Token> {
+    // A model's table is often longer than its vocabulary.
+    let mut logits = vec![0.0; vocabulary + 40];
+    constraint.mask(&mut logits).unwrap();
+    (0..).zip(&logits).filter(|(_, logit)| logit.is_finite()).map(|(token, _)| token).collect()
+}
 
 /// A model that knows nothing: it writes `opening`, and then any token that is allowed.
 fn babble(processor: &Processor, prompt: &Prompt, opening: &str, rng: &mut StdRng) -> Reply {
@@ -12,11 +19,7 @@ fn babble(processor: &Processor, prompt: &Prompt, opening: &str, rng: &mut StdRn
     let mut opening = spell(processor, opening).into_iter();
     let mut tokens = Vec::new();
     for _ in 0..20_000 {
-        // A model's table is often longer than its vocabulary.
-        let mut logits = vec![0.0; size + 40];
-        constraint.mask(&mut logits).unwrap();
-        let allowed = (0..).zip(&logits).filter(|(_, logit)| logit.is_finite()).map(|(token, _)| token);
-        let allowed: Vec<Token> = allowed.collect();
+        let allowed = allowed(&mut *constraint, size);
         let token = opening.next().unwrap_or_else(|| *allowed.choose(rng).unwrap());
         assert!(allowed.contains(&token));
         tokens.push(token);
@@ -60,6 +63,46 @@ fn any_model_keeps_to_a_schema() {
             assert!(["°C", "</s>", "<think>"].contains(&answer["unit"].as_str().unwrap()));
         }
     }
+}
+
+#[test]
+fn choices_keep_their_own_places_however_often_they_are_masked() {
+    let (processor, mut rng) = (load("qwen2.5"), StdRng::seed_from_u64(7));
+    let conversation = with_schema(json!({"type": "array", "items": {"enum": ["ab", "ac", 7, 78]}, "minItems": 40}));
+    let answer = || processor.chat(&conversation, SCOPE).unwrap().answer;
+    let (shared, size) = (answer(), vocabulary(&processor).len());
+    let mut pairs = [(); 3].map(|()| (shared.constraint().unwrap(), answer().constraint().unwrap()));
+    for _ in 0..60 {
+        let (choice, alone) = pairs.choose_mut(&mut rng).unwrap();
+        let expected = allowed(&mut **alone, size);
+        for _ in 0..rng.random_range(0..3) {
+            assert_eq!(allowed(&mut **choice, size), expected);
+        }
+        let token = *expected.choose(&mut rng).unwrap();
+        assert_eq!(choice.accept(token), alone.accept(token));
+    }
+}
+
+#[test]
+fn choices_share_their_grammar_s_memory() {
+    let (processor, mut rng) = (load("qwen2.5"), StdRng::seed_from_u64(8));
+    let words: Vec<_> = (0..2000).map(|_| rng.random::<u32>().to_string()).collect();
+    let answer = processor.chat(&with_schema(json!({"enum": words})), SCOPE).unwrap().answer;
+    let (quote, mut choices) = (spell(&processor, "\"")[0], Vec::new());
+    let taken = allocation_counter::measure(|| {
+        choices.extend((0..16).flat_map(|_| answer.constraint()));
+        choices.iter_mut().for_each(|choice| assert_eq!(choice.accept(quote), Ok(false)));
+    });
+    assert!((taken.bytes_max as usize) < answer.grammar_bytes(), "{taken:?}, {}", answer.grammar_bytes());
+}
+
+#[test]
+fn the_most_properties_that_are_accepted_may_all_be_optional() {
+    let properties = Map::from_iter((0..2000).map(|index| (format!("key{index}"), json!({"type": "boolean"}))));
+    let schema = json!({"type": "object", "properties": properties, "additionalProperties": false});
+    let prompt = SMOLLM.chat(&with_schema(schema), SCOPE).unwrap();
+    let reply = babble(&SMOLLM, &prompt, r#"{"key0": true, "key1999": "#, &mut StdRng::seed_from_u64(9));
+    assert_eq!(object(&reply.content).len(), 2);
 }
 
 #[test]
