@@ -88,8 +88,11 @@ impl Download<'_> {
         }
         let reference = home.join("refs").join(self.revision);
         if self.revision != commit && fs::read_to_string(&reference).ok().as_ref() != Some(&commit) {
-            fs::create_dir_all(reference.parent().unwrap_or(&home))?;
-            fs::write(reference, &commit)?;
+            let parent = fs::create_dir_all(reference.parent().unwrap_or(&home));
+            // A cache that is complete may be mounted read-only.
+            if let Err(error) = parent.and_then(|()| fs::write(&reference, &commit)) {
+                tracing::warn!("cannot write {}, which a start without the Hub needs: {error}", reference.display());
+            }
         }
         Ok(folder)
     }

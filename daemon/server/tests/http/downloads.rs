@@ -77,5 +77,12 @@ fn an_interrupted_download_never_loads_and_is_finished_later() {
     let downloaded = daemon.client(&[]).complete(&prompt(1, 4), json!({"model": "team/smol", "logprobs": 2}));
     assert_eq!(downloaded["choices"], guest("downloading").complete(&prompt(1, 4), json!({"logprobs": 2}))["choices"]);
     assert_eq!(weight_downloads.load(Ordering::SeqCst), 3);
-    assert_eq!(fs::read_to_string(home.path().join("hub/models--team--smol/refs/main")).unwrap(), COMMIT);
+    let refs = home.path().join("hub/models--team--smol/refs");
+    assert_eq!(fs::read_to_string(refs.join("main")).unwrap(), COMMIT);
+
+    // Permissions do not bind root, so a file in the folder's place stands for a volume that is read-only.
+    drop(daemon);
+    fs::remove_dir_all(&refs).unwrap();
+    fs::write(refs, "").unwrap();
+    assert!(serve("team/smol", "0").ready().log().contains("cannot write"));
 }
