@@ -182,3 +182,18 @@ fn consecutive_turns_of_one_role_are_one_turn_of_a_message() {
     let apart = json!([{"role": "user", "content": "A"}, {"role": "user", "content": "B"}]);
     assert_eq!(count(apart), count(json!([{"role": "user", "content": blocks}])));
 }
+
+#[test]
+fn a_result_that_is_an_error_says_so_once() {
+    let count = |content: Value, is_error: bool| {
+        let call = json!({"type": "tool_use", "id": "1", "name": "open", "input": {}});
+        let result = json!({"type": "tool_result", "tool_use_id": "1", "content": content, "is_error": is_error});
+        let messages = json!([{"role": "assistant", "content": [call]}, {"role": "user", "content": [result]}]);
+        guest("failing").post("/v1/messages/count_tokens", json!({"messages": messages})).ok()
+    };
+    let said = count(json!("Error: no file"), false);
+    assert_ne!(count(json!("no file"), false), said);
+    assert_eq!(count(json!("no file"), true), said);
+    assert_eq!(count(json!([{"type": "text", "text": "Error: no file"}]), true), said);
+    assert_eq!(count(Value::Null, true), count(json!("Error:"), false));
+}

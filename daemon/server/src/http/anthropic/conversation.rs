@@ -9,6 +9,7 @@ use crate::http::{ApiError, Fields, Result};
 
 /// Starts a system block that changes with every request, and would make every prompt miss.
 const BILLING: &str = "x-anthropic-billing-header:";
+const ERROR: &str = "Error:";
 
 type Content = TextOrList<Block>;
 
@@ -40,6 +41,7 @@ struct Block {
     input: Option<Value>,
     tool_use_id: Option<String>,
     content: Option<Content>,
+    is_error: Option<bool>,
 }
 
 #[derive(Deserialize)]
@@ -171,7 +173,12 @@ fn add(messages: &mut Vec<Message>, role: Role, content: Content, field: &str) -
                 let id = block.tool_use_id.ok_or_else(|| needs("tool_use_id"))?;
                 let content = block.content.unwrap_or(TextOrList::List(Vec::new()));
                 add(messages, Role::Tool, content, &format!("{field}.content"))?;
-                messages.last_mut().into_iter().for_each(|result| result.tool_call_id = Some(id.clone()));
+                if let Some(result) = messages.last_mut() {
+                    result.tool_call_id = Some(id);
+                    if block.is_error == Some(true) {
+                        mark_as_error(&mut result.content);
+                    }
+                }
             }
             (other, _) => return Err(ApiError::unsupported(&field, &format!("here, a block of type `{other}`"))),
         }
@@ -180,6 +187,15 @@ fn add(messages: &mut Vec<Message>, role: Role, content: Content, field: &str) -
         messages.push(message);
     }
     Ok(())
+}
+
+/// Chat templates have no place for `is_error`, so the result's text says it.
+fn mark_as_error(content: &mut Vec<Part>) {
+    match content.first_mut() {
+        Some(Part::Text(text)) if text.starts_with(ERROR) => {}
+        Some(Part::Text(text)) => *text = format!("{ERROR} {text}"),
+        _ => content.insert(0, Part::Text(ERROR.into())),
+    }
 }
 
 /// The processor refuses a remote URL, in the same words for both APIs.
