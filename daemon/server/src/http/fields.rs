@@ -7,8 +7,8 @@ use std::ops::RangeInclusive;
 use serde::Deserialize;
 use serde::de::value::SeqAccessDeserializer;
 use serde::de::{DeserializeOwned, Deserializer, SeqAccess, Visitor};
-use serde_json::Value;
 use serde_json::value::RawValue;
+use serde_json::{Number, Value};
 
 use super::{ApiError, Result};
 
@@ -38,9 +38,7 @@ impl<'a> Fields<'a> {
                 _ if inner.starts_with('[') => format!("{name}{inner}"),
                 _ => format!("{name}.{inner}"),
             };
-            // Its line and column count from the field's start, which would mislead.
-            let problem = error.inner().to_string();
-            ApiError::invalid(&path, problem.rsplit_once(" at line ").map_or(&*problem, |(problem, _)| problem))
+            ApiError::invalid(&path, problem_of(error.inner()))
         })
     }
 
@@ -92,6 +90,19 @@ impl<'a> Fields<'a> {
         }
         Ok(())
     }
+}
+
+/// Without its line and column, which mislead when only a part of a text was parsed.
+pub fn problem_of(error: &serde_json::Error) -> String {
+    let message = error.to_string();
+    message.rsplit_once(" at line ").map_or(&*message, |(problem, _)| problem).to_owned()
+}
+
+/// The bits of a whole number, signed or not. It may be written as `7.0` up to the size at which floats skip some.
+pub fn whole_bits(number: &Number) -> Option<u64> {
+    const EXACT: f64 = (1u64 << f64::MANTISSA_DIGITS) as f64;
+    let float = number.as_f64().filter(|float| float.fract() == 0.0 && float.abs() < EXACT);
+    number.as_u64().or(number.as_i64().or(float.map(|float| float as i64)).map(i64::cast_unsigned))
 }
 
 /// Unlike an untagged enum, this reports a fault inside the list where it is.

@@ -18,6 +18,7 @@ mod tokenize;
 use std::sync::Arc;
 
 use axum::body::Body;
+use axum::extract::rejection::PathRejection;
 use axum::extract::{Path, Request, State};
 use axum::http::request::Parts;
 use axum::http::{HeaderMap, HeaderValue, Method, StatusCode, Uri};
@@ -30,6 +31,7 @@ use serde_json::json;
 use self::call::{Arrival, Call};
 use self::error::{ApiError, Dialect, Result};
 use self::fields::Fields;
+pub use self::fields::{problem_of, whole_bits};
 use self::intake::Intake;
 use self::listen::FromPeer;
 pub use self::listen::{Routes, listen};
@@ -64,7 +66,9 @@ pub fn router(replica: Arc<Replica>, replica_name: HeaderValue) -> Router {
         router = router.route(route, post(handler));
     }
     let list = |State(port), head| answer(port, "/v1/models", models::list, head, "{}".into());
-    let one = |State(port), Path(name): Path<String>, head| {
+    let one = |State(port), name: std::result::Result<Path<String>, PathRejection>, head: Parts| {
+        // A name that is not UTF-8 is as unknown as any other.
+        let name = name.map_or_else(|_| head.uri.path().to_owned(), |Path(name)| name);
         answer(port, "/v1/models", models::one, head, json!({"model": name}).to_string().into())
     };
     router

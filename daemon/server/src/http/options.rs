@@ -7,7 +7,7 @@ use kvlodge_engine::Sampling;
 use kvlodge_text::{Prompt, Stops};
 use serde_json::{Number, Value, json};
 
-use super::fields::TextOrList;
+use super::fields::{TextOrList, whole_bits};
 use super::{ApiError, Fields, Result};
 
 const MAX_BIASED_TOKENS: usize = 16_384;
@@ -106,7 +106,7 @@ fn other_servers_fields() -> [(&'static str, Value); 21] {
 
 fn sampling(fields: &Fields, defaults: &Sampling) -> Result<Sampling> {
     // Both 0 and -1 are written for "keep all".
-    let top_k = if fields.raw("top_k") == "-1" { Some(0) } else { fields.count("top_k", 0..=usize::MAX)? };
+    let top_k = if fields.get("top_k")? == Some(-1.0) { Some(0) } else { fields.count("top_k", 0..=usize::MAX)? };
     Ok(Sampling {
         temperature: fields.number("temperature", 0.0..=2.0)?.unwrap_or(defaults.temperature),
         top_p: fields.number("top_p", 0.0..=1.0)?.unwrap_or(defaults.top_p),
@@ -136,7 +136,6 @@ fn logit_bias(fields: &Fields) -> Result<Vec<(Token, f32)>> {
 
 /// As in vLLM and llama.cpp, -1 asks for a random one.
 fn seed(fields: &Fields) -> Result<Option<u64>> {
-    let Some(seed) = fields.get::<Number>("seed")?.filter(|seed| seed.as_i64() != Some(-1)) else { return Ok(None) };
-    let whole = seed.as_u64().or(seed.as_i64().map(i64::cast_unsigned));
-    whole.map(Some).ok_or_else(|| ApiError::invalid("seed", "it is not a whole number of 64 bits"))
+    let Some(seed) = fields.get::<Number>("seed")?.filter(|seed| seed.as_f64() != Some(-1.0)) else { return Ok(None) };
+    whole_bits(&seed).map(Some).ok_or_else(|| ApiError::invalid("seed", "it is not a whole number of 64 bits"))
 }

@@ -10,7 +10,7 @@ use clap::value_parser;
 use kvlodge_cache::{Fleet, Order, Routing, replay};
 use serde_json::json;
 
-const EXAMPLES: &str = r#"A trace has one JSON object a line, and may be compressed with gzip:
+const EXAMPLES: &str = r#"A trace has a JSON object for each request, line by line or in an array, and may be compressed with gzip:
   {"timestamp": 0, "input_length": 1100, "hash_ids": [1, 2, 3]}
 An equal id means an equal prompt up to the end of that block. Timestamps are in milliseconds.
 

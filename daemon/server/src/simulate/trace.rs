@@ -1,66 +1,117 @@
-//! Reads a trace in Mooncake's format.
+//! Reads a trace in Mooncake's format: JSON objects, one after another or in arrays.
 
 use std::fs::File;
-use std::io::{BufRead, BufReader, Read};
+use std::io::{self, BufRead, BufReader, Read};
 use std::path::Path;
 use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use encoding_rs_io::DecodeReaderBytesBuilder;
 use flate2::bufread::MultiGzDecoder;
 use kvlodge_cache::TracedPrompt;
 use serde::Deserialize;
+use serde_json::Number;
+
+use crate::http::{problem_of, whole_bits};
 
 const GZIP_MAGIC: [u8; 2] = [0x1f, 0x8b];
-const MAX_LINE_BYTES: u64 = 16 << 20;
+const MAX_REQUEST_BYTES: u64 = 16 << 20;
 /// A replay takes about 150 bytes for each.
 const MAX_BLOCK_IDS: usize = 50_000_000;
 
 #[derive(Deserialize)]
-struct Line {
+struct Request {
     /// In milliseconds. Without it, requests come a second apart.
     timestamp: Option<f64>,
-    input_length: u64,
-    hash_ids: Vec<serde_json::Number>,
+    input_length: Number,
+    hash_ids: Vec<Number>,
 }
 
 pub fn read(path: &Path, block_tokens: u64) -> Result<Vec<TracedPrompt>> {
     let mut file = BufReader::new(File::open(path)?);
     let bytes: Box<dyn Read> =
         if file.fill_buf()?.starts_with(&GZIP_MAGIC) { Box::new(MultiGzDecoder::new(file)) } else { Box::new(file) };
-    let mut text = BufReader::new(DecodeReaderBytesBuilder::new().strip_bom(true).build(bytes));
-    let (mut trace, mut block_ids, mut line) = (Vec::new(), 0, String::new());
-    for number in 1u64.. {
-        line.clear();
-        let mut next = || -> Result<bool> {
-            let len = text.by_ref().take(MAX_LINE_BYTES + 1).read_line(&mut line)?;
-            ensure!(len as u64 <= MAX_LINE_BYTES, "it is longer than the limit of {} MiB", MAX_LINE_BYTES >> 20);
-            for request in serde_json::Deserializer::from_str(line.trim_start_matches('\u{feff}')).into_iter() {
-                let prompt =
-                    prompt(request.context("each line must be one whole JSON object")?, trace.len(), block_tokens)?;
-                block_ids += prompt.block_ids.len().max(1);
-                ensure!(block_ids <= MAX_BLOCK_IDS, "the trace has more than the limit of {MAX_BLOCK_IDS} block ids");
-                trace.push(prompt);
+    let text = BufReader::new(DecodeReaderBytesBuilder::new().strip_bom(true).build(bytes));
+    let mut requests = Requests { text, line: 1, in_array: false };
+    let (mut trace, mut block_ids, mut has_times) = (Vec::new(), 0, None);
+    while requests.find_next().with_context(|| format!("line {}", requests.line))? {
+        let line = requests.line;
+        let mut add = || {
+            let request = requests.parse()?;
+            match (*has_times.get_or_insert(request.timestamp.is_some()), request.timestamp) {
+                (true, None) => bail!("it has no timestamp, unlike the requests before it"),
+                (false, Some(_)) => bail!("it has a timestamp, unlike the requests before it"),
+                _ => {}
             }
-            Ok(len > 0)
+            block_ids += request.hash_ids.len().max(1);
+            ensure!(block_ids <= MAX_BLOCK_IDS, "the trace has more than the limit of {MAX_BLOCK_IDS} block ids");
+            trace.push(prompt(request, trace.len(), block_tokens)?);
+            Ok(())
         };
-        if !next().with_context(|| format!("line {number}"))? {
-            break;
-        }
+        add().with_context(|| format!("line {line}"))?;
     }
     ensure!(!trace.is_empty(), "it has no requests");
     trace.sort_by_key(|prompt| prompt.arrival);
     Ok(trace)
 }
 
-fn prompt(line: Line, index: usize, block_tokens: u64) -> Result<TracedPrompt> {
-    let (tokens, ids) = (line.input_length, line.hash_ids.len() as u64);
+/// Holds one request at a time, however long an array is.
+struct Requests<R> {
+    text: R,
+    line: u64,
+    in_array: bool,
+}
+
+impl<R: BufRead> Requests<R> {
+    /// Moves to the brace that opens the next request, and says whether there is one.
+    fn find_next(&mut self) -> Result<bool> {
+        while let Some(&byte) = self.text.fill_buf()?.first() {
+            match (byte, self.in_array) {
+                (b'{', _) => return Ok(true),
+                (b'[', false) | (b']', true) => self.in_array = !self.in_array,
+                (b',', true) => {}
+                // Files that were joined keep their byte-order marks.
+                _ if byte.is_ascii_whitespace() || "\u{feff}".as_bytes().contains(&byte) => {}
+                _ => bail!("each request must be a JSON object"),
+            }
+            self.read_exact(&mut [0])?;
+        }
+        ensure!(!self.in_array, "the array is not closed");
+        Ok(false)
+    }
+
+    fn parse(&mut self) -> Result<Request> {
+        let mut text = self.take(MAX_REQUEST_BYTES);
+        let request = serde_path_to_error::deserialize(&mut serde_json::Deserializer::from_reader(&mut text));
+        request.map_err(|error| match (error.path().to_string(), problem_of(error.inner())) {
+            _ if text.limit() == 0 => anyhow!("it is longer than the limit of {} MiB", MAX_REQUEST_BYTES >> 20),
+            (_, problem) if problem.starts_with("invalid type: map") => {
+                anyhow!("it is a table by columns: save it by rows, as pandas does with orient=\"records\"")
+            }
+            (field, problem) if field == "." || !error.inner().is_data() => anyhow!(problem),
+            (field, problem) => anyhow!("{field}: {problem}"),
+        })
+    }
+}
+
+impl<R: Read> Read for Requests<R> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        let len = self.text.read(buffer)?;
+        self.line += buffer[..len].iter().filter(|&&byte| byte == b'\n').count() as u64;
+        Ok(len)
+    }
+}
+
+fn prompt(request: Request, index: usize, block_tokens: u64) -> Result<TracedPrompt> {
+    let Request { timestamp, input_length, hash_ids } = request;
+    let tokens = whole_bits(&input_length).filter(|_| input_length.as_f64() >= Some(0.0));
+    let (tokens, ids) = (tokens.with_context(|| format!("input_length {input_length} is no count"))?, hash_ids.len());
     ensure!(
-        ids == tokens.div_ceil(block_tokens),
+        ids as u64 == tokens.div_ceil(block_tokens),
         "input_length {tokens} does not go with {ids} hash_ids in blocks of {block_tokens} tokens; see --block-size"
     );
-    let id = |id: &serde_json::Number| id.as_u64().or(id.as_i64().map(i64::cast_unsigned));
-    let block_ids = line.hash_ids.iter().map(id).collect::<Option<_>>().context("hash_ids must be 64-bit integers")?;
-    let seconds = line.timestamp.map_or(index as f64, |milliseconds| milliseconds / 1000.0);
-    Ok(TracedPrompt { arrival: Duration::try_from_secs_f64(seconds).context("timestamp")?, tokens, block_ids })
+    let id = |id| whole_bits(id).with_context(|| format!("hash_ids has {id}, which is no exact integer of 64 bits"));
+    let seconds = timestamp.map_or(index as f64, |milliseconds| milliseconds / 1000.0);
+    let arrival = Duration::try_from_secs_f64(seconds).ok().context("the timestamp is negative or too large")?;
+    Ok(TracedPrompt { arrival, tokens, block_ids: hash_ids.iter().map(id).collect::<Result<_>>()? })
 }

@@ -56,10 +56,12 @@ fn a_bad_completion_is_refused_by_name() {
     }
     client.post("/v1/embeddings", "{}").refused(404, "no route");
     client.get(COMPLETIONS).refused(405, "no route");
+    client.get("/v1/models/%ff").refused(404, "does not exist");
 
     let harmless =
         json!({"suffix": "", "best_of": 1, "top_k": -1, "max_tokens": 1.0, "seed": -5, "user": "u", "n": null});
     client.complete(&prompt(1, 2), harmless);
+    client.complete(&prompt(1, 2), json!({"top_k": -1.0, "seed": 7.0}));
 }
 
 #[test]

@@ -28,7 +28,13 @@ fn gzip(text: &str) -> Vec<u8> {
 #[test]
 fn every_form_of_a_trace_gives_the_same_figures() {
     let (first, rest) = TRACE.split_at(TRACE.find('\n').unwrap() + 1);
+    let array = format!("[{}]", TRACE.trim().replace('\n', ","));
+    let requests: Vec<Value> = serde_json::from_str(&array).unwrap();
     let forms = [
+        array.clone().into(),
+        serde_json::to_vec_pretty(&requests).unwrap(),
+        requests.iter().flat_map(|request| serde_json::to_vec_pretty(request).unwrap()).collect(),
+        TRACE.replace("00,", "00.0,").replace("[1, 2, 5", "[1.0, 2e0, 5").into(),
         TRACE.into(),
         TRACE.trim().into(),
         format!("\u{feff}{first}\n\u{feff}{rest}").replace('\n', "\r\n").into_bytes(),
@@ -51,4 +57,18 @@ fn a_trace_that_cannot_be_read_is_refused_with_its_line() {
     assert!(refusal(&TRACE.as_bytes()[..100], "512").contains("line 2"));
     assert!(refusal(&gzip(TRACE)[..60], "512").contains("line"));
     assert!(refusal(b"\n", "512").contains("no requests"));
+    for (from, to, words) in [
+        ("600,", "600.5,", "line 2: input_length 600.5"),
+        ("600,", "-600,", "line 2: input_length -600"),
+        ("-4]", "9007199254740993.0]", "line 2: hash_ids has 9007199254740"),
+        ("\"timestamp\": 9,", "", "line 2: it has no timestamp"),
+        ("\"timestamp\": 0,", "", "line 2: it has a timestamp"),
+        ("{\"timestamp\": 0", "[{\"timestamp\": 0", "the array is not closed"),
+        ("\"timestamp\": 0", "\"timestamp\": {\"0\": 0}", "orient=\"records\""),
+    ] {
+        let message = refusal(TRACE.replacen(from, to, 1).as_bytes(), "512");
+        assert!(message.contains(words), "{message}");
+    }
+    let endless = format!("{{\"note\": \"{}\"}}", "x".repeat(16 << 20));
+    assert!(refusal(endless.as_bytes(), "512").contains("limit of 16 MiB"));
 }
