@@ -73,7 +73,8 @@ impl Client {
     }
 
     fn request(&self, messages: &[Value], max_tokens: u32) -> RequestBuilder {
-        let mut body = json!({"model": self.model, "messages": messages, "max_tokens": max_tokens, "temperature": 0});
+        // Greedy answers to random words loop, which flatters a server that guesses tokens ahead.
+        let mut body = json!({"model": self.model, "messages": messages, "max_tokens": max_tokens, "temperature": 1});
         body["stream"] = true.into();
         body["stream_options"] = json!({"include_usage": true});
         if self.ignores_eos {

@@ -83,6 +83,11 @@ async fn a_server_that_does_less_than_asked_gets_a_note() {
 }
 
 #[tokio::test]
+async fn every_answer_is_sampled() {
+    bench(&start(Fault::OnlySamples).await, KEY, &[]).await.unwrap();
+}
+
+#[tokio::test]
 async fn a_failure_is_named() {
     let cases = [
         (Fault::NoUsage, "stream_options.include_usage"),

@@ -22,6 +22,7 @@ pub enum Fault {
     NoUsage,
     NoStream,
     NoIgnoreEos,
+    OnlySamples,
     Overloaded,
     FailsInStream,
 }
@@ -83,6 +84,9 @@ async fn chat(State(mock): State<Arc<Mock>>, headers: HeaderMap, Json(body): Jso
     match mock.fault {
         Fault::NoIgnoreEos if body.get("ignore_eos").is_some() => {
             return (StatusCode::BAD_REQUEST, error("unknown field"));
+        }
+        Fault::OnlySamples if body["temperature"] != 1 => {
+            return (StatusCode::BAD_REQUEST, error("temperature is not 1"));
         }
         Fault::Overloaded if seen.len() > 4 => return (StatusCode::TOO_MANY_REQUESTS, error("the queue is full")),
         Fault::NoStream => return (StatusCode::OK, json!({"usage": usage}).to_string()),
