@@ -52,10 +52,14 @@ pub struct Disk {
 
 impl Disk {
     pub fn do_chores(&self, chores: &Receiver<Chore>) {
-        let mut is_failing = false;
+        let (mut is_failing, mut swept) = (false, Instant::now());
         loop {
             let chore = chores.recv_timeout(SWEEP_INTERVAL);
-            self.index.lock().expire(wall_millis());
+            // A sweep looks at every tenant, which is too much for each write.
+            if !matches!(chore, Ok(Chore::Write(_))) || swept.elapsed() >= SWEEP_INTERVAL {
+                self.index.lock().expire(wall_millis());
+                swept = Instant::now();
+            }
             self.remove_doomed();
             match chore {
                 Ok(Chore::Write(write)) => {
@@ -104,8 +108,9 @@ impl Disk {
             let Some(slots) =
                 self.folder.read(name).and_then(|file| record::open(file, &self.numerics, &owner, &name.0))
             else {
-                self.index.lock().remove(name);
-                self.counts.lock().damaged += 1;
+                // A file that has made way for another since the check above is not damaged.
+                let was_held = self.index.lock().remove(name);
+                self.counts.lock().damaged += u64::from(was_held);
                 return;
             };
             self.read_micros

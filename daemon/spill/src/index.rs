@@ -91,10 +91,13 @@ impl Index {
         let forgets = self.budgets.keys().any(|terms| !budgets.contains_key(terms))
             || self.adapters.iter().any(|adapter| !policy.adapters.contains(adapter));
         self.epoch += u64::from(forgets);
+        let is_first = self.budgets.is_empty();
         (self.budgets, self.adapters) = (budgets, policy.adapters.clone());
 
-        let forgotten = self.blocks.values().filter(|header| !self.is_known(header));
-        forgotten.map(|header| Name(header.name)).collect::<Vec<_>>().into_iter().for_each(|name| self.remove(name));
+        if forgets || is_first {
+            let forgotten = self.blocks.iter().filter(|(_, header)| !self.is_known(header)).map(|(name, _)| *name);
+            forgotten.collect::<Vec<_>>().into_iter().for_each(|name| _ = self.remove(name));
+        }
         self.remove_oldest(|budget, account, _| account.blocks.len() > budget.limit);
         self.expire(now);
         while self.len() > self.capacity
@@ -156,7 +159,7 @@ impl Index {
         } else {
             self.oldest_borrowed().into_iter().chain(own_oldest).min().filter(is_older)
         };
-        victim.map(|(.., name)| self.remove(name)).is_some()
+        victim.is_some_and(|(.., name)| self.remove(name))
     }
 
     fn oldest_borrowed(&self) -> Option<Place> {
@@ -171,8 +174,9 @@ impl Index {
         self.blocks.insert(Name(header.name), header);
     }
 
-    pub fn remove(&mut self, name: Name) {
-        let Some(header) = self.blocks.remove(&name) else { return };
+    /// False if the block was not held.
+    pub fn remove(&mut self, name: Name) -> bool {
+        let Some(header) = self.blocks.remove(&name) else { return false };
         self.doomed.push(name);
         if let Some(account) = self.accounts.get_mut(&[header.terms, header.payer]) {
             account.blocks.remove(&place(&header));
@@ -180,5 +184,6 @@ impl Index {
                 self.accounts.remove(&[header.terms, header.payer]);
             }
         }
+        true
     }
 }
