@@ -56,6 +56,11 @@ impl Content {
         adapter.chain(self.images.iter().map(|(span, digest)| (span.start, IMAGE_MARK, digest)))
     }
 
+    /// The tokens before any adapter or image starts.
+    pub(crate) fn plain_tokens(&self) -> &[Token] {
+        &self.tokens[..self.marks().map(|(position, ..)| position).fold(self.tokens.len(), usize::min)]
+    }
+
     /// How many leading positions have the same state in both.
     pub(crate) fn common(&self, other: &Self) -> usize {
         let unmatched = |a: &Self, b: &Self| {

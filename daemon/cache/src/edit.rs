@@ -1,6 +1,7 @@
 //! Putting a policy in force over the blocks that are already held.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
 
 use kvlodge_backend::Token;
 
@@ -21,8 +22,11 @@ impl Cache {
         self.adapters = policy.adapters;
 
         let listed = policy.tenants.into_iter().map(|(name, terms)| (Tenant::Listed(name), capped(terms)));
+        let ttls = self.ttls();
         let forgotten = self.set_terms(listed.collect());
-        self.pool.requeue_expiries();
+        if self.ttls() != ttls {
+            self.pool.requeue_expiries();
+        }
         if lost_adapter || !forgotten.is_empty() {
             self.forget_blocks(&forgotten);
         }
@@ -90,6 +94,10 @@ impl Cache {
                 self.pool.forget(id);
             }
         }
+    }
+
+    fn ttls(&self) -> Vec<(AccountId, Duration)> {
+        self.pool.ledger.tenants().filter_map(|(_, id, account)| Some((id, account.ttl()?))).collect()
     }
 
     fn account_ids(&self) -> Vec<AccountId> {

@@ -7,7 +7,7 @@ use kvlodge_backend::{BlockId, Digest};
 use crate::cache::SHARED_OWNER;
 use crate::chain::{Division, adapter_in, common_len};
 use crate::ledger::AccountId;
-use crate::tree::{ROOT, start_key};
+use crate::tree::{HEADER, ROOT, block_key};
 use crate::{Cache, Chain, MissReason};
 
 /// The longest held beginning of a chain. Valid until the cache next changes.
@@ -59,7 +59,7 @@ pub enum Shortage {
 
 impl Cache {
     pub fn find(&self, chain: &Chain, at_most: usize) -> Match {
-        let shared = self.descend(chain, &SHARED_OWNER, &[], at_most.min(self.shared_len(chain)));
+        let shared = self.find_shared(chain, at_most);
         // The tenant's own blocks may branch off at any depth: they can be older than the shared prefix.
         let mut best = (0, self.descend(chain, &chain.owner, &[], at_most));
         for depth in 1..=shared.whole.len() {
@@ -76,13 +76,17 @@ impl Cache {
         own
     }
 
+    fn find_shared(&self, chain: &Chain, at_most: usize) -> Match {
+        self.descend(chain, &SHARED_OWNER, &[], at_most.min(self.shared_len(chain)))
+    }
+
     /// Follows one owner's blocks below `path`, which the result's blocks leave out and its tokens count.
     fn descend(&self, chain: &Chain, owner: &Digest, path: &[BlockId], at_most: usize) -> Match {
         let mut found = Match { tokens: path.len() * self.block_size, ..Match::default() };
         while found.tokens < at_most && found.partial.is_none() {
-            let mut key = start_key(*found.whole.last().or(path.last()).unwrap_or(&ROOT), owner);
-            chain.content.spell(found.tokens..at_most.min(found.tokens + self.block_size), &mut key);
-            let Some((block, tokens)) = self.pool.tree.closest(&key, ROOT) else { break };
+            let parent = *found.whole.last().or(path.last()).unwrap_or(&ROOT);
+            let key = block_key(owner, &chain.content, found.tokens..at_most.min(found.tokens + self.block_size));
+            let Some((block, tokens)) = self.pool.tree.closest(parent, &key, ROOT) else { break };
             found.tokens += tokens;
             if tokens == self.block_size {
                 found.whole.push(block);
@@ -97,7 +101,8 @@ impl Cache {
     pub(crate) fn shared_len(&self, chain: &Chain) -> usize {
         let Some(tenant) = &self.pool.ledger[chain.account].tenant else { return 0 };
         let visible = self.shared_prefixes.iter().filter(|prefix| prefix.admits(tenant));
-        visible.map(|prefix| common_len(&prefix.tokens, chain.tokens())).max().unwrap_or(0)
+        let plain = chain.content.plain_tokens();
+        visible.map(|prefix| common_len(&prefix.tokens, plain)).max().unwrap_or(0)
     }
 
     /// How many of `chain`'s tokens it could reuse once `other` has computed all of its own.
@@ -118,8 +123,18 @@ impl Cache {
 
     /// Whether [`Self::acquire`] would succeed.
     pub fn check_fit(&self, chain: &Chain, found: &Match) -> Result<(), Shortage> {
-        let revived = found.whole.iter().filter(|id| self.pool.tree[**id].leases == 0).count();
-        self.check_room(chain, chain.tokens().len().div_ceil(self.block_size) - found.whole.len(), revived)
+        self.check_room(chain, chain.tokens().len().div_ceil(self.block_size) - self.blocks_in_use(found))
+    }
+
+    /// The fewest blocks that [`Self::acquire`] would add to those in use, whichever retained blocks go before then.
+    pub fn least_need(&self, chain: &Chain, at_most: usize) -> usize {
+        let shared = self.find_shared(chain, at_most).whole;
+        let in_use = |depth| depth + self.blocks_in_use(&self.descend(chain, &chain.owner, &shared[..depth], at_most));
+        chain.tokens().len().div_ceil(self.block_size) - (0..=shared.len()).map(in_use).max().unwrap_or(0)
+    }
+
+    fn blocks_in_use(&self, found: &Match) -> usize {
+        found.whole.iter().filter(|id| self.pool.tree[**id].leases > 0).count()
     }
 
     /// Leases the match and empty blocks for the rest of the chain, or changes nothing.
@@ -148,18 +163,19 @@ impl Cache {
     pub fn grow(&mut self, chain: &Chain, lease: &mut Lease, tokens: usize) -> Result<(), Shortage> {
         let more = tokens.div_ceil(self.block_size).saturating_sub(lease.blocks.len());
         if more > 0 {
-            self.check_room(chain, more, 0)?;
+            self.check_room(chain, more)?;
             lease.blocks.extend((0..more).map(|_| self.pool.take(chain.account)));
         }
         Ok(())
     }
 
-    fn check_room(&self, chain: &Chain, new: usize, revived: usize) -> Result<(), Shortage> {
+    /// Whether the chain could put this many more blocks in use.
+    pub fn check_room(&self, chain: &Chain, more: usize) -> Result<(), Shortage> {
         let account = &self.pool.ledger[chain.account];
-        let running = account.running + revived + new;
+        let running = account.running + more;
         if running > account.limit().max(chain.limit) {
             Err(Shortage::Limit)
-        } else if new + revived > self.pool.tree.free() + self.pool.ledger.evictable_by(chain.account) {
+        } else if more > self.pool.tree.free() + self.pool.ledger.evictable_by(chain.account) {
             let within_guarantee = running <= account.guaranteed() || chain.account == AccountId::SHARED;
             Err(Shortage::Pool { within_guarantee })
         } else {
@@ -181,11 +197,9 @@ impl Cache {
             let index = lease.computed / self.block_size;
             let span = index * self.block_size..computed.min((index + 1) * self.block_size);
             let (id, parent) = (lease.blocks[index], index.checked_sub(1).map_or(ROOT, |up| lease.blocks[up]));
-            let mut key = start_key(parent, &chain.owner);
-            let header = key.len();
-            chain.content.spell(span.clone(), &mut key);
+            let key = block_key(&chain.owner, &chain.content, span.clone());
             let stale = self.is_stale(chain)
-                || adapter_in(&key[header..]).is_some_and(|adapter| !self.adapters.contains(&adapter))
+                || adapter_in(&key[HEADER..]).is_some_and(|adapter| !self.adapters.contains(&adapter))
                 || [parent, id].iter().any(|id| self.pool.tree.get(*id).is_some_and(|node| node.stale));
 
             let tree = &mut self.pool.tree;

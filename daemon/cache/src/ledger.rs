@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Index;
+use std::time::Duration;
 
 use kvlodge_backend::BlockId;
 use rustc_hash::FxHashMap;
@@ -55,6 +56,10 @@ impl Account {
 
     pub fn limit(&self) -> usize {
         self.terms.as_ref().map_or(0, |terms| terms.limit_blocks)
+    }
+
+    pub fn ttl(&self) -> Option<Duration> {
+        self.terms.as_ref()?.ttl
     }
 
     pub fn is_active(&self) -> bool {

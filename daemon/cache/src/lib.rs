@@ -11,6 +11,7 @@ mod pool;
 mod replay;
 mod report;
 mod routing;
+mod siblings;
 mod travel;
 mod tree;
 

@@ -140,7 +140,7 @@ impl Pool {
         }
     }
 
-    /// Needed after any `ttl` has changed.
+    /// Needed after any `ttl` has changed. It looks at every block.
     pub fn requeue_expiries(&mut self) {
         let evictable = self.tree.iter().filter(|(_, node)| node.is_evictable());
         self.expiries = evictable.filter_map(|(id, _)| self.expiry(id)).collect();
@@ -148,7 +148,7 @@ impl Pool {
 
     fn expiry(&self, id: BlockId) -> Option<(Duration, BlockId)> {
         let node = &self.tree[id];
-        Some((node.last_used.checked_add(self.ledger[node.account].terms.as_ref()?.ttl?)?, id))
+        Some((node.last_used.checked_add(self.ledger[node.account].ttl()?)?, id))
     }
 
     /// Changes what a block is queued by.

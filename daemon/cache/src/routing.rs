@@ -6,7 +6,7 @@ use rustc_hash::FxHashSet;
 
 use crate::Name;
 
-/// A larger pool tells its peers of an even sample of its blocks, which blurs a prefix's length by a few blocks.
+/// A larger pool tells its peers of an even sample of its blocks, so they see a prefix short by about its stride.
 const MOST_TOLD: usize = 65_536;
 /// A stream slows a newcomer about as much as this many tokens ahead of it in the queue.
 const STREAM_TOKENS: usize = 8;
@@ -58,10 +58,15 @@ impl Directory {
         News { gained: self.0.iter().copied().collect(), lost: Vec::new() }
     }
 
-    /// The prompt's leading tokens that the replica holds. It has all that comes before a block that it has.
+    /// The prompt's leading tokens that the replica holds.
     pub fn held(&self, outlook: &Outlook) -> usize {
-        let blocks = outlook.names.iter().rposition(|name| self.0.contains(&short(name))).map_or(0, |last| last + 1);
-        (blocks * outlook.block_size).min(outlook.prompt_tokens.saturating_sub(1)).max(outlook.held_everywhere)
+        let told = self.told_blocks(outlook) * outlook.block_size;
+        told.min(outlook.prompt_tokens.saturating_sub(1)).max(outlook.held_everywhere)
+    }
+
+    /// The prompt's leading blocks, up to the last that the replica has told of. It has all that come before that one.
+    pub fn told_blocks(&self, outlook: &Outlook) -> usize {
+        outlook.names.iter().rposition(|name| self.0.contains(&short(name))).map_or(0, |last| last + 1)
     }
 }
 

@@ -1,27 +1,28 @@
-//! The blocks, and the index that finds one by its parent, owner and content.
+//! The blocks, and how one is found by its parent, owner and content.
 //!
-//! The index is ordered and compares content itself, not a hash of it. So a match cannot be a collision, and the
-//! block that shares the most leading tokens with a request is next to it in the order.
+//! A block's children are ordered by owner and content itself, not a hash of it. So a match cannot be a collision, and
+//! the block that shares the most leading tokens with a request is next to it in the order.
 
-use std::collections::BTreeSet;
-use std::ops::{Index, IndexMut};
+use std::ops::{Index, IndexMut, Range};
 use std::sync::Arc;
 use std::time::Duration;
 
 use kvlodge_backend::{BlockId, Digest};
 
-use crate::chain::{common_len, count_tokens, digest_words};
+use crate::chain::{Content, common_len, count_tokens, digest_words};
 use crate::ledger::{AccountId, Rank};
+use crate::siblings::Siblings;
 use crate::travel::{Label, Register};
 
 /// The parent of every first block.
 pub(crate) const ROOT: BlockId = BlockId::MAX;
-/// The parent's id and the owner's digest come before a block's words.
-const HEADER: usize = 9;
+/// In a key, the owner's digest comes before the block's words.
+pub(crate) const HEADER: usize = 8;
 
-pub(crate) fn start_key(parent: BlockId, owner: &Digest) -> Vec<u32> {
-    let mut key = vec![parent];
+pub(crate) fn block_key(owner: &Digest, content: &Content, span: Range<usize>) -> Vec<u32> {
+    let mut key = Vec::with_capacity(HEADER + span.len());
     key.extend_from_slice(&digest_words(owner));
+    content.spell(span, &mut key);
     key
 }
 
@@ -35,7 +36,9 @@ pub(crate) struct Node {
     /// Computed slots.
     pub len: usize,
     pub leases: usize,
-    pub children: usize,
+    /// Stale ones too.
+    children: usize,
+    matchable_children: Siblings,
     pub stale: bool,
     pub rank: Rank,
     pub last_used: Duration,
@@ -49,7 +52,7 @@ impl Node {
     }
 
     pub fn owner(&self) -> Option<Digest> {
-        self.key.as_ref().map(|key| bytemuck::pod_read_unaligned(bytemuck::cast_slice(&key[1..HEADER])))
+        self.key.as_ref().map(|key| bytemuck::pod_read_unaligned(bytemuck::cast_slice(&key[..HEADER])))
     }
 
     pub fn is_evictable(&self) -> bool {
@@ -62,13 +65,14 @@ pub(crate) struct Tree {
     nodes: Vec<Option<Node>>,
     vacant: Vec<BlockId>,
     capacity: usize,
-    index: BTreeSet<(Arc<[u32]>, BlockId)>,
+    first_blocks: Siblings,
     pub register: Register,
 }
 
 impl Tree {
     pub fn new(capacity: usize) -> Self {
-        Self { nodes: Vec::new(), vacant: Vec::new(), capacity, index: BTreeSet::new(), register: Register::default() }
+        let (nodes, vacant, first_blocks, register) = Default::default();
+        Self { nodes, vacant, capacity, first_blocks, register }
     }
 
     pub fn free(&self) -> usize {
@@ -98,6 +102,7 @@ impl Tree {
             len: 0,
             leases: 1,
             children: 0,
+            matchable_children: Siblings::Empty,
             stale: false,
             rank: Rank::default(),
             last_used: Duration::ZERO,
@@ -123,11 +128,16 @@ impl Tree {
         }
     }
 
+    /// The block must have been attached.
     pub fn set_key(&mut self, id: BlockId, key: Option<Arc<[u32]>>) {
-        if let Some(old) = std::mem::replace(&mut self[id].key, key.clone()) {
-            self.index.remove(&(old, id));
+        let (parent, old) = (self[id].parent, std::mem::replace(&mut self[id].key, key.clone()));
+        let siblings = if parent == ROOT { &mut self.first_blocks } else { &mut self[parent].matchable_children };
+        if let Some(old) = old {
+            siblings.remove(&(old, id));
         }
-        self.index.extend(key.map(|key| (key, id)));
+        if let Some(key) = key {
+            siblings.insert((key, id));
+        }
         if let Some(label) = self[id].label.take() {
             self.register.remove(label.name, id);
         }
@@ -138,27 +148,30 @@ impl Tree {
         self[id].label = Some(Box::new(label));
     }
 
-    /// The block with the key's parent and owner that shares the most leading tokens with it, and how many.
-    pub fn closest(&self, key: &[u32], except: BlockId) -> Option<(BlockId, usize)> {
-        let probe = (Arc::from(key), 0);
-        let after = self.index.range(&probe..).find(|(_, id)| *id != except);
-        let before = self.index.range(..&probe).rfind(|(_, id)| *id != except);
-        let shared_words = |(other, id): &(Arc<[u32]>, BlockId)| (common_len(key, other), *id);
-        let (words, id) = before.into_iter().chain(after).map(shared_words).max_by_key(|(words, _)| *words)?;
+    fn below(&self, parent: BlockId) -> &Siblings {
+        if parent == ROOT { &self.first_blocks } else { &self[parent].matchable_children }
+    }
+
+    /// The child with the key's owner that shares the most leading tokens with it, and how many.
+    pub fn closest(&self, parent: BlockId, key: &[u32], except: BlockId) -> Option<(BlockId, usize)> {
+        let neighbours = self.below(parent).around(key, except).into_iter().flatten();
+        let (words, id) =
+            neighbours.map(|(other, id)| (common_len(key, other), *id)).max_by_key(|(words, _)| *words)?;
         let tokens = count_tokens(key.get(HEADER..words)?);
         (tokens > 0).then_some((id, tokens))
     }
 
     /// Another block that holds all that this one does.
     pub fn covering(&self, id: BlockId) -> Option<BlockId> {
-        let (other, tokens) = self.closest(self[id].key.as_ref()?, id)?;
+        let (other, tokens) = self.closest(self[id].parent, self[id].key.as_ref()?, id)?;
         (tokens == self[id].len).then_some(other)
     }
 
     /// A shorter block that holds nothing that this one does not.
     pub fn covered(&self, id: BlockId) -> Option<BlockId> {
         let key = self[id].key.as_ref()?;
-        let (other_key, other) = self.index.range(..(key.clone(), 0)).next_back()?;
+        let [before, _] = self.below(self[id].parent).around(key, id);
+        let (other_key, other) = before?;
         key.starts_with(other_key).then_some(*other)
     }
 
@@ -167,8 +180,7 @@ impl Tree {
         let mut found = vec![top];
         let mut visited = 0;
         while let Some(&parent) = found.get(visited) {
-            let children = self.index.range((Arc::from([parent]), 0)..).take_while(|(key, _)| key[0] == parent);
-            found.extend(children.map(|(_, id)| *id));
+            self.below(parent).add_blocks_to(&mut found);
             visited += 1;
         }
         found

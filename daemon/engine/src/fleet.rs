@@ -64,7 +64,11 @@ impl Engine {
 
     /// Takes as much of a chain as its tenant's budget admits and the supplier gives. False if it is refused.
     pub async fn inherit(&self, bequest: Bequest, supplier: Arc<dyn Supplier>) -> bool {
-        let Ok(outcome) = lock(&self.state).scheduler.inherit(bequest, supplier) else { return false };
+        let outcome = {
+            let mut state = lock(&self.state);
+            if state.is_broken { Err(Rejection::Broken) } else { state.scheduler.inherit(bequest, supplier) }
+        };
+        let Ok(outcome) = outcome else { return false };
         self.thread.unpark();
         outcome.await.is_ok()
     }

@@ -134,7 +134,7 @@ impl Memory {
         let Past { history, recency, demand } = self.pasts.entry(chain.account).or_default();
 
         // First what an unbounded cache would have reused, while distances are as this request found them.
-        let ttl = account.terms.as_ref().and_then(|terms| terms.ttl);
+        let ttl = account.ttl();
         let reuse = demand.count_request(chain.prompt_len, now, self.config.pressure_window);
         let distances = recency.distances();
         let mut earlier: Vec<Entry> = Vec::new();

@@ -110,6 +110,7 @@ impl Scheduler {
     /// A request that has not been admitted comes under the new policy, or fails as it would if it arrived now.
     pub(super) fn recheck_waiting(&mut self) {
         let mut queues = std::mem::take(&mut self.queues);
+        queues.values_mut().for_each(|queue| queue.unmet_need = None);
         let mut refused = Vec::new();
         for sequence in queues.values_mut().flat_map(|queue| &mut queue.sequences) {
             let job = &self.jobs[&sequence.job];

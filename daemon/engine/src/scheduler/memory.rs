@@ -6,11 +6,11 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use kvlodge_cache::{AccountId, BlockCopy, MissReason, Shortage};
+use kvlodge_cache::{AccountId, BlockCopy, Match, MissReason, Shortage};
 
 use super::job::{Running, Sequence, Ticket};
 use super::restore::Restore;
-use super::{Scheduler, Source};
+use super::{Queue, Scheduler, Source};
 use crate::{Admission, Supplier};
 
 /// A sequence that wants blocks, or with no account a shared prefix.
@@ -20,6 +20,13 @@ struct Claim {
     account: Option<AccountId>,
     /// The first sequence that was served in this step.
     oldest: Option<Ticket>,
+}
+
+impl Claim {
+    /// For a sequence that is waiting: it does not displace its own tenant's work.
+    fn may_preempt(self, shortage: Shortage) -> bool {
+        self.oldest == Some(self.ticket) || shortage == Shortage::Pool { within_guarantee: true }
+    }
 }
 
 /// What a tenant's running sequences mean for its waiting ones.
@@ -136,49 +143,64 @@ impl Scheduler {
     /// Returns whether the tenant's next sequence may have a turn: this one now runs, or awaits another.
     fn admit(&mut self, claim: Claim, account: AccountId, load: &mut Load, copies: &mut Vec<BlockCopy>) -> bool {
         loop {
-            let sequences = &self.queues[&account].sequences;
+            let Queue { sequences, unmet_need, .. } = &self.queues[&account];
             let Some(index) = sequences.iter().position(|one| one.ticket == Some(claim.ticket)) else { return false };
             let (sequence, job) = (&sequences[index], &self.jobs[&sequences[index].job]);
+            if let Some((_, needed)) = unmet_need.filter(|(ticket, _)| *ticket == claim.ticket)
+                && let Err(shortage) = self.cache.check_room(&sequence.chain, needed)
+                && !claim.may_preempt(shortage)
+            {
+                self.note_shortage(account, shortage, Some((claim.ticket, needed)));
+                return false;
+            }
             let at_most = job.first_logit(&sequence.chain);
             let found = self.cache.find(&sequence.chain, at_most);
-            let cached = found.tokens();
-            if let Some(awaits) = self.worth_awaiting(sequence, load, cached, at_most) {
+            if let Some(awaits) = self.worth_awaiting(sequence, load, found.tokens(), at_most) {
                 self.queues.get_mut(&account).expect("it was just read").sequences[index].awaits = Some(awaits);
                 return true;
             }
-            // Judged before this request's own evictions change the history.
-            let starts = !job.is_admitted && self.cache.check_fit(&sequence.chain, &found).is_ok();
-            let miss_reason = starts.then(|| self.miss_reason(sequence, cached));
-            let acquired = self.cache.acquire(&sequence.chain, found);
-            let queue = self.queues.get_mut(&account).expect("it was just read");
-            queue.at_limit = matches!(acquired, Err(Shortage::Limit)) && self.cache.is_limited(account);
-            match acquired {
-                Ok((lease, copy)) => {
-                    copies.extend(copy);
-                    let sequence = queue.sequences.remove(index).expect("it was just found");
-                    let job = self.jobs.get_mut(&sequence.job).expect("a sequence has its job");
-                    if let Some(miss_reason) = miss_reason {
-                        queue.unadmitted -= 1;
-                        job.is_admitted = true;
-                        let (prompt_tokens, queued) = (sequence.chain.prompt_len(), self.now - job.submitted);
-                        job.unannounced = Some(Admission { prompt_tokens, cached_tokens: cached, miss_reason, queued });
-                    }
-                    let tier = self.tier.clone().map(|tier| tier as Arc<dyn Supplier>);
-                    let restore = Some(Restore::new(job.elsewhere.supplier.clone().into_iter().chain(tier).collect()));
-                    self.running.insert(claim.ticket, Running { sequence, lease, restore });
-                    self.add_load(load, claim.ticket);
-                    return true;
-                }
-                Err(shortage) => {
-                    // A newcomer does not displace its own tenant's work.
-                    let may_preempt =
-                        claim.oldest == Some(claim.ticket) || shortage == Shortage::Pool { within_guarantee: true };
-                    if !may_preempt || !self.relieve(claim, shortage) {
-                        return false;
-                    }
-                }
+            let Err(shortage) = self.cache.check_fit(&sequence.chain, &found) else {
+                copies.extend(self.start(claim.ticket, account, index, found));
+                self.add_load(load, claim.ticket);
+                return true;
+            };
+            // The need falls if a prompt that is being computed turns out to hold more of this one.
+            let is_lasting = load.prefilling.is_empty() && self.pins.are_all_computed();
+            let need = is_lasting.then(|| (claim.ticket, self.cache.least_need(&sequence.chain, at_most)));
+            self.note_shortage(account, shortage, need);
+            if !claim.may_preempt(shortage) || !self.relieve(claim, shortage) {
+                return false;
             }
         }
+    }
+
+    fn note_shortage(&mut self, account: AccountId, shortage: Shortage, unmet_need: Option<(Ticket, usize)>) {
+        let queue = self.queues.get_mut(&account).expect("a sequence waits in it");
+        queue.at_limit = shortage == Shortage::Limit && self.cache.is_limited(account);
+        queue.unmet_need = unmet_need;
+    }
+
+    /// Moves a sequence for which there is room from its place in the queue to the running ones.
+    fn start(&mut self, ticket: Ticket, account: AccountId, index: usize, found: Match) -> Option<BlockCopy> {
+        let queue = self.queues.get_mut(&account).expect("the sequence waits in it");
+        let sequence = queue.sequences.remove(index).expect("the sequence waits there");
+        let is_new = !self.jobs[&sequence.job].is_admitted;
+        queue.unadmitted -= usize::from(is_new);
+        (queue.at_limit, queue.unmet_need) = (false, None);
+        // Judged before this request's own evictions change the history.
+        let miss_reason = is_new.then(|| self.miss_reason(&sequence, found.tokens()));
+        let (lease, copy) = self.cache.acquire(&sequence.chain, found).expect("there is room");
+
+        let job = self.jobs.get_mut(&sequence.job).expect("a sequence has its job");
+        if let Some(miss_reason) = miss_reason {
+            job.is_admitted = true;
+            let (prompt_tokens, queued) = (sequence.chain.prompt_len(), self.now - job.submitted);
+            job.unannounced = Some(Admission { prompt_tokens, cached_tokens: lease.computed(), miss_reason, queued });
+        }
+        let tier = self.tier.clone().map(|tier| tier as Arc<dyn Supplier>);
+        let restore = Some(Restore::new(job.elsewhere.supplier.clone().into_iter().chain(tier).collect()));
+        self.running.insert(ticket, Running { sequence, lease, restore });
+        copy
     }
 
     pub(super) fn miss_reason(&self, sequence: &Sequence, cached: usize) -> MissReason {

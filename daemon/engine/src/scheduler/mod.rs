@@ -63,6 +63,9 @@ struct Queue {
     unadmitted: usize,
     /// Whether the last attempt to admit one ran into the tenant's own limit.
     at_limit: bool,
+    /// The sequence that last found no room, and the fewest blocks that it needs. Until they fit it is not matched
+    /// again, since that takes time in proportion to its prompt.
+    unmet_need: Option<(Ticket, usize)>,
 }
 
 pub(crate) struct Scheduler {

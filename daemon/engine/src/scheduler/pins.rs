@@ -31,8 +31,10 @@ impl Pins {
         unwanted.extend(self.held.extract_if(.., |pin| !self.wanted.contains(pin.chain.tokens())));
         for old in &unwanted {
             let tokens = &old.chain.tokens()[..old.lease.computed()];
-            let common = |new: &Vec<Token>| tokens.iter().zip(new).take_while(|(old, new)| old == new).count();
-            let kept = self.unstarted().map(common).max().unwrap_or(0) / block_size * block_size;
+            let kept_blocks = |new: &Vec<Token>| {
+                tokens.chunks_exact(block_size).zip(new.chunks(block_size)).take_while(|(old, new)| old == new).count()
+            };
+            let kept = self.unstarted().map(kept_blocks).max().unwrap_or(0) * block_size;
             self.bridges.extend(Pin::start(cache, tokens[..kept].to_vec()).ok().map(|(bridge, _)| bridge));
         }
         unwanted.into_iter().for_each(|pin| pin.release(cache));
@@ -52,11 +54,13 @@ impl Pins {
         self.computing().is_none() && self.held.len() < self.wanted.len()
     }
 
+    pub fn are_all_computed(&self) -> bool {
+        self.computing().is_none() && self.held.len() == self.wanted.len()
+    }
+
     /// The prefixes that have no blocks yet.
-    pub fn unstarted(&self) -> impl Iterator<Item = &Vec<Token>> {
-        let all_started = self.held.len() == self.wanted.len();
-        let wanted = self.wanted.iter().take_while(move |_| !all_started);
-        wanted.filter(|tokens| self.held.iter().all(|pin| pin.chain.tokens() != *tokens))
+    fn unstarted(&self) -> impl Iterator<Item = &Vec<Token>> {
+        self.wanted.iter().filter(|tokens| self.held.iter().all(|pin| pin.chain.tokens() != *tokens))
     }
 
     pub fn start_next(&mut self, cache: &mut Cache, copies: &mut Vec<BlockCopy>) -> Result<(), Shortage> {

@@ -62,9 +62,10 @@ impl Scheduler {
                 let Some(supplier) = restore.suppliers.pop() else { break };
                 let wanted =
                     Wanted { owner: chain.owner(), names: &chain.names()[depth..end.div_ceil(size)], depth, pace };
-                let deadline = |offer: &Offer| least.max(self.now + PATIENCE + pace.mul_f64(offer.blocks as f64 / 2.0));
-                restore.offer =
-                    supplier.offer(&wanted).map(|offer| (deadline(&offer), offer)).map(|(at, offer)| (offer, at));
+                restore.offer = supplier.offer(&wanted).map(|offer| {
+                    let half_saving = pace.mul_f64(offer.blocks as f64 / 2.0);
+                    (offer, least.max(self.now + PATIENCE + half_saving))
+                });
                 continue;
             };
             if room == 0 {

@@ -80,5 +80,5 @@ fn the_promises_hold_after_every_step() {
     }
     assert!(failed.is_empty(), "these seeds fail: {failed:?}");
     println!("{seen:#?}");
-    assert!(seen.len() == 20 && seen.values().all(|times| *times >= 20), "some situations hardly came up");
+    assert!(seen.len() == 21 && seen.values().all(|times| *times >= 20), "some situations hardly came up");
 }

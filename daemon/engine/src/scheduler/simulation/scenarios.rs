@@ -4,7 +4,6 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures::StreamExt;
-
 use kvlodge_backend::{Shape, Token};
 use kvlodge_cache::{MissReason, Policy, SharedPrefix, Terms};
 use rand::rngs::StdRng;

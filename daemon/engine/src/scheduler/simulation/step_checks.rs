@@ -8,8 +8,8 @@ use kvlodge_cache::{CacheReport, Departure, Holding, Tenant, TenantReport};
 use super::shadow::Holdings;
 use super::state_checks::count;
 use super::world::World;
-use crate::scheduler::Source;
 use crate::scheduler::job::{JobId, Ticket};
+use crate::scheduler::{Scheduler, Source};
 
 /// Each running sequence's job, blocks and tenant.
 type Leases = BTreeMap<Ticket, (JobId, Vec<BlockId>, Tenant)>;
@@ -87,6 +87,7 @@ impl World {
             assert_eq!(after.report.pinned, self.rules.pinned(), "Shared prefix: each is pinned, once");
         }
         self.check_waits();
+        self.check_unmet_needs();
         // The checks below take every block that a plan gains or frees for an admission, a growth or an eviction.
         if self.scheduler.tier.is_some() {
             return;
@@ -154,6 +155,27 @@ impl World {
             }
         }
         self.see("a wait for a prefix in progress", waits);
+    }
+
+    /// A remembered need holds back no request that fits, but for blocks that its tenant's answers have filled.
+    fn check_unmet_needs(&mut self) {
+        let (Scheduler { cache, jobs, queues, running, .. }, size) = (&self.scheduler, self.rules.shape.block_size);
+        let mut needs = 0usize;
+        for (account, queue) in queues {
+            let Some((ticket, remembered)) = queue.unmet_need else { continue };
+            let Some(waiting) = queue.sequences.iter().find(|one| one.ticket == Some(ticket)) else { continue };
+            let (chain, at_most) = (&waiting.chain, jobs[&waiting.job].first_logit(&waiting.chain));
+            let answers = running
+                .values()
+                .filter(|one| one.account() == *account)
+                .map(|one| (one.lease.computed() / size).saturating_sub((one.sequence.chain.prompt_len() - 1) / size));
+            let need = remembered.saturating_sub(answers.sum());
+            assert!(need <= cache.least_need(chain, at_most), "Fair compute: a remembered need is out of date");
+            let fits = cache.check_fit(chain, &cache.find(chain, at_most)).is_ok();
+            assert!(!fits || cache.check_room(chain, need).is_ok(), "Fair compute: a request that fits is held back");
+            needs += 1;
+        }
+        self.see("a wait for room", needs);
     }
 
     /// No tenant gets more of a step than one that could have used more, but for rounding.
