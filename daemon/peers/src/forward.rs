@@ -5,6 +5,7 @@ use std::convert::Infallible;
 use axum::body::{Body, Bytes};
 use axum::http::{HeaderMap, Method, StatusCode, header};
 use axum::response::Response;
+use tokio_util::sync::CancellationToken;
 
 use crate::{Destination, Peers};
 
@@ -59,7 +60,9 @@ impl Peers {
         body: Bytes,
         error_event: Bytes,
     ) -> Option<Response> {
-        let response = self.relay(to, path, headers, body, error_event).await;
+        let request = self.call(Method::POST, to.address, path).headers(passed(headers));
+        let request = request.header(FORWARDED, hex::encode(to.agreement)).body(body);
+        let response = relay(request, to.lost, error_event).await;
         let Forwards { taken, returned } = &mut *self.forwards.lock();
         *if response.is_some() { taken } else { returned } += 1;
         response
@@ -68,48 +71,37 @@ impl Peers {
     pub fn forwards(&self) -> Forwards {
         *self.forwards.lock()
     }
+}
 
-    async fn relay(
-        &self,
-        to: Destination,
-        path: &str,
-        headers: &HeaderMap,
-        body: Bytes,
-        error_event: Bytes,
-    ) -> Option<Response> {
-        let request = self
-            .call(Method::POST, to.address, path)
-            .headers(passed(headers))
-            .header(FORWARDED, hex::encode(to.agreement));
-        let answer = to.lost.run_until_cancelled(request.body(body).send()).await?.ok()?;
-        if [REFUSED, StatusCode::SERVICE_UNAVAILABLE].contains(&answer.status()) {
-            return None;
-        }
-        let (status, headers) = (answer.status(), passed(answer.headers()));
-        let body = if headers.get(header::CONTENT_TYPE).is_some_and(|kind| kind == "text/event-stream") {
-            let mut events = Events { answer, unfinished: Vec::new() };
-            let mut first = Bytes::new();
-            // Comments keep a connection alive, and are no part of an answer.
-            while first.split(|byte| *byte == b'\n').all(|line| line.is_empty() || line[0] == b':') {
-                first = to.lost.run_until_cancelled(events.next()).await?.ok()??;
-            }
-            Body::from_stream(async_stream::stream! {
-                yield Ok::<_, Infallible>(first);
-                loop {
-                    match to.lost.run_until_cancelled(events.next()).await {
-                        Some(Ok(Some(events))) => yield Ok(events),
-                        Some(Ok(None)) => break,
-                        Some(Err(_)) | None => break yield Ok(error_event),
-                    }
-                }
-            })
-        } else {
-            to.lost.run_until_cancelled(answer.bytes()).await?.ok()?.into()
-        };
-        let mut response = Response::new(body);
-        (*response.status_mut(), *response.headers_mut()) = (status, headers);
-        Some(response)
+async fn relay(request: reqwest::RequestBuilder, lost: CancellationToken, error_event: Bytes) -> Option<Response> {
+    let answer = lost.run_until_cancelled(request.send()).await?.ok()?;
+    if [REFUSED, StatusCode::SERVICE_UNAVAILABLE].contains(&answer.status()) {
+        return None;
     }
+    let (status, headers) = (answer.status(), passed(answer.headers()));
+    let body = if headers.get(header::CONTENT_TYPE).is_some_and(|kind| kind == "text/event-stream") {
+        let mut events = Events { answer, unfinished: Vec::new() };
+        let mut first = Bytes::new();
+        // Comments keep a connection alive, and are no part of an answer.
+        while first.split(|byte| *byte == b'\n').all(|line| line.is_empty() || line[0] == b':') {
+            first = lost.run_until_cancelled(events.next()).await?.ok()??;
+        }
+        Body::from_stream(async_stream::stream! {
+            yield Ok::<_, Infallible>(first);
+            loop {
+                match lost.run_until_cancelled(events.next()).await {
+                    Some(Ok(Some(events))) => yield Ok(events),
+                    Some(Ok(None)) => break,
+                    Some(Err(_)) | None => break yield Ok(error_event),
+                }
+            }
+        })
+    } else {
+        lost.run_until_cancelled(answer.bytes()).await?.ok()?.into()
+    };
+    let mut response = Response::new(body);
+    (*response.status_mut(), *response.headers_mut()) = (status, headers);
+    Some(response)
 }
 
 /// Gives whole events only, so that an error can follow at any point.

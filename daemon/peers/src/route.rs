@@ -43,8 +43,8 @@ impl Peers {
         let holders =
             known.iter().filter(|(.., peer)| agreement.is_some() && peer.status.numerics == self.config.numerics);
         let holder = holders.max_by_key(|(held, _, peer)| (*held, std::cmp::Reverse(peer.load.queued_tokens)));
-        let supplier = holder.map(|(held, address, _)| {
-            let blocks = held.div_ceil(self.config.block_size);
+        let supplier = holder.map(|(_, address, peer)| {
+            let blocks = peer.directory.told_blocks(&outlook);
             Arc::new(Holder { peers: self.clone(), address: *address, blocks }) as Arc<dyn Supplier>
         });
         let elsewhere = Elsewhere { held_tokens, supplier };

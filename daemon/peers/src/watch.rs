@@ -1,5 +1,6 @@
 //! Finding peers, and following what each one tells.
 
+use std::collections::HashMap;
 use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -40,6 +41,17 @@ struct Contact {
     lost: CancellationToken,
 }
 
+/// Who answered at an address that is not to be followed.
+enum Familiar {
+    Itself,
+    /// This instance, which is already followed at another address.
+    Peer(u64),
+}
+
+fn has_instance(peers: &HashMap<SocketAddr, Option<Peer>>, instance: u64) -> bool {
+    peers.values().flatten().any(|peer| peer.status.instance == instance)
+}
+
 impl Peers {
     pub(crate) async fn discover(self: Arc<Self>) {
         loop {
@@ -63,7 +75,18 @@ impl Peers {
 
     async fn keep_following(self: Arc<Self>, address: SocketAddr) {
         let (mut pause, mut contact) = (FIRST_RETRY, Contact { heard: Instant::now(), lost: CancellationToken::new() });
-        while let Err(error) = self.follow(address, &mut contact).await {
+        loop {
+            let error = match self.follow(address, &mut contact).await {
+                Ok(Familiar::Itself) => return,
+                // Each call makes the other side call back, so two replicas that both tried again would never stop.
+                Ok(Familiar::Peer(instance)) => {
+                    while has_instance(&self.peers.lock(), instance) {
+                        sleep(FIRST_RETRY).await;
+                    }
+                    continue;
+                }
+                Err(error) => error,
+            };
             if self.peers.lock().insert(address, None).flatten().is_some() {
                 tracing::info!(peer = %address, "a peer has left");
                 pause = FIRST_RETRY;
@@ -83,8 +106,7 @@ impl Peers {
         }
     }
 
-    /// Succeeds only if the address is this replica's own.
-    async fn follow(&self, address: SocketAddr, contact: &mut Contact) -> Result<()> {
+    async fn follow(&self, address: SocketAddr, contact: &mut Contact) -> Result<Familiar> {
         let response =
             timeout(SILENCE, self.call(Method::GET, address, news::PATH).send()).await??.error_for_status()?;
         let bytes = StreamReader::new(response.bytes_stream().map_err(std::io::Error::other));
@@ -94,13 +116,13 @@ impl Peers {
             let line = timeout(SILENCE, lines.next()).await?.context("the peer has closed")??;
             let Update { status, gained, lost } = serde_json::from_str(&line)?;
             if status.instance == own_instance {
-                return Ok(());
+                return Ok(Familiar::Itself);
             }
             let mut peers = self.peers.lock();
-            let is_twin = |(other, peer): (&SocketAddr, &Option<Peer>)| {
-                *other != address && peer.as_ref().is_some_and(|peer| peer.status.instance == status.instance)
-            };
-            anyhow::ensure!(!peers.iter().any(is_twin), "it is already known under another address");
+            let is_first_line = peers.get(&address).is_none_or(Option::is_none);
+            if is_first_line && has_instance(&peers, status.instance) {
+                return Ok(Familiar::Peer(status.instance));
+            }
             let peer = peers.entry(address).or_default().get_or_insert_with(|| {
                 tracing::info!(peer = %address, "a peer has joined");
                 let (status, load, directory) = Default::default();

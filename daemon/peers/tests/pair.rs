@@ -1,0 +1,174 @@
+//! Two replicas in one process, whose engines compute nothing. Each answers on two ports.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::time::Duration;
+
+use kvlodge_backend::{Adapter, Backend, BackendError, BlockId, LogitSink, Run, Shape, Token};
+use kvlodge_cache::{Name, Policy, SharedPrefix, Tenant, Terms};
+use kvlodge_engine::{Admission, Engine, Failure, Finish, Flow, Listener, Request, Sampling, Score, Wanted};
+use kvlodge_peers::{Config, Peers};
+use tokio::net::{TcpListener, TcpStream};
+use tokio::time::sleep;
+use tokio_rustls::server::TlsStream;
+
+const SHAPE: Shape = Shape { vocabulary: 2, blocks: 64, block_size: 16 };
+const SHARED_TOKENS: usize = 100;
+const ADAPTER: [u8; 32] = [7; 32];
+
+struct Replica {
+    peers: Arc<Peers>,
+    connections: Arc<AtomicUsize>,
+}
+
+impl Replica {
+    /// It gives the first port as its own.
+    fn start(ports: [TcpListener; 2], seed: String) -> Self {
+        let config =
+            kvlodge_engine::Config { max_context: 512, step_tokens: 512, pressure_window: Duration::from_secs(60) };
+        let engine = Engine::start(Box::new(Idle), config).unwrap();
+        let config = Config {
+            seeds: vec![seed],
+            admin_port: ports[0].local_addr().unwrap().port(),
+            key: [1; 32],
+            numerics: [2; 32],
+            pool_blocks: SHAPE.blocks,
+            block_size: SHAPE.block_size,
+            block_bytes: 1024,
+            draining: Default::default(),
+        };
+        let peers = Peers::start(config, engine.clone(), &tokio::runtime::Handle::current()).unwrap();
+        peers.set_terms(&kvlodge_peers::Terms { key: [1; 32], agreement: Some([3; 32]) }).unwrap();
+        let unlisted = Some(Terms { salt: [4; 32], guaranteed_blocks: 0, limit_blocks: SHAPE.blocks, ttl: None });
+        let shared_prefixes = vec![SharedPrefix { tokens: vec![0; SHARED_TOKENS], tenants: None }];
+        engine.set_policy(Policy { unlisted, shared_prefixes, adapters: vec![ADAPTER], ..Policy::default() }).unwrap();
+
+        let connections = Arc::new(AtomicUsize::new(0));
+        for port in ports {
+            let (peers, connections) = (peers.clone(), connections.clone());
+            tokio::spawn(async move {
+                while let Ok((stream, _)) = port.accept().await {
+                    connections.fetch_add(1, Relaxed);
+                    let (stream, router) = peers.accept(stream).await.unwrap();
+                    tokio::spawn(axum::serve(OneConnection(Some(stream)), router).into_future());
+                }
+            });
+        }
+        Self { peers, connections }
+    }
+}
+
+/// Each is told the other's second port, and hears of the first when the other calls.
+async fn pair() -> [Replica; 2] {
+    let port = async || TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let (one, two) = ([port().await, port().await], [port().await, port().await]);
+    let [to_one, to_two] = [&one, &two].map(|ports| ports[1].local_addr().unwrap().to_string());
+    let pair = [Replica::start(one, to_two), Replica::start(two, to_one)];
+    let have_met = async {
+        while pair.iter().any(|replica| replica.peers.count() == 0 || replica.connections.load(Relaxed) < 2) {
+            sleep(Duration::from_millis(10)).await;
+        }
+    };
+    tokio::time::timeout(Duration::from_secs(60), have_met).await.unwrap();
+    pair
+}
+
+#[tokio::test]
+async fn a_peer_with_two_addresses_counts_once_and_is_not_called_again() {
+    let pair = pair().await;
+    sleep(Duration::from_secs(1)).await;
+    assert_eq!(pair.map(|replica| (replica.peers.count(), replica.connections.load(Relaxed))), [(1, 2); 2]);
+}
+
+fn request(adapter: Option<Adapter>) -> Request {
+    Request {
+        tenant: Tenant::Unlisted("a".into()),
+        cache_salt: None,
+        prompt: vec![0; 2 * SHARED_TOKENS],
+        adapter: adapter.map(Arc::new),
+        media: Vec::new(),
+        max_tokens: Some(1),
+        sampling: Sampling::default(),
+        stop_tokens: Vec::new(),
+        logprobs: None,
+        prompt_logprobs: None,
+        choices: vec![None],
+        listener: Box::new(Idle),
+    }
+}
+
+#[tokio::test]
+async fn a_shared_prefix_is_no_reason_to_forward_a_request_with_an_adapter() {
+    let [replica, _] = pair().await;
+    let adapter = Adapter { digest: ADAPTER, invocation: None, weights: Box::new(()) };
+    let route = replica.peers.route(&request(Some(adapter)), true);
+    assert_eq!((route.elsewhere.held_tokens, route.destination.is_some()), (0, false));
+}
+
+#[tokio::test]
+async fn a_peer_is_not_asked_for_the_block_in_which_a_shared_prefix_ends() {
+    let [replica, _] = pair().await;
+    let elsewhere = replica.peers.route(&request(None), false).elsewhere;
+    assert_eq!(elsewhere.held_tokens, SHARED_TOKENS);
+    let depth = SHARED_TOKENS / SHAPE.block_size;
+    let wanted = Wanted { owner: &[0; 32], names: &[Name([0; 16])], depth, pace: Duration::MAX };
+    assert!(elsewhere.supplier.and_then(|supplier| supplier.offer(&wanted)).is_none());
+}
+
+struct OneConnection(Option<TlsStream<TcpStream>>);
+
+impl axum::serve::Listener for OneConnection {
+    type Io = TlsStream<TcpStream>;
+    type Addr = ();
+
+    async fn accept(&mut self) -> (Self::Io, ()) {
+        let Some(stream) = self.0.take() else { return std::future::pending().await };
+        (stream, ())
+    }
+
+    fn local_addr(&self) -> std::io::Result<()> {
+        Ok(())
+    }
+}
+
+struct Idle;
+
+impl Backend for Idle {
+    fn shape(&self) -> Shape {
+        SHAPE
+    }
+
+    fn copy(&mut self, _: BlockId, _: BlockId, _: usize) -> Result<(), BackendError> {
+        Ok(())
+    }
+
+    fn export(&self, _: BlockId) -> Result<Vec<u8>, BackendError> {
+        Ok(Vec::new())
+    }
+
+    fn import(&mut self, _: BlockId, _: &[u8]) -> Result<(), BackendError> {
+        Ok(())
+    }
+
+    fn forward(&mut self, _: &[Run], _: &mut LogitSink) -> Result<(), BackendError> {
+        Ok(())
+    }
+}
+
+impl Listener for Idle {
+    fn admitted(&mut self, _: Admission) {}
+
+    fn prompt_score(&mut self, _: Token, _: Score) {}
+
+    fn token(&mut self, _: usize, _: Token, _: Option<Score>) -> Flow {
+        Flow::Stop
+    }
+
+    fn choice_finished(&mut self, _: usize, _: Finish) {}
+
+    fn finished(&mut self, _: Result<(), Failure>) {}
+
+    fn is_gone(&self) -> bool {
+        false
+    }
+}
