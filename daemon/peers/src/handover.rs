@@ -5,61 +5,20 @@ use std::collections::{BTreeMap, HashMap};
 use std::hash::BuildHasher;
 use std::net::SocketAddr;
 use std::sync::Arc;
-use std::time::Duration;
 
 use axum::Json;
 use axum::extract::State;
 use axum::http::{Method, StatusCode};
 use futures::StreamExt;
-use kvlodge_backend::{Digest, Token};
-use kvlodge_cache::{Bequest, Content, Tenant};
-use serde::{Deserialize, Serialize};
+use kvlodge_cache::Bequest;
 
 use crate::blocks::Holder;
+use crate::messages::Will;
 use crate::{Caller, Peers, TRANSFERS};
 
 pub const PATH: &str = "/peer/v1/inherit";
 /// A peer with a full pool still takes this part of it: most of what a full pool holds never returns.
 const FULL_POOL_DIVISOR: usize = 4;
-
-#[derive(Serialize, Deserialize)]
-pub struct Will {
-    tenant: String,
-    is_listed: bool,
-    salt_mark: Digest,
-    owner: Digest,
-    tokens: Vec<Token>,
-    adapter: Option<(usize, Digest)>,
-    image_starts: Vec<(usize, Digest)>,
-    idle: Duration,
-}
-
-impl From<Bequest> for Will {
-    fn from(Bequest { tenant, salt_mark, owner, content, idle, .. }: Bequest) -> Self {
-        let is_listed = matches!(tenant, Tenant::Listed(_));
-        let (Tenant::Listed(tenant) | Tenant::Unlisted(tenant)) = tenant;
-        let image_starts = content.images.into_iter().map(|(span, identity)| (span.start, identity)).collect();
-        Self {
-            tenant,
-            is_listed,
-            salt_mark,
-            owner,
-            tokens: content.tokens,
-            adapter: content.adapter,
-            image_starts,
-            idle,
-        }
-    }
-}
-
-impl From<Will> for Bequest {
-    fn from(will: Will) -> Self {
-        let tenant = if will.is_listed { Tenant::Listed(will.tenant) } else { Tenant::Unlisted(will.tenant) };
-        let images = will.image_starts.into_iter().map(|(start, identity)| (start..start.saturating_add(1), identity));
-        let content = Content { tokens: will.tokens, adapter: will.adapter, images: images.collect() };
-        Self { tenant, salt_mark: will.salt_mark, owner: will.owner, content, idle: will.idle, new_blocks: 0 }
-    }
-}
 
 /// What has been dealt to whom, so that a second round adds to the first.
 #[derive(Default)]

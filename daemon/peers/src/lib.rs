@@ -6,6 +6,7 @@
 mod blocks;
 mod forward;
 mod handover;
+mod messages;
 mod news;
 mod route;
 mod tls;
@@ -35,7 +36,7 @@ use tokio_util::sync::CancellationToken;
 
 pub use self::forward::{Forwards, REFUSED};
 pub use self::handover::Estate;
-use self::news::Status;
+use self::messages::Status;
 pub use self::route::{Destination, Route};
 use self::tls::FleetKey;
 use self::watch::Peer;
@@ -105,8 +106,10 @@ impl Peers {
         let client = reqwest::Client::builder().tls_backend_preconfigured(client).no_proxy();
         let client = client.redirect(reqwest::redirect::Policy::none()).connect_timeout(watch::SILENCE);
         engine.start_news();
+        let Config { numerics, pool_blocks, .. } = config;
+        let status = Status { instance: rand::random(), numerics, pool_blocks, ..Status::default() };
         let peers = Arc::new(Self {
-            told: Mutex::new((Status::new(&config), Directory::default())),
+            told: Mutex::new((status, Directory::default())),
             config,
             engine,
             runtime: runtime.clone(),

@@ -6,54 +6,16 @@ use std::time::{Duration, Instant};
 
 use axum::body::{Body, Bytes};
 use axum::extract::State;
-use kvlodge_backend::Digest;
-use kvlodge_cache::{Load, News};
-use serde::{Deserialize, Serialize};
+use kvlodge_cache::News;
 
-use crate::{Caller, Config, Peers};
+use crate::messages::{Status, Update};
+use crate::{Caller, Peers};
 
 pub const PATH: &str = "/peer/v1/news";
 /// A listener that falls this many lines behind is cut off, and starts again.
 pub const BACKLOG: usize = 256;
 const INTERVAL: Duration = Duration::from_millis(20);
 const HEARTBEAT: Duration = Duration::from_secs(1);
-
-#[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
-pub struct Status {
-    /// Tells a replica its own address from the others.
-    pub instance: u64,
-    #[serde(with = "hex")]
-    pub numerics: Digest,
-    pub agreement: Option<String>,
-    pub is_draining: bool,
-    pub pool_blocks: usize,
-    pub free_blocks: usize,
-    queued_tokens: usize,
-    streams: usize,
-    /// In tenths, so that its fading is not news at every tick.
-    recent_requests: u64,
-}
-
-impl Status {
-    pub fn new(config: &Config) -> Self {
-        Self { instance: rand::random(), numerics: config.numerics, pool_blocks: config.pool_blocks, ..Self::default() }
-    }
-
-    pub fn load(&self) -> Load {
-        Load {
-            queued_tokens: self.queued_tokens,
-            streams: self.streams,
-            recent_requests: self.recent_requests as f64 / 10.0,
-        }
-    }
-}
-
-#[derive(Serialize, Deserialize)]
-pub struct Update {
-    pub status: Status,
-    pub gained: Vec<u64>,
-    pub lost: Vec<u64>,
-}
 
 fn line(status: Status, News { gained, lost }: News) -> Bytes {
     let mut line = serde_json::to_vec(&Update { status, gained, lost }).expect("an update has only strings as keys");

@@ -14,8 +14,8 @@ use tokio_util::codec::{FramedRead, LinesCodec};
 use tokio_util::io::StreamReader;
 use tokio_util::sync::CancellationToken;
 
-use crate::Peers;
-use crate::news::{self, Status, Update};
+use crate::messages::{Status, Update};
+use crate::{Peers, news};
 
 /// A peer that says nothing for this long counts as dead.
 pub const SILENCE: Duration = Duration::from_secs(4);
