@@ -8,7 +8,8 @@ use kvlodge_text::{Decoded, Event, Prompt};
 use serde::{Serialize, Serializer};
 use serde_json::Value;
 
-use super::{Choices, Envelope, MAX_TOP_LOGPROBS, UNLIKELY, finish_reason, response_format, token_text};
+use super::conversation::response_format;
+use super::{Choices, Envelope, MAX_TOP_LOGPROBS, UNLIKELY, finish_reason, token_text};
 use crate::http::call::Spelling;
 use crate::http::options::Options;
 use crate::http::run::Output;

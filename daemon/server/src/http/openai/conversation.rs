@@ -1,10 +1,9 @@
-//! Reads the messages and tools of a chat request.
+//! Reads the messages, tools and response format of a chat request.
 
-use kvlodge_text::{Conversation, Ending, Message, Part, Role, Tool, ToolCall, ToolChoice};
+use kvlodge_text::{Conversation, Ending, Message, Part, ResponseFormat, Role, Tool, ToolCall, ToolChoice};
 use serde::Deserialize;
 use serde_json::{Map, Value};
 
-use super::response_format;
 use crate::http::fields::TextOrList;
 use crate::http::{ApiError, Fields, Result};
 
@@ -171,5 +170,25 @@ fn tool_choice(fields: &Fields) -> Result<ToolChoice> {
         (Some("required"), _) => Ok(ToolChoice::Required),
         (_, Some(name)) => Ok(ToolChoice::Named(name.to_owned())),
         _ => Err(ApiError::unsupported("tool_choice", "a value other than `auto`, `none`, `required` or one function")),
+    }
+}
+
+pub fn response_format(fields: &Fields) -> Result<ResponseFormat> {
+    #[derive(Deserialize)]
+    struct Wanted {
+        r#type: String,
+        json_schema: Option<Named>,
+    }
+    #[derive(Deserialize)]
+    struct Named {
+        schema: Option<Value>,
+    }
+    let Some(Wanted { r#type, json_schema }) = fields.get("response_format")? else { return Ok(ResponseFormat::Text) };
+    match (r#type.as_str(), json_schema) {
+        ("text", _) => Ok(ResponseFormat::Text),
+        ("json_object", _) | ("json_schema", Some(Named { schema: None })) => Ok(ResponseFormat::JsonObject),
+        ("json_schema", Some(Named { schema: Some(schema) })) => Ok(ResponseFormat::JsonSchema(schema)),
+        ("json_schema", None) => Err(ApiError::invalid("response_format.json_schema", "this field is required")),
+        (other, _) => Err(ApiError::unsupported("response_format.type", &format!("`{other}`"))),
     }
 }

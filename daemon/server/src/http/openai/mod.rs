@@ -10,7 +10,6 @@ use std::time::SystemTime;
 use axum::Json;
 use axum::response::sse::Event;
 use axum::response::{IntoResponse, Response};
-use kvlodge_text::ResponseFormat;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
@@ -21,7 +20,7 @@ use super::options::Options;
 use super::record::Usage;
 use super::reply::{Format, event};
 use super::run::{Ending, Output};
-use super::{ApiError, Call, Fields, Result, random_id};
+use super::{Call, Fields, Result, random_id};
 use crate::meters::unix_seconds;
 
 const MAX_CHOICES: usize = 16;
@@ -114,26 +113,6 @@ fn options(call: &Call, fields: &Fields) -> Result<Options> {
     let choices = fields.count("n", 1..=MAX_CHOICES)?.unwrap_or(1);
     fields.refuse(&[("best_of", choices.into())])?;
     Ok(Options { choices, ..Options::read(fields, call.default_sampling(), "stop")? })
-}
-
-fn response_format(fields: &Fields) -> Result<ResponseFormat> {
-    #[derive(Deserialize)]
-    struct Wanted {
-        r#type: String,
-        json_schema: Option<Named>,
-    }
-    #[derive(Deserialize)]
-    struct Named {
-        schema: Option<Value>,
-    }
-    let Some(Wanted { r#type, json_schema }) = fields.get("response_format")? else { return Ok(ResponseFormat::Text) };
-    match (r#type.as_str(), json_schema) {
-        ("text", _) => Ok(ResponseFormat::Text),
-        ("json_object", _) | ("json_schema", Some(Named { schema: None })) => Ok(ResponseFormat::JsonObject),
-        ("json_schema", Some(Named { schema: Some(schema) })) => Ok(ResponseFormat::JsonSchema(schema)),
-        ("json_schema", None) => Err(ApiError::invalid("response_format.json_schema", "this field is required")),
-        (other, _) => Err(ApiError::unsupported("response_format.type", &format!("`{other}`"))),
-    }
 }
 
 fn finish_reason(ending: Option<&Ending>) -> Option<&'static str> {
