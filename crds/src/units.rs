@@ -82,10 +82,15 @@ fn bytes(text: &str) -> Result<u64, String> {
 /// `number * factor * 10^exponent`, exactly and rounded up.
 fn scaled(number: &str, factor: u128, exponent: i32) -> Option<u128> {
     let (whole, fraction) = number.split_once('.').unwrap_or((number, ""));
-    let value = format!("{whole}{fraction}").parse::<u128>().ok()?.checked_mul(factor)?;
+    let mut digits = format!("{whole}{fraction}").parse::<u128>().ok()?;
     let exponent = exponent - i32::try_from(fraction.len()).ok()?;
-    let power = 10u128.checked_pow(exponent.unsigned_abs())?;
-    if exponent < 0 { Some(value.div_ceil(power)) } else { value.checked_mul(power) }
+    // One place at a time, so that nothing overflows unless the result does.
+    let mut from_fraction = 0;
+    for _ in exponent..0 {
+        (digits, from_fraction) = (digits / 10, (digits % 10 * factor + from_fraction).div_ceil(10));
+    }
+    let value = digits.checked_mul(factor)?.checked_add(from_fraction)?;
+    (0..exponent).try_fold(value, |value, _| value.checked_mul(10))
 }
 
 /// What a value that fails one of this module's patterns should look like.

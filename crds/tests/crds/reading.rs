@@ -52,6 +52,8 @@ fn quantities_mean_what_they_mean_to_kubernetes() {
         ("kvCache: {memory: 4096}", 4096),
         ("kvCache: {memory: 12e6}", 12_000_000),
         ("kvCache: {memory: 0.1Ki}", 103),
+        ("kvCache: {memory: 0.5000000000000000000000000001Ti}", (1 << 39) + 1),
+        ("kvCache: {memory: '1e-42'}", 1),
         ("kvCache: {memory: 1288490188800m}", 1_288_490_189),
     ] {
         assert_eq!(settings(Case::Model(fields).manifest("case")).model.pool_bytes, Some(bytes), "{fields}");
