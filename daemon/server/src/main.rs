@@ -22,8 +22,12 @@ Examples:
   kvlodge serve --model HuggingFaceTB/SmolLM2-135M-Instruct
   kvlodge check -f model.yaml -f policy.yaml
   kvlodge serve -f model.yaml -f policy.yaml
-  kvlodge bench http://127.0.0.1:8000 --html bench.html
-  kvlodge completions bash > ~/.local/share/bash-completion/completions/kvlodge";
+  kvlodge bench http://127.0.0.1:8000 --html bench.html";
+
+const COMPLETIONS: &str = "\
+Examples:
+  kvlodge completions bash > ~/.local/share/bash-completion/completions/kvlodge
+  kvlodge completions fish > ~/.config/fish/completions/kvlodge.fish";
 
 /// An inference server whose prefix cache is declared, enforced and measured.
 #[derive(Parser)]
@@ -38,8 +42,10 @@ enum Command {
     /// Replay a trace of requests through the cache, to size a pool or a fleet
     Simulate(simulate::Args),
     /// Check every kernel set that this processor runs against the reference
+    #[command(after_help = "Examples:\n  kvlodge selftest\n  kvlodge selftest --device cuda")]
     Selftest(selftest::Args),
     /// Print a shell's completion script
+    #[command(after_help = COMPLETIONS)]
     Completions { shell: clap_complete::Shell },
 }
 
@@ -67,4 +73,25 @@ fn print_completions(shell: clap_complete::Shell) -> anyhow::Result<()> {
     let mut script = Vec::new();
     clap_complete::generate(shell, &mut Command::command(), "kvlodge", &mut script);
     Ok(std::io::Write::write_all(&mut std::io::stdout(), &script)?)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_command_has_examples_that_parse() {
+        let program = Command::command();
+        for command in program.get_subcommands().chain([&program]) {
+            let help = command.get_after_help().map(ToString::to_string).unwrap_or_default();
+            let examples = help.lines().skip_while(|line| *line != "Examples:").skip(1);
+            let examples: Vec<_> = examples.take_while(|line| !line.is_empty()).collect();
+            assert!(!examples.is_empty(), "{command} has no examples");
+            for example in examples {
+                let words = example.split_whitespace().skip_while(|word| word.contains('='));
+                let parsed = Command::try_parse_from(words.take_while(|word| *word != ">"));
+                assert_eq!(parsed.err().map(|error| error.to_string()), None, "{example}");
+            }
+        }
+    }
 }
