@@ -1,0 +1,127 @@
+//! The input is a JSON list of a peer's updates and wills. A salt mark of zeros stands for the right one.
+
+#[path = "../../daemon/peers/src/messages.rs"]
+mod messages;
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures::StreamExt;
+use futures::executor::block_on;
+use kvlodge_backend::{Backend, BackendError, BlockId, LogitSink, Run, Shape};
+use kvlodge_cache::{
+    Bequest, Cache, CacheConfig, Candidate, Content, Directory, Eviction, Load, Name, News, Policy, Tenant, Terms,
+    choose,
+};
+use kvlodge_engine::{Config, Engine, Offer, Supplier, Wanted};
+use serde_json::value::RawValue;
+
+use self::messages::{Update, Will};
+
+const SHAPE: Shape = Shape { vocabulary: 24, blocks: 8, block_size: 4 };
+const CONTEXT: usize = 30;
+const WINDOW: Duration = Duration::from_secs(300);
+const TERMS: Terms = Terms { salt: [1; 32], guaranteed_blocks: 2, limit_blocks: 5, ttl: None };
+
+pub fn check(input: &[u8]) {
+    let messages: Vec<&RawValue> = serde_json::from_slice(input).unwrap_or_default();
+    route(messages.iter().filter_map(|message| serde_json::from_str(message.get()).ok()));
+    let wills: Vec<Will> = messages.iter().filter_map(|message| serde_json::from_str(message.get()).ok()).collect();
+    if !wills.is_empty() {
+        inherit(wills);
+    }
+}
+
+fn policy() -> Policy {
+    let unlisted = Some(Terms { guaranteed_blocks: 0, ttl: Some(Duration::from_secs(3600)), ..TERMS });
+    Policy { tenants: vec![("a".into(), TERMS)], unlisted, adapters: vec![[0; 32]], ..Policy::default() }
+}
+
+/// An idle replica never sends a new prompt to a peer that reports any work.
+fn route(updates: impl Iterator<Item = Update>) {
+    let mut cache = Cache::new(CacheConfig {
+        blocks: SHAPE.blocks,
+        block_size: SHAPE.block_size,
+        max_context: CONTEXT,
+        pressure_window: WINDOW,
+        eviction: Eviction::Learned,
+        explains_misses: false,
+    });
+    cache.start_news();
+    cache.set_policy(policy()).unwrap();
+    let prompt = Content { tokens: vec![1; 18], ..Content::default() };
+    let chain = cache.open(&Tenant::Listed("a".into()), None, prompt).unwrap();
+    let (outlook, mut directory) = (cache.outlook(&chain), Directory::default());
+    for Update { status, gained, lost } in updates {
+        directory.apply(&News { gained, lost });
+        let own = Candidate { id: 0, held: 0, load: Load::default() };
+        let mut peer = Candidate { id: status.instance, held: directory.held(&outlook), load: status.load() };
+        peer.load.add(outlook.prompt_tokens);
+        assert_eq!(choose(&outlook, &[own, peer]), 0);
+    }
+}
+
+/// Wills keep to their tenants' salts and limits, and what an engine holds survives being handed on.
+fn inherit(wills: Vec<Will>) {
+    let first = start_engine();
+    for will in wills {
+        let mut bequest = Bequest::from(will);
+        if bequest.salt_mark == [0; 32] {
+            bequest.salt_mark = TERMS.salt_mark();
+        }
+        let (tenant, has_salt) = (bequest.tenant.clone(), bequest.salt_mark == TERMS.salt_mark());
+        let is_taken = block_on(first.inherit(bequest, Arc::new(Blank)));
+        assert!(has_salt || !is_taken, "a will with another salt was taken");
+        assert!(first.travellers().iter().filter(|block| block.tenant == tenant).count() <= TERMS.limit_blocks);
+    }
+    let second = start_engine();
+    for bequest in first.bequests(SHAPE.blocks) {
+        let will: Will = serde_json::from_slice(&serde_json::to_vec(&Will::from(bequest)).unwrap()).unwrap();
+        assert!(block_on(second.inherit(will.into(), Arc::new(Blank))));
+    }
+    let names = |engine: &Engine| engine.travellers().iter().map(|block| block.name).collect::<BTreeSet<Name>>();
+    let (given, taken) = (names(&first), names(&second));
+    assert!(taken.is_subset(&given) && taken.is_empty() == given.is_empty(), "{given:?} became {taken:?}");
+}
+
+fn start_engine() -> Engine {
+    let config = Config { max_context: CONTEXT, step_tokens: 8, pressure_window: WINDOW };
+    let engine = Engine::start(Box::new(Blank), config).unwrap();
+    engine.start_news();
+    engine.set_policy(policy()).unwrap();
+    engine
+}
+
+/// A peer and a model whose blocks hold nothing.
+struct Blank;
+
+impl Supplier for Blank {
+    fn offer(&self, wanted: &Wanted) -> Option<Offer> {
+        let blocks = wanted.names.len();
+        Some(Offer { blocks, supply: futures::stream::iter(vec![Vec::new(); blocks]).boxed() })
+    }
+}
+
+impl Backend for Blank {
+    fn shape(&self) -> Shape {
+        SHAPE
+    }
+
+    fn copy(&mut self, _: BlockId, _: BlockId, _: usize) -> Result<(), BackendError> {
+        Ok(())
+    }
+
+    fn export(&self, _: BlockId) -> Result<Vec<u8>, BackendError> {
+        Ok(Vec::new())
+    }
+
+    fn import(&mut self, _: BlockId, _: &[u8]) -> Result<(), BackendError> {
+        Ok(())
+    }
+
+    fn forward(&mut self, runs: &[Run], _: &mut LogitSink) -> Result<(), BackendError> {
+        assert!(runs.is_empty(), "a will made the model compute");
+        Ok(())
+    }
+}

@@ -1,0 +1,3 @@
+#![cfg_attr(fuzzing, no_main)]
+
+kvlodge_fuzz::target!(peer_messages, json);
