@@ -11,6 +11,7 @@ use flate2::bufread::MultiGzDecoder;
 use kvlodge_cache::TracedPrompt;
 use serde::Deserialize;
 use serde_json::Number;
+use serde_json::value::RawValue;
 
 use crate::http::{problem_of, whole_bits};
 
@@ -22,9 +23,26 @@ const MAX_BLOCK_IDS: usize = 50_000_000;
 #[derive(Deserialize)]
 struct Request {
     /// In milliseconds. Without it, requests come a second apart.
-    timestamp: Option<f64>,
-    input_length: Number,
-    hash_ids: Vec<Number>,
+    timestamp: Option<Figure>,
+    input_length: Figure,
+    hash_ids: Vec<Figure>,
+}
+
+/// A number, which databases export in quotes.
+#[derive(Deserialize)]
+#[serde(try_from = "Box<RawValue>")]
+struct Figure(Number);
+
+impl TryFrom<Box<RawValue>> for Figure {
+    type Error = String;
+
+    fn try_from(json: Box<RawValue>) -> Result<Self, String> {
+        let text = json.get();
+        if text.starts_with('{') {
+            return Err(r#"this is a table by columns: save it by rows, as pandas does with orient="records""#.into());
+        }
+        text.trim_matches('"').parse().map(Self).map_err(|_| format!("{text:.40} is not a number"))
+    }
 }
 
 pub fn read(path: &Path, block_tokens: u64) -> Result<Vec<TracedPrompt>> {
@@ -38,7 +56,7 @@ pub fn read(path: &Path, block_tokens: u64) -> Result<Vec<TracedPrompt>> {
         let line = requests.line;
         let mut add = || {
             let request = requests.parse()?;
-            match (*has_times.get_or_insert(request.timestamp.is_some()), request.timestamp) {
+            match (*has_times.get_or_insert(request.timestamp.is_some()), request.timestamp.as_ref()) {
                 (true, None) => bail!("it has no timestamp, unlike the requests before it"),
                 (false, Some(_)) => bail!("it has a timestamp, unlike the requests before it"),
                 _ => {}
@@ -48,7 +66,7 @@ pub fn read(path: &Path, block_tokens: u64) -> Result<Vec<TracedPrompt>> {
             trace.push(prompt(request, trace.len(), block_tokens)?);
             Ok(())
         };
-        add().with_context(|| format!("line {line}"))?;
+        add().with_context(|| format!("request {}, line {line}", trace.len() + 1))?;
     }
     ensure!(!trace.is_empty(), "it has no requests");
     trace.sort_by_key(|prompt| prompt.arrival);
@@ -85,10 +103,7 @@ impl<R: BufRead> Requests<R> {
         let request = serde_path_to_error::deserialize(&mut serde_json::Deserializer::from_reader(&mut text));
         request.map_err(|error| match (error.path().to_string(), problem_of(error.inner())) {
             _ if text.limit() == 0 => anyhow!("it is longer than the limit of {} MiB", MAX_REQUEST_BYTES >> 20),
-            (_, problem) if problem.starts_with("invalid type: map") => {
-                anyhow!("it is a table by columns: save it by rows, as pandas does with orient=\"records\"")
-            }
-            (field, problem) if field == "." || !error.inner().is_data() => anyhow!(problem),
+            (field, problem) if field == "." || field == "?" => anyhow!(problem),
             (field, problem) => anyhow!("{field}: {problem}"),
         })
     }
@@ -103,15 +118,17 @@ impl<R: Read> Read for Requests<R> {
 }
 
 fn prompt(request: Request, index: usize, block_tokens: u64) -> Result<TracedPrompt> {
-    let Request { timestamp, input_length, hash_ids } = request;
+    let Request { timestamp, input_length: Figure(input_length), hash_ids } = request;
     let tokens = whole_bits(&input_length).filter(|_| input_length.as_f64() >= Some(0.0));
     let (tokens, ids) = (tokens.with_context(|| format!("input_length {input_length} is no count"))?, hash_ids.len());
     ensure!(
         ids as u64 == tokens.div_ceil(block_tokens),
         "input_length {tokens} does not go with {ids} hash_ids in blocks of {block_tokens} tokens; see --block-size"
     );
-    let id = |id| whole_bits(id).with_context(|| format!("hash_ids has {id}, which is no exact integer of 64 bits"));
-    let seconds = timestamp.map_or(index as f64, |milliseconds| milliseconds / 1000.0);
+    let id = |Figure(id): &Figure| {
+        whole_bits(id).with_context(|| format!("hash_ids has {id}, which is no exact integer of 64 bits"))
+    };
+    let seconds = timestamp.and_then(|time| time.0.as_f64()).map_or(index as f64, |milliseconds| milliseconds / 1000.0);
     let arrival = Duration::try_from_secs_f64(seconds).ok().context("the timestamp is negative or too large")?;
     Ok(TracedPrompt { arrival, tokens, block_ids: hash_ids.iter().map(id).collect::<Result<_>>()? })
 }

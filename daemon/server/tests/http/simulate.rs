@@ -32,6 +32,7 @@ fn every_form_of_a_trace_gives_the_same_figures() {
     let requests: Vec<Value> = serde_json::from_str(&array).unwrap();
     let forms = [
         array.clone().into(),
+        TRACE.replace("1100", "\"1100\"").replace("[1, 2, 3]", r#"["1", "2", "3"]"#).into(),
         serde_json::to_vec_pretty(&requests).unwrap(),
         requests.iter().flat_map(|request| serde_json::to_vec_pretty(request).unwrap()).collect(),
         TRACE.replace("00,", "00.0,").replace("[1, 2, 5", "[1.0, 2e0, 5").into(),
@@ -59,6 +60,7 @@ fn a_trace_that_cannot_be_read_is_refused_with_its_line() {
     assert!(refusal(b"\n", "512").contains("no requests"));
     for (from, to, words) in [
         ("600,", "600.5,", "line 2: input_length 600.5"),
+        ("600,", "NaN,", "request 2, line 2: input_length: expected value"),
         ("600,", "-600,", "line 2: input_length -600"),
         ("-4]", "9007199254740993.0]", "line 2: hash_ids has 9007199254740"),
         ("\"timestamp\": 9,", "", "line 2: it has no timestamp"),
