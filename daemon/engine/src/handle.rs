@@ -1,14 +1,13 @@
 //! The handle that other threads have on the engine.
 
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::thread::{self, Thread};
 use std::time::{Duration, Instant};
 
 use kvlodge_backend::{Backend, Digest};
 use kvlodge_cache::{CacheReport, Policy, PolicyError, Tenant};
-use parking_lot::Mutex;
 
+use crate::fatal::{Mutex, Tripwire};
 use crate::scheduler::Scheduler;
 use crate::step::{State, lock, run};
 use crate::{Elsewhere, Rejection, Request};
@@ -55,10 +54,8 @@ impl Engine {
         }));
         let weak = Arc::downgrade(&state);
         let thread = thread::Builder::new().name("engine".into()).spawn(move || {
-            // A process whose engine is gone would look healthy and answer nothing.
-            if catch_unwind(AssertUnwindSafe(|| run(&weak, backend))).is_err() {
-                std::process::exit(101);
-            }
+            let _tripwire = Tripwire;
+            run(&weak, backend);
         })?;
         Ok(Self { state, thread: thread.thread().clone() })
     }

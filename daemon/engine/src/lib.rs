@@ -1,6 +1,7 @@
 //! Runs requests on a back end, under the cache policy.
 
 mod draft;
+mod fatal;
 mod fleet;
 mod handle;
 mod request;

@@ -8,9 +8,9 @@ use std::time::{Duration, Instant};
 use futures::channel::oneshot;
 use kvlodge_backend::{Backend, BackendError, BlockId};
 use kvlodge_cache::Name;
-use parking_lot::{Mutex, MutexGuard};
 
 use crate::Rejection;
+use crate::fatal::{Mutex, MutexGuard};
 use crate::scheduler::{Batch, Scheduler};
 
 /// How often an idle engine frees expired blocks, and a waiting one looks at its deadlines.
