@@ -5,7 +5,7 @@ use std::io::Cursor;
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD_PAD_INDIFFERENT;
 use image::metadata::Orientation;
-use image::{DynamicImage, ImageDecoder, ImageError, ImageFormat, ImageReader, RgbImage};
+use image::{DynamicImage, ImageDecoder, ImageError, ImageFormat, ImageReader, Limits, RgbImage};
 use parking_lot::{FairMutex, const_fair_mutex};
 
 use crate::Error;
@@ -15,6 +15,8 @@ pub const MAX_PIXELS: u64 = 50_000_000;
 pub const MAX_SIDE: u32 = 65_535;
 /// Up to this size, pixels take too little memory to be worth a queue.
 const SMALL_PIXELS: u64 = 500_000;
+/// For what a decoder holds besides the pixels and the file's own bytes: rows, and inflated metadata.
+const DECODER_BYTES: u64 = 8 << 20;
 
 /// A file of a few kilobytes can hold 50 megapixels, so large pictures are decoded one at a time.
 static LARGE_DECODE: FairMutex<()> = const_fair_mutex(());
@@ -102,7 +104,14 @@ impl From<ImageError> for Error {
 }
 
 fn decoder(file: &[u8], format: ImageFormat) -> Result<impl ImageDecoder, ImageError> {
-    ImageReader::with_format(Cursor::new(file), format).into_decoder()
+    let mut reader = ImageReader::with_format(Cursor::new(file), format);
+    // A PNG's colour profile is inflated with its header, to a thousand times its size. One past the limit is skipped.
+    if format == ImageFormat::Png {
+        let mut limits = Limits::default();
+        limits.max_alloc = Some(DECODER_BYTES + 2 * file.len() as u64);
+        reader.limits(limits);
+    }
+    reader.into_decoder()
 }
 
 fn on_white(image: DynamicImage) -> RgbImage {
