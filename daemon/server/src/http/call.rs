@@ -106,6 +106,8 @@ impl Call {
         let end_tokens = if options.ignore_eos { &[] } else { processor.end_tokens() };
         let Arrival { replica, time, is_forwarded } = &self.arrival;
         let (mut run, relays) = Run::new(&prompts, options, &replica.meters, *time);
+        // The prompts of a list share one grammar.
+        run.held_bytes = prompts.first().map_or(0, |prompt| prompt.answer.grammar_bytes());
         let requests = prompts.into_iter().zip(relays).map(|(Prompt { tokens, media, answer }, relay)| Request {
             tenant: self.caller.tenant().clone(),
             cache_salt: self.cache_salt.clone(),

@@ -1,11 +1,12 @@
-//! Bounds the memory and the threads that requests take before the engine sees them, for each tenant and in all.
+//! Bounds the memory and the threads that requests take outside the engine, for each tenant and in all.
 
 use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use axum::body::{Body, HttpBody};
+use axum::body::{Body, Bytes, HttpBody};
 use axum::http::StatusCode;
+use axum::response::Response;
 use futures::TryStreamExt;
 use kvlodge_cache::Tenant;
 use parking_lot::Mutex;
@@ -15,7 +16,7 @@ use super::{ApiError, Result};
 
 const MAX_BODY_MIB: usize = 32;
 const BODY_TIMEOUT: Duration = Duration::from_secs(120);
-/// The bodies of requests in progress. A waiting request still holds its images.
+/// For requests in progress: their bodies, what those grow into, and answers that have not been read.
 const TENANT_MIB: usize = 128;
 const TOTAL_MIB: usize = 512;
 /// Others' large bodies never turn away one below this size. The limit on connections bounds those.
@@ -49,6 +50,24 @@ pub struct Pass {
     bytes: usize,
 }
 
+/// The right to one thread.
+pub struct Turn {
+    pass: Pass,
+    permits: [OwnedSemaphorePermit; 2],
+}
+
+/// An answer, which counts against its tenant until the connection has sent it.
+struct Unsent {
+    answer: Bytes,
+    _pass: Pass,
+}
+
+impl AsRef<[u8]> for Unsent {
+    fn as_ref(&self) -> &[u8] {
+        &self.answer
+    }
+}
+
 impl Default for Intake {
     fn default() -> Self {
         Self { held: Mutex::default(), turns: Arc::new(Semaphore::new(TOTAL_TURNS)) }
@@ -62,6 +81,18 @@ impl Intake {
         let share = held.tenants.entry(tenant.clone()).or_insert_with(fresh);
         share.requests += 1;
         Pass { intake: self.clone(), tenant: tenant.clone(), turns: share.turns.clone(), bytes: 0 }
+    }
+
+    /// A finished answer is never refused. While it is unread, the tenant's next requests are.
+    pub async fn hold_until_sent(self: &Arc<Self>, tenant: &Tenant, response: Response) -> Response {
+        if response.body().size_hint().exact().is_none_or(|bytes| bytes <= SMALL_BYTES as u64) {
+            return response;
+        }
+        let (head, body) = response.into_parts();
+        let answer = axum::body::to_bytes(body, usize::MAX).await.expect("a body of known length is in memory");
+        let mut pass = self.enter(tenant);
+        pass.add(&mut self.held.lock(), answer.len());
+        Response::from_parts(head, Bytes::from_owner(Unsent { answer, _pass: pass }).into())
     }
 }
 
@@ -85,26 +116,54 @@ impl Pass {
     }
 
     /// A tenant queues for its own turns first, so its backlog is never ahead of another's request.
-    pub async fn turn(&self) -> Result<[OwnedSemaphorePermit; 2]> {
+    pub async fn turn(self) -> Result<Turn> {
         let own = self.turns.clone().acquire_owned().await.map_err(ApiError::internal)?;
-        Ok([own, self.intake.turns.clone().acquire_owned().await.map_err(ApiError::internal)?])
+        let permits = [own, self.intake.turns.clone().acquire_owned().await.map_err(ApiError::internal)?];
+        Ok(Turn { pass: self, permits })
     }
 
-    fn charge(&mut self, bytes: usize) -> Result<()> {
-        let held = &mut *self.intake.held.lock();
-        let share = held.tenants.get_mut(&self.tenant).expect("a share lasts as long as its passes");
-        let refuse =
-            |whose, limit| Err(ApiError::busy(format!("{whose} requests in progress hold the limit of {limit} MiB")));
-        if share.bytes + bytes > TENANT_MIB << 20 {
+    pub fn charge(&mut self, bytes: usize) -> Result<()> {
+        if self.bytes + bytes > TENANT_MIB << 20 {
+            let problem = format!("this request and its answer would hold more than the limit of {TENANT_MIB} MiB");
+            return Err(ApiError::bad_request(problem));
+        }
+        let intake = self.intake.clone();
+        let held = &mut *intake.held.lock();
+        let refuse = |whose, limit| {
+            Err(ApiError::busy(format!(
+                "{whose} requests in progress and unread answers hold the limit of {limit} MiB"
+            )))
+        };
+        if held.tenants[&self.tenant].bytes + bytes > TENANT_MIB << 20 {
             return refuse("this tenant's", TENANT_MIB);
         }
         if held.bytes + bytes > TOTAL_MIB << 20 && self.bytes + bytes > SMALL_BYTES {
             return refuse("this replica's", TOTAL_MIB);
         }
+        self.add(held, bytes);
+        Ok(())
+    }
+
+    fn add(&mut self, held: &mut Held, bytes: usize) {
+        let share = held.tenants.get_mut(&self.tenant).expect("a share lasts as long as its passes");
         for count in [&mut share.bytes, &mut held.bytes, &mut self.bytes] {
             *count += bytes;
         }
-        Ok(())
+    }
+}
+
+impl Turn {
+    /// A client that hangs up does not stop the work, so the work holds the pass.
+    pub async fn take<T: Send + 'static>(
+        self,
+        work: impl FnOnce(&mut Pass) -> Result<T> + Send + 'static,
+    ) -> Result<(T, Pass)> {
+        let Self { mut pass, permits } = self;
+        let done = tokio::task::spawn_blocking(move || {
+            let _permits = permits;
+            Ok((work(&mut pass)?, pass))
+        });
+        done.await.map_err(|_| ApiError::internal("the request could not be prepared"))?
     }
 }
 
@@ -150,5 +209,21 @@ mod tests {
         drop(others);
         let held = intake.held.lock();
         assert_eq!((held.bytes, held.tenants.len()), (0, 0));
+    }
+
+    #[tokio::test]
+    async fn hanging_up_gives_a_tenant_no_further_turn() {
+        use futures::FutureExt;
+        let (intake, tenant) = (Arc::new(Intake::default()), Tenant::Listed("a".into()));
+        let mut unfinished = Vec::new();
+        for _ in 0..TENANT_TURNS {
+            let (finish, finished) = std::sync::mpsc::channel::<()>();
+            let turn = intake.enter(&tenant).turn().await.unwrap();
+            assert!(turn.take(move |_| Ok(finished.recv())).now_or_never().is_none());
+            unfinished.push(finish);
+        }
+        assert!(intake.enter(&tenant).turn().now_or_never().is_none());
+        drop(unfinished);
+        intake.enter(&tenant).turn().await.unwrap();
     }
 }

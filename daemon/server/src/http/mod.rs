@@ -26,6 +26,7 @@ use axum::middleware::{self, Next};
 use axum::response::{IntoResponse, Response};
 use axum::routing::{get, post};
 use axum::{Json, Router};
+use kvlodge_cache::Tenant;
 use serde_json::json;
 
 use self::call::{Arrival, Call};
@@ -122,7 +123,9 @@ async fn answer(port: Arc<Port>, route: &'static str, endpoint: Endpoint, head: 
     let mut record = Record::new(id, route, replica.meters.clone());
     (record.guest, record.span) = (guest, crate::traces::span(route, headers));
     match port.prepare(endpoint, headers, body, &mut record).await {
-        Ok((reply, body)) => forward::send(reply, headers, body, record).await,
+        Ok((reply, body, tenant)) => {
+            port.intake.hold_until_sent(&tenant, forward::send(reply, headers, body, record).await).await
+        }
         Err(error) => record.refuse(&error),
     }
 }
@@ -134,27 +137,31 @@ impl Port {
         headers: &HeaderMap,
         body: Body,
         record: &mut Record,
-    ) -> Result<(Reply, Vec<u8>)> {
+    ) -> Result<(Reply, Vec<u8>, Tenant)> {
         let (_, caller) = self.identify(headers)?;
         let mut pass = self.intake.enter(caller.tenant());
         record.caller = Some(caller);
         let body = pass.read(body).await?;
         let turn = pass.turn().await?;
-        record.pass = Some(pass);
 
         // A slow sender must not outlast the revocation of its key.
         let (state, caller) = self.identify(headers)?;
         record.caller = Some(caller.clone());
         let arrival =
             Arrival { replica: self.replica.clone(), time: record.arrived, is_forwarded: record.guest.is_some() };
-        let prepared = tokio::task::spawn_blocking(move || {
-            let _turn = turn;
+        let tenant = caller.tenant().clone();
+        let prepared = turn.take(move |pass| {
             let fields = Fields::parse(&body)?;
             let reply = endpoint(&Call::new(state, caller, &fields, arrival)?, &fields)?;
             drop(fields);
+            if let Reply::Generated { run, .. } = &reply {
+                pass.charge(run.held_bytes)?;
+            }
             Ok((reply, body))
         });
-        prepared.await.map_err(|_| ApiError::internal("the request could not be prepared"))?
+        let ((reply, body), pass) = prepared.await?;
+        record.pass = Some(pass);
+        Ok((reply, body, tenant))
     }
 
     fn identify(&self, headers: &HeaderMap) -> Result<(Arc<replica::State>, Caller)> {

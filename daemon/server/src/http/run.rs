@@ -68,6 +68,8 @@ pub struct Run {
     updates: UnboundedReceiver<Update>,
     open_prompts: usize,
     pub choices: usize,
+    /// What it will hold besides the request's body, however little it generates.
+    pub held_bytes: usize,
     /// Set while the engine has not been given the request.
     pub detour: Option<Box<Detour>>,
 }
@@ -96,10 +98,8 @@ impl Run {
                 awaits_first_token: None,
             }) as Box<dyn Listener>
         });
-        (
-            Self { updates, open_prompts: prompts.len(), choices: prompts.len() * options.choices, detour: None },
-            relays.collect(),
-        )
+        let (open_prompts, choices) = (prompts.len(), prompts.len() * options.choices);
+        (Self { updates, open_prompts, choices, held_bytes: 0, detour: None }, relays.collect())
     }
 
     /// `None` once every choice has ended and its blocks are in the cache.

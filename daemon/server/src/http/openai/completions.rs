@@ -17,6 +17,8 @@ use crate::http::{ApiError, Call, Fields, Reply, Result};
 
 /// Prompts times `n`.
 const MAX_ANSWERS: usize = 256;
+/// About what a token and its log-probability take as JSON.
+const SCORE_BYTES: usize = 32;
 
 pub fn completions(call: &Call, fields: &Fields) -> Result<Reply> {
     fields.refuse(&[("suffix", Value::Null)])?;
@@ -47,9 +49,15 @@ pub fn completions(call: &Call, fields: &Fields) -> Result<Reply> {
         }
         prompts.push(Prompt { tokens, media: Vec::new(), answer: answer.clone() });
     }
+    // A stream writes one choice at a time, and a whole answer repeats each prompt for all of them.
+    let copies = if options.stream { 1 } else { options.choices };
+    let score_bytes = logprobs.map_or(0, |top| (top + 1) * SCORE_BYTES);
+    let echoed: usize = echoes.iter().map(|echo| echo.text.len() + echo.tokens.len() * score_bytes).sum();
     let texts = Texts { spelling, echoes, choices: options.choices, is_scored: logprobs.is_some() };
     let format = Envelope::new(call, fields, texts)?;
-    Ok(Reply::Generated { run: call.submit(prompts, &options)?, format, stream: options.stream })
+    let mut run = call.submit(prompts, &options)?;
+    run.held_bytes += copies * echoed;
+    Ok(Reply::Generated { run, format, stream: options.stream })
 }
 
 enum Input {
