@@ -1,6 +1,7 @@
 //! Talks to a daemon over HTTP, and panics when that fails.
 
-use std::io::{BufRead, BufReader};
+use std::io::{self, BufRead, BufReader, Read, Write};
+use std::net::TcpStream;
 use std::sync::LazyLock;
 use std::time::Duration;
 
@@ -11,9 +12,10 @@ use serde_json::{Value, json};
 
 use crate::merged;
 
-static HTTP: LazyLock<reqwest::blocking::Client> = LazyLock::new(|| {
-    reqwest::blocking::Client::builder().no_proxy().timeout(Duration::from_secs(300)).build().unwrap()
-});
+const TIMEOUT: Duration = Duration::from_secs(300);
+
+static HTTP: LazyLock<reqwest::blocking::Client> =
+    LazyLock::new(|| reqwest::blocking::Client::builder().no_proxy().timeout(TIMEOUT).build().unwrap());
 
 #[derive(Clone)]
 pub struct Client {
@@ -28,6 +30,22 @@ pub struct Response {
 }
 
 impl Response {
+    /// What comes on a connection from [`Client::open`], which must not be a stream.
+    pub fn read(mut connection: TcpStream) -> Self {
+        let mut all = String::new();
+        connection.read_to_string(&mut all).unwrap();
+        let (head, text) = all.trim_start_matches("HTTP/1.1 100 Continue\r\n\r\n").split_once("\r\n\r\n").unwrap();
+        let headers = head.lines().filter_map(|line| line.split_once(": "));
+        Self { status: status(head.as_bytes()), headers: header_map(headers), text: text.to_owned() }
+    }
+
+    /// Waits for the status on such a connection, and leaves everything unread.
+    pub fn peek_status(connection: &TcpStream) -> u16 {
+        let mut start = [0; 12];
+        assert_eq!(connection.peek(&mut start).unwrap(), start.len(), "the connection was closed");
+        status(&start)
+    }
+
     #[track_caller]
     pub fn ok(self) -> Value {
         assert_eq!(self.status, 200, "{}", self.text);
@@ -46,8 +64,7 @@ impl Response {
 
 impl Client {
     pub fn new(address: &str, headers: &[(&str, &str)]) -> Self {
-        let headers = headers.iter().map(|(name, value)| (name.parse::<HeaderName>().unwrap(), value.parse().unwrap()));
-        Self { address: address.to_owned(), headers: headers.collect() }
+        Self { address: address.to_owned(), headers: header_map(headers.iter().copied()) }
     }
 
     pub fn get(&self, path: &str) -> Response {
@@ -64,9 +81,34 @@ impl Client {
         let body = merged(body, json!({"stream": true, "stream_options": {"include_usage": true}}));
         let response = self.request(Method::POST, path).json(&body).send().unwrap();
         assert_eq!(response.status(), 200, "{}", response.text().unwrap());
-        let data =
-            BufReader::new(response).lines().filter_map(|line| Some(line.unwrap().strip_prefix("data: ")?.to_owned()));
-        data.filter(|data| data != "[DONE]").map(|data| serde_json::from_str(&data).unwrap())
+        events(response).map(Result::unwrap)
+    }
+
+    /// Sends the head of a POST on a connection of its own. `framing` has the headers that describe the body.
+    pub fn open(&self, path: &str, framing: &str) -> TcpStream {
+        let own = self.headers.iter().map(|(name, value)| format!("{name}: {}\r\n", value.to_str().unwrap()));
+        let own: String = own.collect();
+        let head = format!("POST {path} HTTP/1.1\r\nhost: x\r\nconnection: close\r\n{own}{framing}\r\n\r\n");
+        let mut connection = TcpStream::connect(&self.address).unwrap();
+        connection.set_nodelay(true).unwrap();
+        connection.set_read_timeout(Some(TIMEOUT)).unwrap();
+        connection.write_all(head.as_bytes()).unwrap();
+        connection
+    }
+
+    /// Sends a whole request, and reads nothing.
+    pub fn begin(&self, path: &str, body: impl ToString) -> TcpStream {
+        let body = body.to_string();
+        let mut connection = self.open(path, &format!("content-length: {}", body.len()));
+        connection.write_all(body.as_bytes()).unwrap();
+        connection
+    }
+
+    /// Returns once the daemon has accepted the key and asks for a body of this length.
+    pub fn announce(&self, path: &str, length: usize) -> TcpStream {
+        let connection = self.open(path, &format!("expect: 100-continue\r\ncontent-length: {length}"));
+        assert_eq!(Response::peek_status(&connection), 100);
+        connection
     }
 
     /// A greedy completion of one token, unless `more` says otherwise.
@@ -75,7 +117,7 @@ impl Client {
         self.post("/v1/completions", merged(completion(prompt), more)).ok()
     }
 
-    fn request(&self, method: Method, path: &str) -> RequestBuilder {
+    pub(crate) fn request(&self, method: Method, path: &str) -> RequestBuilder {
         HTTP.request(method, format!("http://{}{path}", self.address)).headers(self.headers.clone())
     }
 }
@@ -93,4 +135,19 @@ pub fn prompt(seed: u32, len: u32) -> Vec<u32> {
 fn send(request: RequestBuilder) -> Response {
     let response = request.send().unwrap();
     Response { status: response.status().as_u16(), headers: response.headers().clone(), text: response.text().unwrap() }
+}
+
+pub(crate) fn events(response: reqwest::blocking::Response) -> impl Iterator<Item = io::Result<Value>> {
+    let event = |line: String| {
+        line.strip_prefix("data: ").filter(|data| *data != "[DONE]").map(|data| serde_json::from_str(data).unwrap())
+    };
+    BufReader::new(response).lines().filter_map(move |line| line.map(event).transpose())
+}
+
+fn status(head: &[u8]) -> u16 {
+    str::from_utf8(&head["HTTP/1.1 ".len()..][..3]).unwrap().parse().unwrap()
+}
+
+fn header_map<'a>(headers: impl Iterator<Item = (&'a str, &'a str)>) -> HeaderMap {
+    headers.map(|(name, value)| (name.parse::<HeaderName>().unwrap(), value.parse().unwrap())).collect()
 }

@@ -8,9 +8,10 @@ use std::time::{Duration, Instant};
 use serde_json::Value;
 use tempfile::TempDir;
 
+use crate::metrics::Metrics;
 use crate::{Client, Manifests};
 
-const PATIENCE: Duration = Duration::from_secs(180);
+pub(crate) const PATIENCE: Duration = Duration::from_secs(180);
 const MANIFESTS: &str = "manifests.json";
 const LOG: &str = "log";
 
@@ -91,12 +92,19 @@ impl Daemon {
     pub fn edit(&self, manifests: &Manifests) {
         let verdict = |report: &Value| [report["settings_hash"].clone(), report["policy_error"].clone()];
         let before = verdict(&self.cache());
-        fs::write(self.manifests(), manifests.to_string()).unwrap();
+        self.save(manifests);
         eventually("the edit to apply", || {
             let report = self.cache();
             let is_loading = report["adapters"].as_array()?.iter().any(|adapter| adapter["state"] == "loading");
             (verdict(&report) != before && !is_loading).then_some(())
         });
+    }
+
+    /// In one step, so that the daemon never reads half of them.
+    pub fn save(&self, manifests: &Manifests) {
+        let next = self.manifests().with_extension("next");
+        fs::write(&next, manifests.to_string()).unwrap();
+        fs::rename(next, self.manifests()).unwrap();
     }
 
     pub fn manifests(&self) -> PathBuf {
@@ -126,11 +134,7 @@ impl Daemon {
     ///
     /// When there is none.
     pub fn metric(&self, name: &str, labels: &[(&str, &str)]) -> f64 {
-        let text = self.admin().get("/metrics").text;
-        let has_labels = |line: &&str| labels.iter().all(|(label, value)| line.contains(&format!("{label}={value:?}")));
-        let series = text.lines().filter(|line| line.starts_with(&format!("{name}{{"))).filter(has_labels);
-        let sum = series.map(|line| line.rsplit(' ').next().unwrap().parse::<f64>().unwrap()).reduce(|a, b| a + b);
-        sum.unwrap_or_else(|| panic!("no series {name} with {labels:?} in\n{text}"))
+        Metrics::of(self).sum(name, labels)
     }
 
     pub fn log(&self) -> String {

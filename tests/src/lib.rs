@@ -2,14 +2,23 @@
 
 mod adapter;
 mod client;
+pub mod costly;
 mod daemon;
 mod manifests;
+mod metrics;
 mod models;
+mod process;
+mod small_model;
 mod soak;
+mod weights;
 
-pub use adapter::{seeded_values, write_adapter};
+pub use adapter::write_adapter;
 pub use client::{Client, Response, completion, prompt};
 pub use daemon::{Daemon, eventually};
 pub use manifests::{BLOCK_BYTES, Manifests, SMOL, merged};
 pub use models::model;
-pub use soak::soak;
+pub use process::allow_many_connections;
+pub use rustix::process::Signal;
+pub use small_model::write_small_model;
+pub use soak::{soak, soak_model};
+pub use weights::seeded_values;

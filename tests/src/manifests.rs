@@ -1,8 +1,11 @@
 //! A model, its policy and their keys, as a file for `serve -f`.
 
 use std::fmt;
+use std::path::Path;
 
 use serde_json::{Map, Value, json};
+
+use crate::weights::Sizes;
 
 pub const SMOL: &str = "HuggingFaceTB/SmolLM2-135M-Instruct";
 /// Sixteen tokens of [`SMOL`].
@@ -28,14 +31,19 @@ pub fn merged(mut base: Value, more: Value) -> Value {
 impl Manifests {
     /// [`SMOL`] with a pool of `blocks`. `tenants` maps names to their other fields, and each gets a key.
     pub fn new(blocks: u64, tenants: Value) -> Self {
+        Self::of_model(&crate::model(SMOL), blocks, tenants)
+    }
+
+    /// The same for the Llama model in a folder.
+    pub fn of_model(model: &Path, blocks: u64, tenants: Value) -> Self {
         let tenants = tenants.as_object().unwrap();
         let listed = tenants.iter().map(|(name, fields)| {
             merged(json!({"name": name, "apiKeySecretRef": {"name": "keys", "key": name}}), fields.clone())
         });
         Self {
             model: json!({
-                "source": {"path": crate::model(SMOL)},
-                "kvCache": {"memory": blocks * BLOCK_BYTES},
+                "source": {"path": model},
+                "kvCache": {"memory": blocks * Sizes::of(model).block_bytes()},
                 "cachePolicyRef": {"name": "teams"},
             }),
             policy: json!({"tenants": listed.collect::<Vec<_>>()}),

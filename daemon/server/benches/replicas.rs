@@ -3,7 +3,7 @@
 use std::process::Command;
 use std::time::Instant;
 
-use kvlodge_tests::{Daemon, Manifests, completion, eventually, merged, prompt};
+use kvlodge_tests::{Daemon, Manifests, Signal, completion, eventually, merged, prompt};
 use serde_json::{Value, json};
 
 const PROGRAM: &str = env!("CARGO_BIN_EXE_kvlodge");
@@ -45,7 +45,7 @@ fn from_disk(tokens: &[u32]) -> Timed {
     let mut daemon = Daemon::start(PROGRAM, &manifests);
     let computed = first_token(&daemon, tokens);
     print("computed", &computed, &computed);
-    Command::new("sh").args(["-c", &format!("kill {}", daemon.id())]).status().unwrap();
+    daemon.signal(Signal::TERM);
     daemon.wait();
     // GNU dd can drop a file from the page cache, so that the read is a real one.
     let uncache = r#"sync; for file in "$0"/*/*.block; do dd if="$file" iflag=nocache count=0 status=none; done"#;

@@ -1,10 +1,7 @@
-use std::io::{Read, Write};
-use std::net::TcpStream;
-
-use kvlodge_tests::{Manifests, merged, prompt};
+use kvlodge_tests::{merged, prompt};
 use serde_json::json;
 
-use crate::shared::{DAEMON, guest};
+use crate::shared::guest;
 use crate::{CHAT, COMPLETIONS, MESSAGES, chat};
 
 #[test]
@@ -17,21 +14,14 @@ fn a_bad_completion_is_refused_by_name() {
         (json!({"prompt": [1, -2]}), "`prompt[1]`"),
         (json!({"prompt": ["a", 5]}), "`prompt[1]`"),
         (json!({"prompt": [49_152]}), "49152 is outside the vocabulary"),
-        (json!({"prompt": vec!["a"; 129], "n": 2}), "limit of 256"),
-        (json!({"prompt": "word ".repeat(1 << 20)}), "maximum context length"),
-        (json!({"n": 17}), "`n`: 17 is over the limit of 16"),
-        (json!({"prompt": vec![vec![5; 600]; 16], "n": 16, "echo": true, "logprobs": 20}), "limit of 3000000"),
-        (json!({"prompt": vec!["a"; 16], "n": 16, "max_tokens": null, "logprobs": 20}), "limit of 3000000"),
         (json!({"n": 0}), "`n`"),
         (json!({"max_tokens": -1}), "`max_tokens`"),
         (json!({"max_tokens": 1.5}), "not a whole number"),
         (json!({"temperature": "hot"}), "`temperature`"),
         (json!({"top_p": 1.5}), "`top_p`"),
         (json!({"seed": 0.5}), "`seed`"),
-        (json!({"logprobs": 21}), "limit of 20"),
         (json!({"logit_bias": {"a": 1}}), "not a token id"),
         (json!({"logit_bias": {"49152": 1}}), "outside the vocabulary"),
-        (json!({"stop": vec!["a"; 10_001]}), "limit of 10000"),
         (json!({"cache_salt": ""}), "`cache_salt`"),
         (json!({"suffix": "b"}), "`suffix`"),
         (json!({"best_of": 2}), "`best_of`"),
@@ -41,15 +31,6 @@ fn a_bad_completion_is_refused_by_name() {
         let error =
             client.post(COMPLETIONS, merged(json!({"prompt": "a", "max_tokens": 1}), fields)).refused(400, words);
         assert_eq!(error["error"]["type"], "invalid_request_error");
-    }
-    let nested =
-        |depth: usize| format!(r#"{{"prompt": "a", "x": {}{}}}"#, "[".repeat(depth - 1), "]".repeat(depth - 1));
-    client.post("/tokenize", nested(128)).ok();
-    client.post("/tokenize", nested(129)).refused(400, "limit of 128");
-    for (item, count) in [("0,", 1 << 20), ("{},", 1 << 16)] {
-        client
-            .post("/tokenize", format!(r#"{{"prompt": "a", "x": [{}0]}}"#, item.repeat(count)))
-            .refused(400, "limit of");
     }
     for body in ["", "[]", r#"{"prompt": "a""#] {
         client.post(COMPLETIONS, body).refused(400, "not a JSON object");
@@ -79,7 +60,6 @@ fn a_bad_conversation_is_refused_by_name() {
         (said(json!([{"type": "input_audio"}])), "`input_audio` is not supported"),
         (said(json!([{"type": "image_url", "image_url": 5}])), "image_url.url"),
         (said(json!([image])), "does not take images"),
-        (said(json!(vec![image; 17])), "limit of 16"),
         (schema(json!({"type": "colour"})), "invalid JSON schema"),
         (schema(json!({"$ref": "#/nowhere"})), "invalid JSON schema"),
         (json!({"response_format": {"type": "yaml"}}), "`yaml` is not supported"),
@@ -104,32 +84,4 @@ fn a_bad_conversation_is_refused_by_name() {
         let error = client.post(MESSAGES, merged(chat("A", "B"), fields)).refused(400, words);
         assert_eq!((&error["type"], &error["error"]["type"]), (&json!("error"), &json!("invalid_request_error")));
     }
-}
-
-fn open_request(framing: &str) -> TcpStream {
-    let mut connection = TcpStream::connect(&DAEMON.address).unwrap();
-    let key = Manifests::key("acme");
-    write!(connection, "POST /tokenize HTTP/1.1\r\nhost: x\r\nx-api-key: {key}\r\n{framing}\r\n\r\n").unwrap();
-    connection
-}
-
-#[test]
-fn a_body_past_the_limit_is_refused_whether_or_not_it_is_announced() {
-    let mut unannounced = open_request("transfer-encoding: chunked");
-    let body = vec![b' '; (32 << 20) + 1];
-    write!(unannounced, "{:x}\r\n", body.len()).unwrap();
-    unannounced.write_all(&body).unwrap();
-    for mut connection in [unannounced, open_request(&format!("content-length: {}", body.len()))] {
-        let mut response = String::new();
-        connection.read_to_string(&mut response).unwrap();
-        assert!(response.starts_with("HTTP/1.1 413") && response.contains("limit of 32 MiB"), "{response}");
-    }
-}
-
-#[test]
-fn idle_connections_and_slow_senders_hold_nobody_up() {
-    let idle: Vec<_> = (0..300).map(|_| TcpStream::connect(&DAEMON.address).unwrap()).collect();
-    let slow: Vec<_> = (0..300).map(|_| open_request("content-length: 30000000")).collect();
-    DAEMON.tenant("acme").complete(&prompt(1, 2), json!({}));
-    drop((idle, slow));
 }

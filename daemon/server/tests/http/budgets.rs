@@ -60,6 +60,24 @@ fn a_full_pool_keeps_guarantees_answers_and_accounts() {
 }
 
 #[test]
+fn a_tenant_whose_guarantee_is_its_limit_borrows_nothing_and_loses_nothing() {
+    let fixed = json!({"memory": {"guaranteed": 2 * BLOCK_BYTES, "limit": 2 * BLOCK_BYTES}});
+    let daemon = Daemon::start(PROGRAM, &Manifests::new(6, json!({"fixed": fixed, "loud": {}})));
+    let ask = |tenant, seed, tokens| daemon.tenant(tenant).complete(&prompt(seed, tokens), json!({}));
+    // What it sees is the same beside an empty pool and a full one.
+    for (first, second, is_crowded) in [(1, 2, false), (3, 4, true)] {
+        ask("fixed", first, 31);
+        ask("fixed", second, 31);
+        for seed in [5, 6].into_iter().filter(|_| is_crowded) {
+            ask("loud", seed, 63);
+        }
+        assert_eq!(reuse(&ask("fixed", second, 31)), (30, "none"));
+        assert_eq!(reuse(&ask("fixed", first, 31)), (0, "limit"));
+    }
+    assert_eq!(daemon.metric("kvlodge_evicted_blocks_total", &[("tenant", "loud")]), 4.0);
+}
+
+#[test]
 fn a_limit_bounds_the_request_and_evicts_the_tenant_itself() {
     let client = DAEMON.tenant("small");
     for (tokens, max_tokens) in [(49, None), (40, Some(9)), (1, Some(u64::MAX))] {

@@ -16,7 +16,7 @@ fn run(arguments: &[&str], manifests: &Manifests) -> Output {
 
 /// The operator shows the last line as the cause.
 #[track_caller]
-fn fails(output: Output, words: &[&str]) {
+pub fn fails(output: Output, words: &[&str]) {
     let log = String::from_utf8(output.stderr).unwrap();
     let last = log.lines().last().unwrap_or_default();
     assert!(last.starts_with("error: ") && words.iter().all(|word| last.contains(word)), "{log}");

@@ -1,8 +1,7 @@
-use std::io::{Read, Write};
-use std::net::TcpStream;
+use std::io::Write;
 
 use kvlodge_tests::{
-    BLOCK_BYTES, Daemon, Manifests, SMOL, completion, eventually, merged, model, prompt, write_adapter,
+    BLOCK_BYTES, Daemon, Manifests, Response, SMOL, completion, eventually, merged, model, prompt, write_adapter,
 };
 use serde_json::{Value, json};
 
@@ -95,19 +94,14 @@ fn keys_rotate_and_an_invalid_edit_still_revokes(daemon: &Daemon, manifests: &mu
         assert!(error.as_str().is_some_and(|error| error.contains(words)), "{error}");
         assert_eq!(daemon.metric("kvlodge_policy_enforced", &[]), 0.0);
     };
-    // The daemon asks for the body once it has accepted the key.
-    let mut slow = TcpStream::connect(&daemon.address).unwrap();
-    let headers = format!("host: x\r\nconnection: close\r\nx-api-key: {old}\r\nexpect: 100-continue");
-    write!(slow, "POST /tokenize HTTP/1.1\r\n{headers}\r\ncontent-length: 14\r\n\r\n").unwrap();
-    slow.peek(&mut [0]).unwrap();
+    let body = br#"{"prompt":"a"}"#;
+    let mut slow = daemon.client(&[("x-api-key", &old)]).announce("/tokenize", body.len());
     manifests.keys["acme"] = "sk-new\nsk-newer".into();
     manifests.tenant("acme")["ttl"] = "soon".into();
     refuses(manifests, "spec.tenants[0].ttl");
     assert_eq!([status("sk-new"), status(&old), status("sk-newer")], [200, 401, 401]);
-    let mut response = String::new();
-    slow.write_all(br#"{"prompt":"a"}"#).unwrap();
-    slow.read_to_string(&mut response).unwrap();
-    assert!(response.starts_with("HTTP/1.1 100") && response.contains("HTTP/1.1 401"), "{response}");
+    slow.write_all(body).unwrap();
+    Response::read(slow).refused(401, "not valid");
 
     // Only a replica, which has the tokenizer, can tell that this does not fit.
     manifests.tenant("acme")["ttl"] = Value::Null;

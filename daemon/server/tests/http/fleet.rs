@@ -3,10 +3,9 @@
 use std::collections::BTreeMap;
 use std::io::Read;
 use std::net::TcpListener;
-use std::process::Command;
 use std::sync::LazyLock;
 
-use kvlodge_tests::{Daemon, Manifests, completion, eventually, merged, prompt};
+use kvlodge_tests::{Daemon, Manifests, Signal, completion, eventually, merged, prompt};
 use serde_json::{Value, json};
 
 use crate::{COMPLETIONS, PROGRAM, reuse};
@@ -49,10 +48,6 @@ fn until_heard(listener: &Daemon, holder: &Daemon) {
         let peer = heard["peers"].as_array()?.iter().find(is_holder)?;
         (peer["free_bytes"] == told["free_bytes"] && peer["queued_tokens"] == 0).then_some(())
     });
-}
-
-fn signal(daemon: &Daemon, name: &str) {
-    assert!(Command::new("sh").args(["-c", &format!("kill -{name} {}", daemon.id())]).status().unwrap().success());
 }
 
 #[test]
@@ -116,7 +111,7 @@ fn streams_errors_and_hang_ups_pass_through_and_a_dead_peer_is_never_silent() {
     assert!(holder.metric("kvlodge_generated_tokens_total", &[("tenant", "a")]) < 800.0);
 
     let stream = long();
-    signal(holder, "KILL");
+    holder.signal(Signal::KILL);
     assert!(stream.last().unwrap()["error"]["message"].as_str().unwrap().contains("stopped answering"));
     let (again, replica) = ask(entry, "a", &tokens, scored);
     assert_eq!((&again["choices"], &replica), (&direct["choices"], &entry.address));
@@ -137,9 +132,9 @@ fn a_peer_is_not_used_under_another_policy_or_secret_or_once_it_hangs() {
     };
 
     warm(1);
-    signal(holder, "STOP");
+    holder.signal(Signal::STOP);
     assert_eq!(outcome(1), (0, "other_replica".into(), true));
-    signal(holder, "CONT");
+    holder.signal(Signal::CONT);
 
     // Blocks are still copied, since the tenant's salt is the same.
     manifests.tenant("b")["ttl"] = "1h".into();
@@ -168,7 +163,7 @@ fn a_stopping_replica_leaves_its_blocks_to_a_peer() {
     let asks = [("a", 1, json!({"logprobs": 2})), ("b", 2, json!({"logprobs": 2, "cache_salt": "x"}))];
     let before = asks.clone().map(|(tenant, seed, more)| ask(&fleet[0], tenant, &prompt(seed, 65), more));
     assert_eq!(before[0].1, fleet[0].address);
-    signal(&fleet[0], "TERM");
+    fleet[0].signal(Signal::TERM);
     assert!(fleet[0].wait().success());
     for ((tenant, seed, more), (before, _)) in asks.into_iter().zip(before) {
         let (after, _) = ask(&fleet[1], tenant, &prompt(seed, 65), more);

@@ -1,11 +1,8 @@
-use std::io::{Read, Write};
-use std::net::TcpStream;
-
-use kvlodge_tests::{Manifests, SMOL, prompt};
+use kvlodge_tests::{Manifests, Response, SMOL, prompt};
 use serde_json::{Value, json};
 
 use crate::shared::{DAEMON, GATEWAY_KEY, guest};
-use crate::{CHAT, COMPLETIONS, MESSAGES};
+use crate::{CHAT, COMPLETIONS, MESSAGES, reuse};
 
 /// Each of these tenants has its own limit, so the largest request shows who the daemon takes the caller for.
 fn identify(headers: &[(&str, &str)]) -> &'static str {
@@ -56,15 +53,27 @@ fn only_the_gateway_is_believed_about_the_header() {
 }
 
 #[test]
+fn no_field_of_a_body_picks_the_tenant() {
+    let reused = |tenant, fields| reuse(&guest(tenant).complete(&prompt(1, 4), fields)).0;
+    assert_eq!([reused("victim", json!({})), reused("victim", json!({}))], [0, 3]);
+    let names = ["tenant", "user", "x-tenant-id", "prompt_cache_key"];
+    assert_eq!(reused("impostor", Value::from_iter(names.map(|name| (name, "victim")))), 0);
+    assert_eq!(reused("vic", json!({"cache_salt": "tim"})), 0);
+    assert_eq!(reused("vic", json!({"cache_salt": "victim"})), 0);
+}
+
+#[test]
 fn every_route_refuses_a_stranger_before_the_body_comes() {
     for route in [COMPLETIONS, CHAT, MESSAGES, "/v1/messages/count_tokens", "/tokenize", "/detokenize"] {
-        let mut connection = TcpStream::connect(&DAEMON.address).unwrap();
-        write!(connection, "POST {route} HTTP/1.1\r\nhost: x\r\ncontent-length: 1000000\r\n\r\n").unwrap();
-        let mut response = String::new();
-        connection.read_to_string(&mut response).unwrap();
-        assert!(response.starts_with("HTTP/1.1 401") && response.contains("authentication_error"), "{response}");
-        assert!(response.contains("x-request-id: req_") && response.contains("x-kvlodge-replica: "), "{response}");
+        for headers in [&[][..], &[("x-api-key", "sk-wrong")]] {
+            let response = Response::read(DAEMON.client(headers).open(route, "content-length: 1000000"));
+            assert!(response.headers["x-request-id"].as_bytes().starts_with(b"req_"));
+            assert_eq!(response.headers["x-kvlodge-replica"], DAEMON.address);
+            assert_eq!(response.refused(401, "key")["error"]["type"], "authentication_error");
+        }
     }
+    let paths = ["/v1/models", "/v1/models/smol", "/", "/cache", "/metrics", "/peer/v1/news"];
+    assert_eq!(paths.map(|path| DAEMON.client(&[]).get(path).status), [401, 401, 404, 404, 404, 404]);
     DAEMON.client(&[]).get("/health").ok();
 }
 

@@ -1,18 +1,27 @@
-//! The real program with the real model, over HTTP.
+//! The real program over HTTP.
 
 mod admin;
 mod answers;
 mod bad_input;
 mod budgets;
+#[cfg(target_os = "linux")]
+mod capped;
 mod commands;
 mod downloads;
 mod edits;
 mod fleet;
+#[cfg(target_os = "linux")]
+mod floods;
 mod identity;
+#[cfg(target_os = "linux")]
+mod images;
+#[cfg(target_os = "linux")]
+mod limits;
 mod pods;
 mod reuse;
 mod shared;
 mod simulate;
+#[cfg(target_os = "linux")]
 mod soak;
 mod spill;
 mod traces;

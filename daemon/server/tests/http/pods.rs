@@ -3,8 +3,7 @@ use std::net::TcpStream;
 use std::process::Command;
 
 use kvlodge_crds::{ManifestFiles, ReplicaReport};
-use kvlodge_tests::{Daemon, Manifests, completion, eventually, merged, prompt};
-use rustix::process::{Pid, Signal, kill_process};
+use kvlodge_tests::{Daemon, Manifests, Signal, completion, eventually, merged, prompt};
 use serde_json::json;
 
 use crate::{COMPLETIONS, PROGRAM};
@@ -47,13 +46,9 @@ fn a_pod_follows_its_mounted_settings_and_drains_on_sigterm() {
     let mut stream = daemon.tenant("acme").stream(COMPLETIONS, body);
     stream.next().unwrap();
     // A request that has begun keeps the daemon alive for as long as this test needs to look at it.
-    let mut begun = TcpStream::connect(&daemon.address).unwrap();
-    let headers =
-        format!("host: x\r\nx-api-key: {}\r\nexpect: 100-continue\r\ncontent-length: 2", Manifests::key("acme"));
-    std::io::Write::write_all(&mut begun, format!("POST /tokenize HTTP/1.1\r\n{headers}\r\n\r\n").as_bytes()).unwrap();
-    begun.peek(&mut [0]).unwrap();
+    let begun = daemon.tenant("acme").announce("/tokenize", 2);
 
-    kill_process(Pid::from_raw(daemon.id().cast_signed()).unwrap(), Signal::TERM).unwrap();
+    daemon.signal(Signal::TERM);
     eventually("the port to close", || TcpStream::connect(&daemon.address).err());
     assert_eq!(["/readyz", "/healthz"].map(|probe| daemon.admin().get(probe).status), [503, 200]);
     drop(begun);

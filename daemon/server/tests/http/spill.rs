@@ -4,7 +4,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use kvlodge_tests::{Daemon, Manifests, eventually, prompt};
+use kvlodge_tests::{Daemon, Manifests, Signal, eventually, prompt};
 use serde_json::{Value, json};
 
 use crate::{PROGRAM, reuse};
@@ -19,6 +19,11 @@ fn files(volume: &Path) -> Vec<PathBuf> {
     paths.filter(|path| path.extension().is_some_and(|end| end == "block")).collect()
 }
 
+fn until_three_are_written(daemon: &Daemon) {
+    let written = || daemon.metric("kvlodge_spill_blocks_total", &[("outcome", "written")]);
+    eventually("the writes", || (written() == 3.0).then_some(()));
+}
+
 #[test]
 fn blocks_outlive_evictions_and_restarts_but_not_damage_or_a_new_salt() {
     let volume = tempfile::tempdir().unwrap();
@@ -28,22 +33,18 @@ fn blocks_outlive_evictions_and_restarts_but_not_damage_or_a_new_salt() {
 
     let mut daemon = Daemon::start(PROGRAM, &manifests);
     let (a, b) = (ask(&daemon, "a", 1).1, ask(&daemon, "b", 2).1);
-    eventually("the writes", || {
-        (daemon.metric("kvlodge_spill_blocks_total", &[("outcome", "written")]) == 3.0).then_some(())
-    });
+    until_three_are_written(&daemon);
     assert_eq!(ask(&daemon, "a", 1), (48, a.clone()));
     assert_eq!(ask(&daemon, "a", 3).0, 0);
     let last = ask(&daemon, "a", 3).1;
-    assert!(Command::new("sh").args(["-c", &format!("kill {}", daemon.id())]).status().unwrap().success());
+    daemon.signal(Signal::TERM);
     assert!(daemon.wait().success());
     until_files(9);
 
     let daemon = Daemon::start(PROGRAM, &manifests);
     assert_eq!([ask(&daemon, "a", 3), ask(&daemon, "b", 2)], [(48, last), (48, b.clone())]);
+    until_three_are_written(&daemon);
     // A pipe that nobody reads in place of the next file holds the writer in the middle of a write.
-    eventually("the writes", || {
-        (daemon.metric("kvlodge_spill_blocks_total", &[("outcome", "written")]) == 3.0).then_some(())
-    });
     assert!(Command::new("mkfifo").arg(volume.path().join("replica-0/unfinished")).status().unwrap().success());
     assert_eq!(ask(&daemon, "a", 1), (48, a.clone()), "a stalled disk stalls no step");
     let pipe = fs::File::open(volume.path().join("replica-0/unfinished")).unwrap();
@@ -58,9 +59,7 @@ fn blocks_outlive_evictions_and_restarts_but_not_damage_or_a_new_salt() {
     until_files(2);
     assert_eq!(ask(&daemon, "b", 2).1, b);
     assert_eq!(ask(&daemon, "a", 1), (0, a));
-    eventually("the writes", || {
-        (daemon.metric("kvlodge_spill_blocks_total", &[("outcome", "written")]) == 3.0).then_some(())
-    });
+    until_three_are_written(&daemon);
 
     for file in files(volume.path()) {
         let mut bytes = fs::read(&file).unwrap();
