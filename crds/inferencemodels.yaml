@@ -178,8 +178,8 @@ spec:
               device:
                 default: cpu
                 description: >-
-                  What computes. With `cuda`, each pod asks for one `nvidia.com/gpu`, but this
-                  release's daemon refuses to start.
+                  What computes. With `cuda`, each pod asks for one `nvidia.com/gpu`, and needs
+                  an image built for CUDA.
                 enum:
                 - cpu
                 - cuda
@@ -203,7 +203,9 @@ spec:
                     description: Local disk for evicted blocks.
                     properties:
                       path:
-                        description: A folder. In a cluster it is an `emptyDir` unless a volume is mounted there.
+                        description: >-
+                          A folder. In a cluster it is an `emptyDir` unless a volume is mounted at
+                          exactly this path.
                         maxLength: 4096
                         minLength: 1
                         type: string
@@ -734,6 +736,7 @@ spec:
                                   type: string
                                 divisor:
                                   x-kubernetes-int-or-string: true
+                                  pattern: ^\+?([0-9]+(\.[0-9]*)?|\.[0-9]+)([KMGTPE]i|[numkMGTPE]|[eE][+-]?[0-9]{1,2})?$
                                 resource:
                                   type: string
                               required:
@@ -843,6 +846,7 @@ spec:
                                         type: string
                                       divisor:
                                         x-kubernetes-int-or-string: true
+                                        pattern: ^\+?([0-9]+(\.[0-9]*)?|\.[0-9]+)([KMGTPE]i|[numkMGTPE]|[eE][+-]?[0-9]{1,2})?$
                                       resource:
                                         type: string
                                     required:
@@ -1196,10 +1200,12 @@ spec:
                             limits:
                               additionalProperties:
                                 x-kubernetes-int-or-string: true
+                                pattern: ^\+?([0-9]+(\.[0-9]*)?|\.[0-9]+)([KMGTPE]i|[numkMGTPE]|[eE][+-]?[0-9]{1,2})?$
                               type: object
                             requests:
                               additionalProperties:
                                 x-kubernetes-int-or-string: true
+                                pattern: ^\+?([0-9]+(\.[0-9]*)?|\.[0-9]+)([KMGTPE]i|[numkMGTPE]|[eE][+-]?[0-9]{1,2})?$
                               type: object
                           type: object
                         restartPolicy:
@@ -1783,6 +1789,7 @@ spec:
                                         type: string
                                       divisor:
                                         x-kubernetes-int-or-string: true
+                                        pattern: ^\+?([0-9]+(\.[0-9]*)?|\.[0-9]+)([KMGTPE]i|[numkMGTPE]|[eE][+-]?[0-9]{1,2})?$
                                       resource:
                                         type: string
                                     required:
@@ -1799,6 +1806,7 @@ spec:
                               type: string
                             sizeLimit:
                               x-kubernetes-int-or-string: true
+                              pattern: ^\+?([0-9]+(\.[0-9]*)?|\.[0-9]+)([KMGTPE]i|[numkMGTPE]|[eE][+-]?[0-9]{1,2})?$
                           type: object
                         ephemeral:
                           properties:
@@ -1922,10 +1930,12 @@ spec:
                                         limits:
                                           additionalProperties:
                                             x-kubernetes-int-or-string: true
+                                            pattern: ^\+?([0-9]+(\.[0-9]*)?|\.[0-9]+)([KMGTPE]i|[numkMGTPE]|[eE][+-]?[0-9]{1,2})?$
                                           type: object
                                         requests:
                                           additionalProperties:
                                             x-kubernetes-int-or-string: true
+                                            pattern: ^\+?([0-9]+(\.[0-9]*)?|\.[0-9]+)([KMGTPE]i|[numkMGTPE]|[eE][+-]?[0-9]{1,2})?$
                                           type: object
                                       type: object
                                     selector:
@@ -2237,6 +2247,7 @@ spec:
                                                   type: string
                                                 divisor:
                                                   x-kubernetes-int-or-string: true
+                                                  pattern: ^\+?([0-9]+(\.[0-9]*)?|\.[0-9]+)([KMGTPE]i|[numkMGTPE]|[eE][+-]?[0-9]{1,2})?$
                                                 resource:
                                                   type: string
                                               required:
@@ -2433,7 +2444,7 @@ spec:
                 type: string
               quantization:
                 default: none
-                description: How the weights are held in memory.
+                description: How the weights are held in memory. `int8` is for `cpu` only.
                 enum:
                 - none
                 - int8
@@ -2528,6 +2539,8 @@ spec:
             x-kubernetes-validations:
             - message: "autoscaling cannot be used with placement: PerNode"
               rule: "!has(self.autoscaling) || self.placement != 'PerNode'"
+            - message: "quantization: int8 cannot be used with device: cuda"
+              rule: self.device != 'cuda' || self.quantization != 'int8'
             - message: an adapter cannot have one of the model's servedNames
               rule: "!has(self.adapters) || !has(self.servedNames) || self.adapters.all(a, !(a.name in self.servedNames))"
           status:

@@ -8,6 +8,8 @@ use crate::resources::{CachePolicy, InferenceModel, MODEL_NAME, MODEL_NAME_RULE}
 use crate::units::quantity_pattern;
 
 pub(crate) const SCHEMA: &str = "/spec/versions/0/schema/openAPIV3Schema";
+const POD_QUANTITIES: [&str; 4] =
+    ["/requests/additionalProperties", "/limits/additionalProperties", "/sizeLimit", "/divisor"];
 
 /// The definitions of InferenceModel and CachePolicy, in that order.
 pub fn definitions() -> [Value; 2] {
@@ -25,10 +27,14 @@ pub fn definitions() -> [Value; 2] {
     for field in children(pod) {
         children(field).for_each(|child| visit(child, &|node| _ = node.shift_remove("description")));
     }
-    for bound in ["requests", "limits"] {
-        let quantity = &mut pod["properties"]["resources"]["properties"][bound]["additionalProperties"];
-        quantity["pattern"] = quantity_pattern().into();
-    }
+    // A workload with a malformed quantity gets a server error, which cannot be told from a passing fault.
+    visit(pod, &|node| {
+        for path in POD_QUANTITIES {
+            if let Some(quantity) = node.get_mut("properties").and_then(|fields| fields.pointer_mut(path)) {
+                quantity["pattern"] = quantity_pattern().into();
+            }
+        }
+    });
     [model, policy]
 }
 

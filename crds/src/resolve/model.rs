@@ -9,7 +9,7 @@ use regex::Regex;
 use super::{Inputs, Secrets, require};
 use crate::Problem;
 use crate::resources::{
-    self, Device, Forwarding, InferenceModelSpec, MODEL_NAME, MODEL_NAME_RULE, Period, Placement, Size,
+    self, Device, Forwarding, InferenceModelSpec, MODEL_NAME, MODEL_NAME_RULE, Period, Placement, Quantization, Size,
 };
 use crate::settings::{
     Adapter, DEFAULT_BLOCK_SIZE, DEFAULT_PRESSURE_WINDOW, Digest, Model, Settings, Source, Spill, Token,
@@ -24,6 +24,8 @@ pub(super) fn settings(
 ) -> Result<Settings, Problem> {
     let (name, spec) = (resource.name_any(), &resource.spec);
     require(NAME.is_match(&name), "metadata.name", MODEL_NAME_RULE)?;
+    let has_kernels = spec.device != Device::Cuda || spec.quantization != Quantization::Int8;
+    require(has_kernels, "spec.quantization", "int8 cannot be used with device: cuda")?;
     if let Some(autoscaling) = &spec.autoscaling {
         let field = "spec.autoscaling";
         require(spec.placement != Placement::PerNode, field, "autoscaling cannot be used with placement: PerNode")?;

@@ -43,6 +43,10 @@ the name of its Service (port 8000).")]
         "message": "autoscaling cannot be used with placement: PerNode"
     },
     {
+        "rule": "self.device != 'cuda' || self.quantization != 'int8'",
+        "message": "quantization: int8 cannot be used with device: cuda"
+    },
+    {
         "rule": "!has(self.adapters) || !has(self.servedNames) || self.adapters.all(a, !(a.name in self.servedNames))",
         "message": "an adapter cannot have one of the model's servedNames"
     }
@@ -54,10 +58,10 @@ pub struct InferenceModelSpec {
     #[serde(default, skip_serializing_if = "is_default")]
     #[schemars(length(max = 32), inner(length(max = 253), pattern(PRINTABLE)))]
     pub served_names: Vec<String>,
-    /// What computes. With `cuda`, each pod asks for one `nvidia.com/gpu`, but this release's daemon refuses to start.
+    /// What computes. With `cuda`, each pod asks for one `nvidia.com/gpu`, and needs an image built for CUDA.
     #[serde(default)]
     pub device: Device,
-    /// How the weights are held in memory.
+    /// How the weights are held in memory. `int8` is for `cpu` only.
     #[serde(default)]
     pub quantization: Quantization,
     /// The most tokens in one request, prompt and answer together. Default: the model's own, or what the pool holds if
@@ -154,7 +158,7 @@ pub struct KvCache {
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Spill {
-    /// A folder. In a cluster it is an `emptyDir` unless a volume is mounted there.
+    /// A folder. In a cluster it is an `emptyDir` unless a volume is mounted at exactly this path.
     #[schemars(length(min = 1, max = 4096))]
     pub path: String,
     /// The most that the folder may hold.
