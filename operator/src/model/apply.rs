@@ -90,6 +90,15 @@ impl<'a> Writer<'a> {
         }
     }
 
+    /// Changes a part of an object that is no longer applied. The next [`apply`](Self::apply) undoes it, as drift.
+    pub async fn amend(&self, kind: Kind, object: &DynamicObject, mut patch: Value) -> Result<()> {
+        patch["metadata"]["uid"] = json!(object.uid());
+        let api = self.pass.cluster.api(kind, &self.pass.namespace);
+        api.patch(&object.name_any(), &PatchParams::default(), &Patch::Merge(patch)).await?;
+        self.pass.operator.metrics.wrote(kind);
+        Ok(())
+    }
+
     pub async fn delete(&mut self, kind: Kind, name: &str) -> Result<()> {
         let Pass { cluster, namespace, .. } = self.pass;
         let Some(object) = cluster.get(kind, namespace, name).filter(|object| self.owns(object)) else { return Ok(()) };

@@ -12,7 +12,7 @@ use crate::cluster::{Kind, MANAGER, MODEL_LABEL, drop_nulls};
 
 pub const SETTINGS_KEY: &str = "settings";
 /// Keeps a Deployment and a DaemonSet apart while one replaces the other behind the same Service.
-const PLACEMENT_LABEL: &str = "kvlodge.dev/placement";
+pub const PLACEMENT_LABEL: &str = "kvlodge.dev/placement";
 
 pub fn settings_name(model: &InferenceModel) -> String {
     format!("{}-settings", model.name_any())

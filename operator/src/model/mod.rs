@@ -10,9 +10,11 @@ mod rollout;
 mod scaling;
 mod settings;
 mod status;
+mod switch;
 mod template;
 #[cfg(test)]
 mod tests;
+mod workload;
 
 use std::time::Duration;
 
@@ -26,11 +28,13 @@ use self::apply::Writer;
 pub use self::memory::Memories;
 use self::memory::Memory;
 use self::replicas::Replica;
+use self::rollout::Situation;
 pub use self::rollout::UpgradeTurn;
-use self::rollout::{Situation, Workload};
 use self::settings::Configuration;
 use self::status::Observed;
+use self::switch::GiveWay;
 use self::template::Template;
+use self::workload::Workload;
 use crate::cluster::{Cluster, Event, Kind, Object, key, parse};
 use crate::conditions::{self, Cause};
 use crate::controllers::Operator;
@@ -113,7 +117,7 @@ async fn serve(
     let service = writer.apply(Kind::Service, &name, build::service(model)).await?;
     let peers = writer.apply(Kind::Service, &build::peers_name(model), build::peers_service(model)).await?;
     let live = writer.owned(kind, &name).await?.ok().flatten().map(Workload);
-    let retiring = pass.cluster.get(other_kind, &pass.namespace, &name).filter(|old| writer.owns(old)).map(Workload);
+    let retiring = pass.cluster.get(other_kind, &pass.namespace, &name).filter(|old| writer.owns(old));
 
     let template = match (&configuration.unusable, &configuration.settings) {
         (None, Some(settings)) => Ok(Template::new(model, &settings.model, &pass.operator.options)),
@@ -133,10 +137,19 @@ async fn serve(
     let workload = match writer.apply(kind, &name, build::workload(model, &plan, memory.desired)).await? {
         Ok(applied) => {
             events.extend(plan.events);
-            if retiring.is_some() && (plan.retire_now || Workload(applied.clone()).serves_fully()) {
-                writer.delete(other_kind, &name).await?;
+            let applied = Workload(applied);
+            let give_way = if applied.serves_fully() { Some(GiveWay::Last) } else { plan.give_way };
+            match retiring.zip(give_way) {
+                Some((_, GiveWay::Last)) => writer.delete(other_kind, &name).await?,
+                Some((old, GiveWay::One { pod, patch })) => {
+                    let leaving = replicas.iter().filter(|replica| replica.pod.name_any() == pod);
+                    replicas::annotate(pass, DELETION_COST, leaving.map(|replica| (replica, "-1".into())).collect())
+                        .await;
+                    writer.amend(other_kind, &old, patch).await?;
+                }
+                None => {}
             }
-            Some(Workload(applied))
+            Some(applied)
         }
         Err(cause) => {
             blocked = blocked.or(Some(cause));

@@ -9,9 +9,11 @@ use k8s_openapi::api::core::v1::{ContainerStatus, Pod, PodCondition};
 use kube::ResourceExt;
 use kube::api::{Patch, PatchParams};
 use kvlodge_crds::ReplicaReport;
+use kvlodge_crds::resources::InferenceModel;
 use serde_json::json;
 
 use super::Pass;
+use super::build::PLACEMENT_LABEL;
 use super::template::{ADMIN_PORT, TEMPLATE_ANNOTATION};
 use crate::cluster::{Kind, MODEL_LABEL, parse};
 use crate::conditions::Cause;
@@ -105,6 +107,14 @@ impl Replica {
 
     pub fn runs(&self, template: &str) -> bool {
         self.pod.annotations().get(TEMPLATE_ANNOTATION).is_some_and(|own| own == template)
+    }
+
+    pub fn has_placement_of(&self, model: &InferenceModel) -> bool {
+        self.pod.labels().get(PLACEMENT_LABEL).is_some_and(|own| json!(model.spec.placement) == *own)
+    }
+
+    pub fn node(&self) -> Option<&str> {
+        self.pod.spec.as_ref()?.node_name.as_deref()
     }
 
     /// The report of a daemon that has acted on these settings.

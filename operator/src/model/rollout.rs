@@ -10,21 +10,21 @@ use serde_json::{Value, json};
 
 use super::replicas::Replica;
 use super::scaling::seconds;
-use super::template::{DEFAULT_IMAGE_PART, TEMPLATE_ANNOTATION, Template};
-use crate::cluster::{Cluster, Event, Kind, Object};
+use super::switch::{self, GiveWay};
+use super::template::{DEFAULT_IMAGE_PART, Template};
+use super::workload::{Workload, template_of};
+use crate::cluster::{Cluster, Event, Kind};
 
 const PARTS: &str = "kvlodge.dev/template-parts";
 /// Present while old pods stop before new ones start.
 const STOP_FIRST: &str = "kvlodge.dev/stop-first";
+/// The fewest pods that must serve while those of the other placement stop to make room.
+const SERVING_FLOOR: &str = "kvlodge.dev/serving-floor";
 /// Present on the one workload that is taking a new default image.
 const UPGRADING: &str = "kvlodge.dev/upgrading";
 const DEFAULT_SURGE_TIMEOUT: i64 = 15 * 60;
 /// Seconds that the watch is given to show a new [`UPGRADING`] mark.
 const WATCH_LAG: i64 = 5;
-
-/// A Deployment or a DaemonSet.
-#[derive(Clone)]
-pub struct Workload(pub Object);
 
 pub struct Situation<'a> {
     pub model: &'a InferenceModel,
@@ -40,8 +40,8 @@ pub struct Plan {
     pub template: Value,
     pub annotations: BTreeMap<String, String>,
     pub stop_first: bool,
-    /// The other placement's pods hold what the new ones need.
-    pub retire_now: bool,
+    /// Set when a pod of the other placement holds what a new one needs.
+    pub give_way: Option<GiveWay>,
     pub events: Vec<Event>,
 }
 
@@ -73,8 +73,9 @@ pub fn kinds(model: &InferenceModel) -> (Kind, Kind) {
 
 /// Leaves the pods as they are.
 pub fn hold(live: &Workload) -> Plan {
-    let kept =
-        [PARTS, STOP_FIRST, UPGRADING].into_iter().filter_map(|name| Some((name.into(), live.mark(name)?.into())));
+    let kept = [PARTS, STOP_FIRST, SERVING_FLOOR, UPGRADING]
+        .into_iter()
+        .filter_map(|name| Some((name.into(), live.mark(name)?.into())));
     let template = live.0.data["spec"]["template"].clone();
     Plan { template, annotations: kept.collect(), stop_first: live.mark(STOP_FIRST).is_some(), ..Plan::default() }
 }
@@ -113,22 +114,34 @@ pub fn plan(template: Template, situation: &Situation, take_upgrade_turn: impl F
     if was_upgrading && (has_old_pods || !live.is_observed() || (live.ready() == 0 && live.desired() > 0)) {
         plan.annotations.insert(UPGRADING.into(), "true".into());
     }
-    plan.stop_first = has_old_pods && live.mark(STOP_FIRST).is_some();
-    if let Some(waited) = overdue(situation, &wanted).filter(|_| has_old_pods && !plan.stop_first) {
-        let serving = situation.replicas.iter().filter(|replica| replica.is_ready());
-        let (step, remaining) = match situation.retiring {
-            true => ("the other placement's pods stop", serving.filter(|replica| replica.runs(&wanted)).count()),
-            false => ("one old pod stops", serving.count().saturating_sub(1)),
-        };
-        let outage = if remaining == 0 { "; this is an outage until a new pod is ready" } else { "" };
-        let note = format!("a new pod has been unschedulable for {waited}s, so {step} first{outage}");
-        plan.events.push(Event::warning("SurgeTimedOut", note));
-        (plan.retire_now, plan.stop_first) = (situation.retiring, !situation.retiring);
-    }
-    if plan.stop_first {
-        plan.annotations.insert(STOP_FIRST.into(), "true".into());
-    }
+    make_room(&mut plan, situation, live, &wanted);
     plan
+}
+
+/// Once a new pod is overdue, stops one old pod, and no second until a new one is ready.
+fn make_room(plan: &mut Plan, situation: &Situation, live: &Workload, wanted: &str) {
+    let Situation { model, replicas, retiring, .. } = *situation;
+    let has_outdated_pods = replicas.iter().any(|replica| replica.has_placement_of(model) && !replica.runs(wanted));
+    plan.stop_first = has_outdated_pods && live.mark(STOP_FIRST).is_some();
+    let mut floor: Option<usize> = live.mark(SERVING_FLOOR).and_then(|floor| floor.parse().ok()).filter(|_| retiring);
+
+    if let Some(waited) = overdue(situation, wanted).filter(|_| !plan.stop_first) {
+        let serving = replicas.iter().filter(|replica| replica.is_ready()).count();
+        let outage = if serving <= 1 { "; this is an outage until a new pod is ready" } else { "" };
+        let note = format!("a new pod has been unschedulable for {waited}s, so one old pod stops first{outage}");
+        let warning = Event::warning("SurgeTimedOut", note);
+        if let Some(obstacle) = switch::obstacle(model, replicas).filter(|_| retiring) {
+            plan.events.extend(floor.is_none().then_some(warning));
+            let floor = *floor.get_or_insert(serving.saturating_sub(1));
+            let can_go = serving > floor || !obstacle.is_ready();
+            plan.give_way = can_go.then(|| switch::without(obstacle, model, replicas));
+        } else if has_outdated_pods {
+            plan.events.push(warning);
+            plan.stop_first = true;
+        }
+    }
+    plan.annotations.extend(floor.map(|floor| (SERVING_FLOOR.into(), floor.to_string())));
+    plan.annotations.extend(plan.stop_first.then(|| (STOP_FIRST.into(), "true".into())));
 }
 
 /// For how many seconds a new pod has found no node, if that is past `rollout.surgeTimeout`.
@@ -137,44 +150,4 @@ fn overdue(situation: &Situation, template: &str) -> Option<i64> {
     let new = situation.replicas.iter().filter(|replica| replica.runs(template));
     let waited = new.filter_map(|replica| Some(situation.now - replica.unschedulable()?.0)).max()?;
     (timeout > 0 && waited >= timeout).then_some(waited)
-}
-
-fn template_of(template: &Value) -> &str {
-    template["metadata"]["annotations"][TEMPLATE_ANNOTATION].as_str().unwrap_or_default()
-}
-
-impl Workload {
-    pub fn template(&self) -> &str {
-        template_of(&self.0.data["spec"]["template"])
-    }
-
-    pub fn desired(&self) -> i32 {
-        let data = &self.0.data;
-        data["spec"]["replicas"].as_i64().or(data["status"]["desiredNumberScheduled"].as_i64()).unwrap_or(0) as i32
-    }
-
-    /// Whether its controller has seen its spec.
-    pub fn is_observed(&self) -> bool {
-        self.0.data["status"]["observedGeneration"].as_i64() >= self.0.metadata.generation
-    }
-
-    pub fn serves_fully(&self) -> bool {
-        let wants_none = self.0.data["spec"]["replicas"] == 0;
-        self.is_observed() && self.ready() >= self.desired() && (self.desired() > 0 || wants_none)
-    }
-
-    /// Why the API server refuses its pods, as for a quota or a Pod Security level.
-    pub fn refusal(&self) -> Option<&str> {
-        let mut conditions = self.0.data["status"]["conditions"].as_array()?.iter();
-        conditions.find(|found| found["type"] == "ReplicaFailure" && found["status"] == "True")?["message"].as_str()
-    }
-
-    fn ready(&self) -> i32 {
-        let status = &self.0.data["status"];
-        status["readyReplicas"].as_i64().or(status["numberReady"].as_i64()).unwrap_or(0) as i32
-    }
-
-    fn mark(&self, name: &str) -> Option<&str> {
-        self.0.annotations().get(name).map(String::as_str)
-    }
 }

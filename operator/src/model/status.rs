@@ -6,9 +6,9 @@ use kvlodge_crds::{AdapterState, ReplicaReport};
 
 use super::memory::Memory;
 use super::replicas::Replica;
-use super::rollout::Workload;
 use super::settings::Configuration;
 use super::template::HTTP_PORT;
+use super::workload::Workload;
 use crate::cluster::MODEL_LABEL;
 use crate::conditions::{Cause, Conditions, Health};
 use crate::policy::Enforcement;

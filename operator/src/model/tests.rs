@@ -5,7 +5,6 @@ use kvlodge_crds::{Inputs, ReplicaReport, Secrets, Settings, resolve};
 use serde_json::Value;
 
 use super::rollout::Plan;
-use super::template::TEMPLATE_ANNOTATION;
 use super::*;
 use crate::options::Options;
 
@@ -47,7 +46,7 @@ fn running(spec: Value) -> Workload {
 }
 
 fn pod(workload: &Workload, status: Value) -> Replica {
-    let pod = json!({"metadata": {"annotations": {TEMPLATE_ANNOTATION: workload.template()}}, "status": status});
+    let pod = json!({"metadata": workload.0.data["spec"]["template"]["metadata"], "status": status});
     Replica { pod: serde_json::from_value(pod).unwrap(), ..Replica::default() }
 }
 
@@ -140,6 +139,73 @@ fn an_old_pod_stops_first_only_after_the_surge_timeout() {
     let (of_two, of_one) = (plan("1m", 2, 60), plan("1m", 1, 60));
     assert!(of_two.stop_first && !of_two.events[0].note.contains("outage"));
     assert!(of_one.stop_first && of_one.events[0].note.contains("outage"));
+}
+
+/// A pod named after its node. An unschedulable one is meant for that node, as a DaemonSet's is.
+fn on(node: &str, mut replica: Replica) -> Replica {
+    let spec = match replica.unschedulable() {
+        Some(_) => json!({"containers": [], "affinity": only(&[node])}),
+        None => json!({"containers": [], "nodeName": node}),
+    };
+    (replica.pod.metadata.name, replica.pod.spec) = (Some(node.into()), serde_json::from_value(spec).unwrap());
+    replica
+}
+
+fn only(nodes: &[&str]) -> Value {
+    let term = |node| json!({"matchFields": [{"key": "metadata.name", "operator": "In", "values": [node]}]});
+    let terms: Vec<_> = nodes.iter().map(term).collect();
+    json!({"nodeAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": {"nodeSelectorTerms": terms}}})
+}
+
+fn switch_step(model: &InferenceModel, live: &Workload, replicas: &[Replica]) -> Plan {
+    let situation = Situation { model, live: Some(live), retiring: true, replicas, now: NOW };
+    rollout::plan(template_with("cpu", model), &situation, || true)
+}
+
+#[test]
+fn a_switch_of_placement_with_no_room_stops_one_old_pod_for_each_new_one() {
+    let daemons =
+        json!({"updateStrategy": {"type": "OnDelete"}, "template": {"spec": {"affinity": only(&["b", "c"])}}});
+    for (from, to, shrunk) in [("Replicated", "PerNode", json!({"replicas": 2})), ("PerNode", "Replicated", daemons)] {
+        let spec = |placement| json!({"placement": placement, "rollout": {"surgeTimeout": "1m"}});
+        let (model, old, new) = (model(spec(to)), running(spec(from)), running(spec(to)));
+        let pods = |nodes: [&str; 3], waited| {
+            let pods = ["a", "b", "c"].into_iter().zip(nodes).flat_map(|(node, state)| {
+                let pods = match state {
+                    "old" => vec![serving(&old, ReplicaReport::default()), unschedulable(&new, waited)],
+                    "freed" => vec![unschedulable(&new, waited)],
+                    "starting" => vec![pod(&new, json!({}))],
+                    _ => vec![serving(&new, ReplicaReport::default())],
+                };
+                pods.into_iter().map(move |pod| on(node, pod))
+            });
+            pods.collect::<Vec<_>>()
+        };
+        assert_eq!(switch_step(&model, &new, &pods(["old"; 3], 59)).give_way, None);
+        let first = switch_step(&model, &new, &pods(["old"; 3], 60));
+        assert_eq!(first.give_way, Some(GiveWay::One { pod: "a".into(), patch: json!({"spec": shrunk}) }));
+        assert!(first.events[0].note.ends_with("one old pod stops first") && !first.stop_first);
+
+        let live = applied(&model, &first);
+        let next = |nodes| {
+            let plan = switch_step(&model, &live, &pods(nodes, 99));
+            assert_eq!((&plan.annotations, plan.events), (&first.annotations, vec![]));
+            plan.give_way
+        };
+        assert_eq!(next(["old"; 3]), first.give_way, "a lagging watch stops no second pod");
+        assert_eq!([next(["freed", "old", "old"]), next(["starting", "old", "old"])], [None, None]);
+        assert!(matches!(next(["new", "old", "old"]), Some(GiveWay::One { pod, .. }) if pod == "b"));
+        assert_eq!(next(["new", "new", "old"]), Some(GiveWay::Last));
+    }
+}
+
+#[test]
+fn a_switch_to_every_node_stops_no_pod_that_is_out_of_the_way() {
+    let spec = json!({"placement": "PerNode"});
+    let (old, new) = (running(json!({})), running(spec.clone()));
+    let replicas = [on("a", serving(&old, ReplicaReport::default())), on("b", unschedulable(&new, 9999))];
+    let plan = switch_step(&model(spec), &new, &replicas);
+    assert_eq!((plan.give_way, plan.stop_first, plan.events), (None, false, vec![]));
 }
 
 #[test]
