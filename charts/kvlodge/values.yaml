@@ -26,10 +26,11 @@ daemon:
   image:
     repository: kvlodge
     tag: ""
-  # For `device: cuda`. Default: `daemon.image`.
+  # For `device: cuda`. With an empty repository, those models get `daemon.image` too.
   cudaImage:
-    repository: ""
+    repository: kvlodge-cuda
     tag: ""
+  # Such as `nvidia`, where the nodes' default runtime gives pods no GPU.
   cudaRuntimeClassName: ""
 
 # As in a pod: [{name: registry}]. Each must exist in this namespace and in every model's.

@@ -99,6 +99,13 @@ groups:
         annotations:
           summary: '{{ $labels.model_name }} fails or turns away {{ humanizePercentage $value }} of its requests.'
 
+      - alert: KvlodgeKernelFallback
+        expr: max by (namespace, model_name, kernel) (kvlodge_kernel_fallback) == 1
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: '{{ $labels.model_name }} runs slower, because the GPU kernel {{ $labels.kernel }} failed its check and was replaced.'
+
       - alert: KvlodgeNoReadyReplica
         expr: |
           max by (namespace, model_name) (kvlodge_model_ready_replicas) == 0

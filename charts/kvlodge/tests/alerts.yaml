@@ -171,6 +171,24 @@ tests:
             exp_annotations: {summary: "smol fails or turns away 10% of its requests."}
       - {eval_time: 40m, alertname: KvlodgeRequestsFailing}
 
+  - name: one kernel of one replica falls back, until that replica restarts
+    interval: 1m
+    input_series:
+      - series: 'kvlodge_kernel_fallback{namespace="team", model_name="smol", pod="a", kernel="attention"}'
+        values: 1x19 0x10
+      - series: 'kvlodge_kernel_fallback{namespace="team", model_name="smol", pod="a", kernel="norm"}'
+        values: 0x30
+      - series: 'kvlodge_kernel_fallback{namespace="team", model_name="smol", pod="b", kernel="attention"}'
+        values: 0x30
+    alert_rule_test:
+      - {eval_time: 0m, alertname: KvlodgeKernelFallback}
+      - eval_time: 10m
+        alertname: KvlodgeKernelFallback
+        exp_alerts:
+          - exp_labels: {namespace: team, model_name: smol, kernel: attention, severity: warning}
+            exp_annotations: {summary: "smol runs slower, because the GPU kernel attention failed its check and was replaced."}
+      - {eval_time: 25m, alertname: KvlodgeKernelFallback}
+
   - name: no replica, beside a model that wants none
     interval: 1m
     input_series:

@@ -56,11 +56,25 @@ fn every_query_finds_its_series_and_real_traffic_fires_an_alert() {
     let dashboard = dashboard.replace("$model", "smol").replace("$__rate_interval", "5m");
     let dashboard: Value = serde_json::from_str(&dashboard).unwrap();
     let targets = dashboard["panels"].as_array().unwrap().iter().flat_map(|panel| panel["targets"].as_array().unwrap());
-    let selectors = selector.find_iter(&alerts).map(|found| found.as_str());
+    // Only a replica on a GPU has that one.
+    let selectors =
+        selector.find_iter(&alerts).map(|found| found.as_str()).filter(|&name| name != "kvlodge_kernel_fallback");
     let queries: BTreeSet<_> = targets.map(|target| target["expr"].as_str().unwrap()).chain(selectors).collect();
     assert!(queries.len() > 30, "{queries:?}");
     let empty = || queries.iter().filter(|text| query(text) == 0).collect::<Vec<_>>();
     until("every query to find series", empty, Vec::is_empty);
+}
+
+#[test]
+fn every_alert_has_a_test_and_a_section_in_the_runbook() {
+    let names = |path: &str, before: &str| {
+        let pattern = Regex::new(&format!(r"{before}(Kvlodge\w+)")).unwrap();
+        pattern.captures_iter(&read(path)).map(|found| found[1].to_owned()).collect::<BTreeSet<_>>()
+    };
+    let alerts = names("charts/kvlodge/files/alerts.yaml", "alert: ");
+    assert!(!alerts.is_empty());
+    assert_eq!(names("charts/kvlodge/tests/alerts.yaml", "alertname: "), alerts);
+    assert_eq!(names("docs/runbook.md", "## "), alerts);
 }
 
 /// Scrapes the ports that the chart's PodMonitors name, through the API server.
