@@ -3,20 +3,14 @@
 use serde_json::{Value, json};
 
 use crate::cases::{ACCEPTED, Case, REFUSED};
-use crate::harness::{Site, condition, read, repository, run, until};
-
-/// Their definitions are not on the cluster.
-const OTHERS_GROUPS: [&str; 2] = ["apiVersion: keda.sh/", "apiVersion: inference.networking.k8s.io/"];
+use crate::harness::{Site, condition, example, examples, read, run, until};
 
 #[test]
 #[ignore = "needs a cluster"]
 fn the_definitions_and_every_example_are_accepted() {
     let site = Site::new("examples");
     site.kubectl("apply --dry-run=server -f crds/");
-    let files = repository().join("examples").read_dir().unwrap().map(|entry| entry.unwrap().path());
-    let texts = files.filter_map(|file| std::fs::read_to_string(file).ok()).collect::<Vec<_>>().join("---\n");
-    let documents: Vec<_> =
-        texts.split("---\n").filter(|document| !OTHERS_GROUPS.iter().any(|group| document.contains(group))).collect();
+    let documents: Vec<_> = examples().iter().flat_map(|name| example(name)).collect();
     let accepted = site.try_kubectl("apply --dry-run=server -f-", &documents.join("---\n")).unwrap();
     assert_eq!(accepted.lines().count(), documents.len());
     assert!(site.kubectl("explain kvp.spec.tenants.memory.guaranteed").contains("No other tenant's demand"));

@@ -4,6 +4,9 @@
 mod admission;
 #[path = "../../../crds/tests/crds/cases.rs"]
 mod cases;
+mod chart;
+mod examples;
+mod gpus;
 mod harness;
 mod monitoring;
 mod peers;

@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use crate::harness::{Site, condition, items, name_of, under_load, until};
+use crate::harness::{Site, condition, items, under_load, until};
 
 const MODEL: &str = "inferencemodels/smol";
 
@@ -52,20 +52,23 @@ fn a_model_that_cannot_start_says_why_and_leaves_the_old_pod_serving() {
 
 #[test]
 #[ignore = "needs a cluster"]
-fn a_rollout_on_a_single_gpu_completes() {
-    let site = Site::new("one-gpu");
-    // To the scheduler, this is what nvidia.com/gpu is.
-    let gpu = json!({"example.com/fake-gpu": "1"});
-    let nodes = site.fetch("/api/v1/nodes");
-    let node = items(&nodes).iter().find(|node| node["spec"]["taints"].is_null()).unwrap();
-    let advertised = json!({"status": {"capacity": gpu, "allocatable": gpu}});
-    site.patch(&format!("node/{} --subresource=status", name_of(node)), advertised);
-    site.apply_model("smol", json!({"rollout": {"surgeTimeout": "3s"}, "pod": {"resources": {"limits": gpu}}}));
+fn a_switch_of_placement_that_finds_no_node_costs_one_pod_and_can_be_taken_back() {
+    let site = Site::new("back");
+    site.apply_model("smol", json!({"placement": "PerNode"}));
     site.ready();
+    let (before, spec) = (site.incarnations(), site.get("daemonsets/smol")["spec"].clone());
+    site.apply_model("smol", json!({"rollout": {"surgeTimeout": "1s"}, "pod": {"nodeSelector": {"no": "node"}}}));
+    until(
+        "an old pod to end",
+        || site.get("daemonsets/smol")["status"].clone(),
+        |status| status["currentNumberScheduled"] == before.len() - 1 && status["numberMisscheduled"] == 0,
+    );
+    let spared = site.incarnations();
+    assert_eq!(spared.len(), before.len() - 1);
 
-    site.patch("kvm/smol", json!({"spec": {"maxContext": 300}}));
-    assert!(site.wait_event("SurgeTimedOut")[0].contains("this is an outage"));
-    assert!(site.ready().get("/v1/models").unwrap().contains("\"max_model_len\":300"));
-    let limits = || site.get("deployments/smol")["spec"]["strategy"]["rollingUpdate"].clone();
-    until("the next rollout to surge again", limits, |limits| limits["maxUnavailable"] == 0);
+    site.apply_model("smol", json!({"placement": "PerNode"}));
+    site.ready();
+    assert_eq!(site.get("daemonsets/smol")["spec"], spec);
+    let after = site.incarnations();
+    assert!(after.len() == before.len() && spared.iter().all(|pod| after.contains(pod)), "{before:?}, then {after:?}");
 }

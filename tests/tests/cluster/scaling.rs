@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use serde_json::json;
 
-use crate::harness::{Site, items, name_of, read, under_load, until};
+use crate::harness::{Site, items, read, under_load, until};
 
 const MODEL: &str = "inferencemodels/smol";
 
@@ -62,8 +62,7 @@ fn kubectl_scale_an_hpa_and_a_new_placement_hold_and_fail_no_request() {
 
         site.patch("kvm/smol", json!({"spec": {"placement": "PerNode"}}));
         site.wait(MODEL, "Ready");
-        let nodes = site.fetch("/api/v1/nodes");
-        let nodes: Vec<_> = items(&nodes).iter().filter(|node| node["spec"]["taints"].is_null()).map(name_of).collect();
+        let nodes = site.nodes();
         let pods = until("the Deployment's pod to end", || site.get("pods"), |pods| items(pods).len() == nodes.len());
         assert!(nodes.iter().all(|node| items(&pods).iter().any(|pod| pod["spec"]["nodeName"] == *node)));
         assert!(site.get("deployments/smol").is_null());

@@ -11,7 +11,7 @@ use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
 use std::time::{Duration, Instant};
 
-pub use self::hub::commit;
+pub use self::hub::{SNAPSHOT, commit};
 pub use self::release::{OPERATOR_NAMESPACE, install, uninstall};
 pub use self::site::{Site, condition, items, name_of};
 pub use self::traffic::{Endpoint, under_load};
@@ -21,12 +21,26 @@ pub const GLOBEX: &str = "example-key-of-globex";
 /// Long enough for a busy two-core machine.
 const PATIENCE: Duration = Duration::from_secs(240);
 
-pub fn repository() -> PathBuf {
+fn repository() -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("..")
 }
 
 pub fn read(path: &str) -> String {
     std::fs::read_to_string(repository().join(path)).unwrap()
+}
+
+/// The names of the manifests in `examples`.
+pub fn examples() -> Vec<String> {
+    let files = repository().join("examples").read_dir().unwrap().map(|entry| entry.unwrap().path());
+    files.filter(|file| file.is_file()).map(|file| file.file_name().unwrap().to_string_lossy().into()).collect()
+}
+
+/// The documents of an example, less those whose definitions are not on the cluster.
+pub fn example(name: &str) -> Vec<String> {
+    const OTHERS_GROUPS: [&str; 2] = ["apiVersion: keda.sh/", "apiVersion: inference.networking.k8s.io/"];
+    let text = read(&format!("examples/{name}"));
+    let is_known = |document: &&str| !OTHERS_GROUPS.iter().any(|group| document.contains(group));
+    text.split("---\n").filter(is_known).map(Into::into).collect()
 }
 
 /// A program's output, or its complaint.

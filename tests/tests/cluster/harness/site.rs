@@ -102,6 +102,7 @@ impl Site {
         let group = match path.split('/').next().unwrap() {
             "inferencemodels" | "cachepolicies" => "apis/kvlodge.dev/v1alpha1",
             "deployments" | "daemonsets" => "apis/apps/v1",
+            "horizontalpodautoscalers" => "apis/autoscaling/v2",
             "poddisruptionbudgets" => "apis/policy/v1",
             _ => "api/v1",
         };
@@ -130,6 +131,23 @@ impl Site {
     pub fn events(&self, reason: &str) -> Vec<String> {
         let events = self.get(&format!("events?fieldSelector=reason={reason}"));
         items(&events).iter().map(|event| format!("{} {}", event["type"], event["message"])).collect()
+    }
+
+    /// The names of the nodes that have no taint.
+    pub fn nodes(&self) -> Vec<String> {
+        let nodes = self.fetch("/api/v1/nodes");
+        items(&nodes).iter().filter(|node| node["spec"]["taints"].is_null()).map(|node| name_of(node).into()).collect()
+    }
+
+    /// Undoes a change outside the namespace when the result is dropped.
+    pub fn afterwards(&self, words: String) -> impl Drop {
+        struct Undo<'a>(&'a Site, String);
+        impl Drop for Undo<'_> {
+            fn drop(&mut self) {
+                _ = self.0.try_kubectl(&self.1, "");
+            }
+        }
+        Undo(self, words)
     }
 
     /// The pods that are ready and not stopping, in order of name.

@@ -1,0 +1,104 @@
+//! Each example, applied as it is, does what its first lines say.
+
+use std::os::unix::fs::PermissionsExt;
+
+use serde_json::{Value, json};
+
+use crate::harness::{ACME, GLOBEX, SNAPSHOT, Site, example, examples, until};
+
+#[test]
+#[ignore = "needs a cluster"]
+fn every_example_does_what_it_says() {
+    for name in examples() {
+        let check: fn(&Site) = match name.as_str() {
+            // `serving` and `admission` run these.
+            "two-tenants.yaml" | "argocd-health.yaml" => continue,
+            "model.yaml" | "keda.yaml" => |site| assert_eq!(site.ready().status(""), 200),
+            "adapters.yaml" => adapters,
+            "autoscaling.yaml" => autoscaling,
+            "gateway.yaml" => gateway,
+            "hpa.yaml" => hpa,
+            "inference-pool.yaml" => inference_pool,
+            "per-node.yaml" => per_node,
+            "shared-prefix.yaml" => shared_prefix,
+            _ => panic!("no test runs examples/{name}"),
+        };
+        println!("examples/{name}");
+        let site = Site::new(name.trim_end_matches(".yaml"));
+        site.apply(example(&name).join("---\n"));
+        check(&site);
+    }
+}
+
+fn adapters(site: &Site) {
+    // The nodes see the Hugging Face cache.
+    let folder = tempfile::tempdir_in(SNAPSHOT.ancestors().nth(3).unwrap()).unwrap();
+    std::fs::set_permissions(&folder, PermissionsExt::from_mode(0o755)).unwrap();
+    kvlodge_tests::write_adapter(&folder.path().join("legal"), &SNAPSHOT, 1, None);
+    let (name, size, modes) = (&site.namespace, json!({"storage": "1Gi"}), ["ReadOnlyMany"]);
+    let _delete = site.afterwards(format!("delete pv {name} --wait=false"));
+    let volume = json!({"capacity": size, "accessModes": modes, "hostPath": {"path": folder.path()}});
+    let claim =
+        json!({"resources": {"requests": size}, "accessModes": modes, "volumeName": name, "storageClassName": ""});
+    for (kind, name, spec) in
+        [("PersistentVolume", name.as_str(), volume), ("PersistentVolumeClaim", "adapters", claim)]
+    {
+        site.apply(json!({"apiVersion": "v1", "kind": kind, "metadata": {"name": name}, "spec": spec}));
+    }
+    let (service, request) = (site.ready(), json!({"model": "legal", "prompt": "Once", "max_tokens": 1}));
+    let status = |key| service.post(key, "/v1/completions", &request).unwrap().status().as_u16();
+    assert_eq!([ACME, GLOBEX].map(status), [200, 404]);
+}
+
+fn autoscaling(site: &Site) {
+    assert_eq!(site.ready().status(""), 200);
+    assert!(site.get("inferencemodels/smol")["status"]["autoscaler"]["lastScaleTime"].is_number());
+}
+
+fn gateway(site: &Site) {
+    const KEY: &str = "example-key-of-the-gateway";
+    let service = site.ready();
+    let status = |(key, tenant): (&str, &str)| {
+        let request = service.http.get(format!("{}/v1/models", service.url));
+        request.header("x-api-key", key).header("x-tenant-id", tenant).send().unwrap().status().as_u16()
+    };
+    assert_eq!([(KEY, "big-customer"), (KEY, "newcomer"), ("wrong", "big-customer")].map(status), [200, 200, 401]);
+    assert_eq!(service.status(KEY), 401, "the gateway must name a tenant");
+}
+
+fn hpa(site: &Site) {
+    assert_eq!(site.ready().status(""), 200);
+    let seen = || site.get("horizontalpodautoscalers/smol")["status"]["currentReplicas"].clone();
+    until("the HPA to read the model's scale", seen, |replicas| *replicas == 1);
+}
+
+fn inference_pool(site: &Site) {
+    site.ready();
+    let pods = site.serving_pods();
+    assert_eq!(pods.len(), 3);
+    for pod in &pods {
+        assert_eq!(pod["metadata"]["labels"]["kvlodge.dev/model"], "smol");
+        assert_eq!(site.pod(pod, 8000).reused("", 0, 32), 0, "no replica forwards to the one that holds the prompt");
+        assert!(site.pod(pod, 8001).get("/metrics").unwrap().contains("vllm:kv_cache_usage_perc"));
+    }
+}
+
+fn per_node(site: &Site) {
+    assert_eq!(site.wait("inferencemodels/smol", "Stalled")["reason"], "NoNodes");
+    let node = &site.nodes()[0];
+    let _unlabel = site.afterwards(format!("label node {node} example.com/inference-"));
+    site.kubectl(&format!("label node {node} example.com/inference=true"));
+    assert_eq!(site.ready().status(""), 200);
+    assert!(matches!(&site.serving_pods()[..], [pod] if pod["spec"]["nodeName"] == *node));
+}
+
+fn shared_prefix(site: &Site) {
+    let system = "You answer questions about our products. Be brief, and say so when you do not know.";
+    let messages = json!([{"role": "system", "content": system}, {"role": "user", "content": "Where is my order?"}]);
+    let (service, request) = (site.ready(), json!({"model": "smol", "messages": messages, "max_tokens": 1}));
+    let [first, second] = [ACME, GLOBEX].map(|key| {
+        let answer: Value = service.post(key, "/v1/chat/completions", &request).unwrap().json().unwrap();
+        answer["usage"]["prompt_tokens_details"]["cached_tokens"].as_u64().unwrap()
+    });
+    assert!(first >= 16 && second == first, "{first}, then {second}");
+}
