@@ -49,7 +49,11 @@ impl SizeOrShare {
 
 impl Period {
     pub fn duration(&self) -> Result<Duration, String> {
-        match humantime::parse_duration(&self.0) {
+        // humantime panics on some sums that overflow, so it gets one term at a time.
+        let terms =
+            self.0.as_bytes().chunk_by(|last, next| matches!(last, b'.' | b'0'..=b'9') || !next.is_ascii_digit());
+        let terms = terms.map(|term| humantime::parse_duration(&String::from_utf8_lossy(term)));
+        match terms.reduce(|sum, term| Ok(sum?.saturating_add(term?))).unwrap_or(Err(humantime::DurationError::Empty)) {
             Ok(duration) if duration <= LONGEST => Ok(duration),
             Ok(_) => Err(format!("{} is longer than ten years", self.0)),
             Err(error) => Err(format!("{} is not a duration: {error}", self.0)),

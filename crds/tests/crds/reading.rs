@@ -61,6 +61,12 @@ fn quantities_mean_what_they_mean_to_kubernetes() {
 }
 
 #[test]
+fn a_duration_whose_terms_overflow_is_too_long() {
+    let found = fault(Case::Tenant("ttl: 18446744073709551615.5s0.5s").manifest("case")).unwrap();
+    assert!(found.ends_with("is longer than ten years"), "{found}");
+}
+
+#[test]
 fn files_as_people_save_them_give_the_same_settings() {
     let text = example();
     let objects: Vec<Value> = serde_saphyr::from_str_multiple(&text).unwrap();
