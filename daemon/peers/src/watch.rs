@@ -78,7 +78,7 @@ impl Peers {
         loop {
             let error = match self.follow(address, &mut contact).await {
                 Ok(Familiar::Itself) => return,
-                // Each call makes the other side call back, so two replicas that both tried again would never stop.
+                // Trying again would cost the peer its whole directory each time, and make it call back.
                 Ok(Familiar::Peer(instance)) => {
                     while has_instance(&self.peers.lock(), instance) {
                         sleep(FIRST_RETRY).await;
