@@ -21,9 +21,9 @@ use crate::{Error, ResponseFormat, Tool};
 const COMPILER_STACK_BYTES: usize = 256 << 20;
 /// An object's opening brace gives the parser four items for each optional property.
 const MAX_ITEMS_IN_ROW: usize = 5 * MAX_PROPERTIES;
-/// What a compiled grammar holds, for each byte that its lexer reports and for each byte of its source.
-const LEXER_WEIGHT: usize = 3;
-const SOURCE_WEIGHT: usize = 32;
+/// About what a compiled grammar holds, for each byte that its lexer reports and for each byte of its source.
+const LEXER_WEIGHT: usize = 4;
+const SOURCE_WEIGHT: usize = 16;
 
 /// What an answer must be.
 pub struct Demand<'a> {

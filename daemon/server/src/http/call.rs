@@ -19,6 +19,8 @@ use crate::meters::unix_seconds;
 use crate::replica::{Caller, Model, Replica, Slot, State};
 
 const MAX_CACHE_SALT_BYTES: usize = 4096;
+/// This much of a grammar is not charged, so that ordinary schemas do not shorten a tenant's queue.
+const ORDINARY_GRAMMAR_BYTES: usize = 1 << 20;
 
 pub struct Call {
     /// The model or adapter, as the request names it.
@@ -107,7 +109,8 @@ impl Call {
         let Arrival { replica, time, is_forwarded } = &self.arrival;
         let (mut run, relays) = Run::new(&prompts, options, &replica.meters, *time);
         // The prompts of a list share one grammar.
-        run.held_bytes = prompts.first().map_or(0, |prompt| prompt.answer.grammar_bytes());
+        let grammar_bytes = prompts.first().map_or(0, |prompt| prompt.answer.grammar_bytes());
+        run.held_bytes = grammar_bytes.saturating_sub(ORDINARY_GRAMMAR_BYTES);
         let requests = prompts.into_iter().zip(relays).map(|(Prompt { tokens, media, answer }, relay)| Request {
             tenant: self.caller.tenant().clone(),
             cache_salt: self.cache_salt.clone(),

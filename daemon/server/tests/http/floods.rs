@@ -105,7 +105,12 @@ fn large_schemas_count_against_their_tenant_and_ordinary_ones_hardly() {
     drop(large);
     eventually("the hang-ups", || (capped.daemon.cache()["running_requests"] == 0).then_some(()));
 
-    let person = json!({"type": "object", "properties": {"name": {"type": "string"}, "age": {"type": "integer"}}});
+    let person = json!({"type": "object", "properties": {
+        "name": {"type": "string"},
+        "email": {"type": "string", "format": "email"},
+        "born": {"type": "string", "format": "date-time"},
+        "height": {"type": "number", "minimum": 0.25, "maximum": 2.75},
+    }});
     let people = costly::held_to(json!({"type": "array", "items": person, "minItems": 4000}));
     assert_eq!(taken(merged(people, json!({"n": 1})), 256).len(), 256);
 }
