@@ -6,8 +6,9 @@ use kvlodge_cache::MissReason;
 use kvlodge_crds::AdapterState;
 use kvlodge_peers::Forwards;
 use kvlodge_spill::{Counts, Spill};
-use prometheus::{CounterVec, GaugeVec, Opts, Registry, Result, TextEncoder};
+use prometheus::{Registry, Result, TextEncoder};
 
+use super::exposition::Exposition;
 use super::report::{Report, Row};
 use crate::meters::Tally;
 use crate::replica::{Access, Replica};
@@ -27,7 +28,7 @@ const MISS_REASONS: [MissReason; 10] = [
 ];
 
 pub fn render(replica: &Replica) -> Result<String> {
-    let scrape = Scrape(Registry::new_custom(None, Some([("model_name".into(), replica.model_name.clone())].into()))?);
+    let scrape = Exposition::new(&replica.model_name);
     let (state, report, meters) = (replica.state(), Report::of(replica), &replica.meters);
     if let Some(state) = state {
         let is_enforced = state.access.is_some() && state.policy_error.is_none();
@@ -40,29 +41,15 @@ pub fn render(replica: &Replica) -> Result<String> {
     }
     let unidentified = meters.unidentified.lock().clone();
     scrape.requests(report.tenants.iter().map(|row| (row.name.as_str(), &row.tally)).chain([("", &unidentified)]))?;
-    scrape.0.register(Box::new(meters.first_token.clone()))?;
-    scrape.0.register(Box::new(meters.inter_token.clone()))?;
-    scrape.0.register(Box::new(meters.queue.clone()))?;
-    TextEncoder::new().encode_to_string(&scrape.0.gather())
+    let histograms = Registry::new_custom(None, Some([("model_name".into(), replica.model_name.clone())].into()))?;
+    histograms.register(Box::new(meters.first_token.clone()))?;
+    histograms.register(Box::new(meters.inter_token.clone()))?;
+    histograms.register(Box::new(meters.queue.clone()))?;
+    Ok(scrape.to_string() + &TextEncoder::new().encode_to_string(&histograms.gather())?)
 }
 
-struct Scrape(Registry);
-
-impl Scrape {
-    /// Registers a counter if the name ends as one does, and otherwise a gauge. Gives the function that adds a series.
-    fn family<const N: usize>(&self, name: &str, help: &str, labels: [&str; N]) -> Result<Setter<N>> {
-        if name.ends_with("_total") {
-            let counters = CounterVec::new(Opts::new(name, help), &labels)?;
-            self.0.register(Box::new(counters.clone()))?;
-            Ok(Box::new(move |values, value| counters.with_label_values(&values).inc_by(value)))
-        } else {
-            let gauges = GaugeVec::new(Opts::new(name, help), &labels)?;
-            self.0.register(Box::new(gauges.clone()))?;
-            Ok(Box::new(move |values, value| gauges.with_label_values(&values).set(value)))
-        }
-    }
-
-    fn single(&self, name: &str, help: &str, value: f64) -> Result<()> {
+impl Exposition {
+    fn single(&self, name: &'static str, help: &'static str, value: f64) -> Result<()> {
         self.family(name, help, []).map(|set| set([], value))
     }
 
@@ -135,9 +122,8 @@ impl Scrape {
             held([&row.name, "retained"], row.retained_bytes as f64);
             budget([&row.name, "guaranteed"], row.guaranteed_bytes as f64);
             budget([&row.name, "limit"], row.limit_bytes as f64);
-            MISS_REASONS.iter().for_each(|reason| missed([&row.name, reason.as_str()], 0.0));
-            for (reason, tokens) in &row.tally.prompts.missed_tokens {
-                missed([&row.name, reason], *tokens as f64);
+            for reason in MISS_REASONS.map(MissReason::as_str) {
+                missed([&row.name, reason], row.tally.prompts.missed_tokens.get(reason).copied().unwrap_or(0) as f64);
             }
             for (reason, blocks) in &row.evicted_blocks {
                 evicted([&row.name, reason], *blocks as f64);
@@ -186,5 +172,3 @@ impl Scrape {
         Ok(())
     }
 }
-
-type Setter<const N: usize> = Box<dyn Fn([&str; N], f64)>;

@@ -1,5 +1,6 @@
 //! The admin port: probes, metrics, the cache's report and its page. It shows no prompt, token, key or salt.
 
+mod exposition;
 mod metrics;
 mod report;
 
