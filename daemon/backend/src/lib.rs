@@ -1,8 +1,14 @@
 //! What the engine asks of a model: run tokens over a paged KV pool.
 
+mod pick;
+mod sampler;
+
 use std::any::Any;
 use std::sync::Arc;
 use std::task::{Poll, Waker};
+
+pub use pick::{Adjustment, Chooser, Draw, Pick, Picked, Score};
+pub use sampler::Sampler;
 
 pub type Token = u32;
 /// An index into the KV pool.
@@ -91,6 +97,26 @@ pub trait Backend: Send {
 
     /// Writes the runs' KV, and gives each run's logits in order of position.
     fn forward(&mut self, runs: &[Run], logits: &mut LogitSink) -> Result<(), BackendError>;
+
+    /// [`Self::forward`], with each row of logits reduced to what the chooser asks of it.
+    fn choose(&mut self, runs: &[Run], chooser: &mut dyn Chooser) -> Result<(), BackendError> {
+        let mut sampler = Sampler::default();
+        self.forward(runs, &mut |run, position, logits| {
+            if let Some(pick) = chooser.pick(run, position) {
+                chooser.take(run, position, sampler.pick(logits, &pick));
+            }
+        })
+    }
+
+    /// [`Self::copy`] for each of `(from, to, slots)`, in order.
+    fn copy_all(&mut self, copies: &[(BlockId, BlockId, usize)]) -> Result<(), BackendError> {
+        copies.iter().try_for_each(|&(from, to, slots)| self.copy(from, to, slots))
+    }
+
+    /// [`Self::export`] for each block.
+    fn export_all(&self, blocks: &[BlockId]) -> Result<Vec<Vec<u8>>, BackendError> {
+        blocks.iter().map(|&block| self.export(block)).collect()
+    }
 }
 
 /// Limits which tokens one choice may generate.

@@ -1,11 +1,12 @@
 //! Runs requests on a back end, under the cache policy.
 
+mod choices;
 mod draft;
+mod draw;
 mod fatal;
 mod fleet;
 mod handle;
 mod request;
-mod sampler;
 mod scheduler;
 mod step;
 mod supply;

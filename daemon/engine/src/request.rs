@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+pub use kvlodge_backend::Score;
 use kvlodge_backend::{Adapter, Constraint, Media, Token};
 use kvlodge_cache::{MissReason, Tenant};
 
@@ -56,14 +57,6 @@ impl Default for Sampling {
             seed: 0,
         }
     }
-}
-
-/// The model's own log-probabilities, before penalties, constraints and temperature.
-#[derive(Clone, Debug, PartialEq)]
-pub struct Score {
-    pub logprob: f32,
-    /// Likeliest first.
-    pub top: Vec<(Token, f32)>,
 }
 
 /// Called on the engine's thread, so that a stop string costs no further token. It must not block or call the engine.

@@ -9,16 +9,21 @@ use futures::channel::oneshot;
 use kvlodge_backend::{Backend, BackendError, BlockId};
 use kvlodge_cache::Name;
 
-use crate::Rejection;
+use crate::choices::{Choices, Locked};
 use crate::fatal::{Mutex, MutexGuard};
 use crate::scheduler::{Batch, Scheduler};
+use crate::{Rejection, Tier};
 
 /// How often an idle engine frees expired blocks, and a waiting one looks at its deadlines.
 const IDLE_TICK: Duration = Duration::from_millis(250);
 /// Not zero, since inherited blocks were last used before this replica started.
 const CLOCK_START: Duration = Duration::from_secs(365 * 24 * 3600);
-/// A smaller step is bound by reading the weights, and says nothing of how fast a prompt is computed.
+/// A step with fewer tokens in a run is bound by reading memory, and says nothing of how fast a prompt is computed.
 const TIMED_TOKENS: usize = 32;
+/// What one tenant's masks may add to a step.
+const MASK_TIME: Duration = Duration::from_millis(50);
+/// Blocks that are read for the disk at once.
+const SPILLED_TOGETHER: usize = 32;
 
 /// Blocks that are asked for, and where their slots go.
 pub(crate) type Read<Block> = (Vec<Block>, oneshot::Sender<Vec<Vec<u8>>>);
@@ -29,6 +34,12 @@ pub(crate) struct State {
     pub started: Instant,
     pub last_progress: Instant,
     pub is_broken: bool,
+}
+
+impl Locked for Mutex<State> {
+    fn with<T>(&self, use_it: impl FnOnce(&mut Scheduler) -> T) -> T {
+        use_it(&mut self.lock().scheduler)
+    }
 }
 
 pub(crate) fn lock(state: &Mutex<State>) -> MutexGuard<'_, State> {
@@ -76,36 +87,40 @@ fn step(state: &Mutex<State>, backend: &mut dyn Backend, batch: &mut Batch, wake
 
     // Blocks that the plan has given away still hold their slots, until the first write below.
     for (blocks, reply) in reads {
-        _ = reply.send(blocks.into_iter().map(|block| backend.export(block)).collect::<Result<_, _>>()?);
+        _ = reply.send(backend.export_all(&blocks)?);
     }
-    // Parents come first, since without them their children are of no use.
-    for (block, traveller) in batch.exports.drain(..).rev() {
-        if let Some(tier) = tier.as_ref().filter(|tier| tier.has_room()) {
-            tier.store(traveller, backend.export(block)?);
-        }
+    if let Some(tier) = tier {
+        spill(backend, &*tier, batch)?;
     }
-    for copy in &batch.copies {
-        backend.copy(copy.from, copy.to, copy.slots)?;
-    }
+    backend.copy_all(&batch.copies.iter().map(|copy| (copy.from, copy.to, copy.slots)).collect::<Vec<_>>())?;
     for (block, slots) in batch.imports.drain(..) {
         backend.import(block, &slots)?;
     }
     let started = Instant::now();
     if !batch.runs.is_empty() {
-        backend.forward(&batch.runs, &mut |run, position, logits| {
-            state.lock().scheduler.take_logits(run, position, logits);
-        })?;
+        backend.choose(&batch.runs, &mut Choices::new(state, MASK_TIME))?;
     }
 
     let mut state = lock(state);
     let tokens: usize = batch.runs.iter().map(|run| run.tokens.len()).sum();
-    if tokens >= TIMED_TOKENS {
+    if batch.runs.iter().any(|run| run.tokens.len() >= TIMED_TOKENS) {
         let pace = &mut state.scheduler.token_pace;
         *pace = (*pace + started.elapsed().div_f64(tokens as f64)) / 2;
     }
     state.scheduler.complete();
     if !batch.runs.is_empty() || batch.awaits_input || !state.scheduler.has_work() {
         state.last_progress = Instant::now();
+    }
+    Ok(())
+}
+
+fn spill(backend: &dyn Backend, tier: &dyn Tier, batch: &mut Batch) -> Result<(), BackendError> {
+    // Parents come first, since without them their children are of no use.
+    let mut leaving = batch.exports.drain(..).rev().peekable();
+    while leaving.peek().is_some() && tier.has_room() {
+        let (blocks, travellers): (Vec<_>, Vec<_>) = leaving.by_ref().take(SPILLED_TOGETHER).unzip();
+        let read = travellers.into_iter().zip(backend.export_all(&blocks)?);
+        read.take_while(|_| tier.has_room()).for_each(|(traveller, slots)| tier.store(traveller, slots));
     }
     Ok(())
 }

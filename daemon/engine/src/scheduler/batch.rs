@@ -28,7 +28,7 @@ impl Scheduler {
                 Ok((0, _)) => {}
                 Ok((tokens, images)) => {
                     wants.entry(running.account()).or_default().push((Source::Sequence(ticket), tokens));
-                    embedded.insert(ticket, images);
+                    embedded.extend((!images.is_empty()).then_some((ticket, images)));
                 }
                 Err(failure) => self.end_job(running.sequence.job, Err(failure)),
             }
@@ -102,16 +102,13 @@ impl Scheduler {
         (run.adapter, run.adapter_from) = (job.adapter.clone(), job.adapter_from);
         run.embedded.retain(|image| image.start < end);
         run.logit_rows = end.saturating_sub(job.first_logit(&sequence.chain).max(start)) + guesses.len();
-        Some(Planned {
-            guesses: guesses.iter().rev().copied().collect(),
-            ..Planned::new(Source::Sequence(ticket), end)
-        })
+        Some(Planned { guesses: guesses.to_vec(), ..Planned::new(Source::Sequence(ticket), end) })
     }
 }
 
 impl Planned {
     fn new(source: Source, known_end: usize) -> Self {
-        Self { source, known_end, guesses: Vec::new(), confirmed: 0, listening: true }
+        Self { source, known_end, guesses: Vec::new(), computed: known_end, listening: true }
     }
 }
 

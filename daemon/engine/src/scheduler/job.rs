@@ -5,11 +5,13 @@ use std::time::Duration;
 
 use kvlodge_backend::{Adapter, Constraint, Media, Token};
 use kvlodge_cache::{AccountId, Chain, Lease, Tenant};
+use parking_lot::Mutex;
 
 use super::restore::Restore;
 use crate::{Admission, Elsewhere, Failure, Finish, Listener, Sampling};
 
 pub(super) type JobId = u64;
+pub(crate) type SharedConstraint = Arc<Mutex<Box<dyn Constraint>>>;
 
 /// A sequence's age: the lowest is the oldest. It is drawn on reaching the front of the tenant's queue, not on
 /// arrival, so that a backlog earns its tenant no seniority.
@@ -47,7 +49,7 @@ pub(super) struct Sequence {
     pub job: JobId,
     pub choice: usize,
     pub chain: Chain,
-    pub constraint: Option<Box<dyn Constraint>>,
+    pub constraint: Option<SharedConstraint>,
     pub ticket: Option<Ticket>,
     /// A run that is computing this one's beginning, and how far that goes.
     pub awaits: Option<(super::Source, usize)>,
@@ -57,6 +59,7 @@ pub(super) struct Sequence {
 
 impl Sequence {
     pub fn new(job: JobId, choice: usize, chain: Chain, constraint: Option<Box<dyn Constraint>>) -> Self {
+        let constraint = constraint.map(|constraint| Arc::new(Mutex::new(constraint)));
         Self { job, choice, chain, constraint, ticket: None, awaits: None, ending: None }
     }
 }

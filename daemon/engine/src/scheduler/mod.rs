@@ -1,7 +1,7 @@
 //! Requests in, one step's batch out. It has no thread and no clock, so a simulation can drive it.
 //!
-//! A step is [`Scheduler::plan`], then [`Scheduler::take_logits`] for each row, then [`Scheduler::complete`]. Requests
-//! and policies may arrive in between: neither touches a leased block.
+//! A step is [`Scheduler::plan`], then [`Scheduler::pick`] and [`Scheduler::take`] for each row of logits, then
+//! [`Scheduler::complete`]. Requests and policies may arrive in between: neither touches a leased block.
 
 mod batch;
 mod inherit;
@@ -22,7 +22,6 @@ use kvlodge_cache::{AccountId, BlockCopy, Cache, CacheConfig, Eviction, Load, Po
 
 use self::job::{Job, JobId, Running, Sequence, Ticket};
 use self::pins::Pins;
-use crate::sampler::Sampler;
 use crate::{Config, Failure, Snapshot, Tier};
 
 /// One step's work, in the order in which it must be done. It is reused, so that its buffers are too.
@@ -47,10 +46,9 @@ pub(crate) struct Planned {
     pub source: Source,
     /// The run's end, less its guesses.
     known_end: usize,
-    /// Guesses that have not been checked yet, the next one last.
     guesses: Vec<kvlodge_backend::Token>,
-    /// Guesses that were right.
-    confirmed: usize,
+    /// How far the sequence will count as computed: further for each right guess, and less if a row is put off.
+    computed: usize,
     /// False once the run's remaining rows are of no use.
     listening: bool,
 }
@@ -84,7 +82,6 @@ pub(crate) struct Scheduler {
     running: BTreeMap<Ticket, Running>,
     pins: Pins,
     pub planned: Vec<Planned>,
-    sampler: Sampler,
     /// Numbers jobs and tickets.
     serial: u64,
     steps: usize,
@@ -116,7 +113,6 @@ impl Scheduler {
             running: BTreeMap::new(),
             pins: Pins::default(),
             planned: Vec::new(),
-            sampler: Sampler::default(),
             serial: 0,
             steps: 0,
             preemptions: 0,

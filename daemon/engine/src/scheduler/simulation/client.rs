@@ -5,12 +5,12 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::task::{Poll, Waker};
 
-use kvlodge_backend::{Adapter, Digest, Embedder, Media, Token};
+use kvlodge_backend::{Adapter, Constraint, Digest, Embedder, Media, Pick, Picked, Sampler, Token};
 use kvlodge_cache::Tenant;
 use parking_lot::Mutex;
 
 use super::model::{Slot, logits};
-use crate::sampler::{Draw, Sampler};
+use crate::draw::{Place, draw};
 use crate::{Admission, Failure, Finish, Flow, Listener, Request, Sampling, Score};
 
 #[derive(Clone, Debug)]
@@ -81,10 +81,15 @@ impl Ask {
             stop_tokens: self.stop_tokens.clone(),
             logprobs: Some(1),
             prompt_logprobs: self.scores_prompt.then_some(1),
-            choices: (0..self.choices).map(|_| None).collect(),
+            choices: (0..self.choices).map(|_| self.constraint().map(|one| Box::new(one) as _)).collect(),
             listener: Box::new(ear.clone()),
         };
         (request, ear)
+    }
+
+    /// A quarter of all seeds come with one.
+    fn constraint(&self) -> Option<NoRepeat> {
+        (self.sampling.seed % 4 == 3).then_some(NoRepeat(0))
     }
 
     /// The right slots for the prompt, or for the prompt and an answer.
@@ -109,7 +114,10 @@ impl Ask {
         let (mut sampler, prompt_len) = (Sampler::default(), self.prompt.len());
         let slots = self.slots(&self.prompt);
         let scored = (1..prompt_len).filter(|_| self.scores_prompt);
-        let score = |end: usize| (self.prompt[end], sampler.score(&logits(&slots[..end]), self.prompt[end], 1));
+        let score = |end: usize| {
+            let pick = Pick { given: Some(self.prompt[end]), top: Some(1), ..Pick::default() };
+            (self.prompt[end], sampler.pick(&logits(&slots[..end]), &pick).unwrap().score.unwrap())
+        };
         assert_eq!(heard.prompt_scores, scored.map(score).collect::<Vec<_>>(), "Same answer: the prompt's scores");
 
         let size = self.max_tokens.map_or(largest, |max_tokens| prompt_len + max_tokens);
@@ -117,17 +125,34 @@ impl Ask {
             let (mut tokens, mut right) =
                 (self.prompt.clone(), Choice { tokens: vec![], finish: Some(Finish::Length) });
             while tokens.len() < size && right.finish == Some(Finish::Length) {
-                let logits = logits(&self.slots(&tokens));
-                let draw = Draw { sampling: &self.sampling, choice, tokens: &tokens, prompt_len };
-                let token = sampler.sample(&logits, &draw, None).unwrap();
+                let mut draw = draw(&self.sampling, &Place { choice, tokens: [&tokens, &[]], prompt_len });
+                let banned = right.tokens.last().map_or(0, |(token, _)| *token);
+                draw.allowed = self.constraint().map(|_| vec![!(1 << banned)]);
+                let picked = sampler.pick(&logits(&self.slots(&tokens)), &Pick { given: None, top: Some(1), draw });
+                let Picked { token, score } = picked.unwrap();
                 tokens.push(token);
-                right.tokens.push((token, Some(sampler.score(&logits, token, 1))));
+                right.tokens.push((token, score));
                 if self.stop_tokens.contains(&token) {
                     right.finish = Some(Finish::Stop);
                 }
             }
             assert_eq!(*heard, right, "Same answer: choice {choice}");
         }
+    }
+}
+
+/// Bans the token that came last.
+struct NoRepeat(Token);
+
+impl Constraint for NoRepeat {
+    fn mask(&mut self, logits: &mut [f32]) -> Result<(), String> {
+        logits[self.0 as usize] = f32::NEG_INFINITY;
+        Ok(())
+    }
+
+    fn accept(&mut self, token: Token) -> Result<bool, String> {
+        self.0 = token;
+        Ok(false)
     }
 }
 

@@ -2,6 +2,7 @@
 //!
 //! `KVLODGE_SEEDS=1000..50000` runs other seeds, and a failure prints its own.
 
+mod chooser;
 mod client;
 mod dice;
 mod disk;

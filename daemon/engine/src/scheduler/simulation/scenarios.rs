@@ -229,7 +229,8 @@ fn only_unlisted_tenants_with_requests_count_against_their_limit() {
     let mut batch = crate::scheduler::Batch::default();
     while scheduler.has_work() {
         scheduler.plan(&mut batch, std::task::Waker::noop());
-        (0..batch.runs.len()).for_each(|run| scheduler.take_logits(run, 0, &[0.0; 3]));
+        let rows: Vec<_> = (0..batch.runs.len()).map(|run| (run, 0, vec![0.0; 3])).collect();
+        super::chooser::choose(&mut scheduler, &rows);
         scheduler.complete();
     }
     assert_eq!(scheduler.cache.free_blocks(), 1000);

@@ -7,6 +7,7 @@ use std::time::Duration;
 use kvlodge_backend::Shape;
 use kvlodge_cache::{Policy, Tenant};
 
+use super::chooser::choose;
 use super::client::{Ask, Ear};
 use super::model::Model;
 use super::rules::Rules;
@@ -158,9 +159,9 @@ impl World {
 
     pub fn compute(&mut self) {
         self.check_reads();
-        self.model.forward(&self.batch.runs, &mut |run, position, logits| {
-            self.scheduler.take_logits(run, position, logits);
-        });
+        let mut rows = Vec::new();
+        self.model.forward(&self.batch.runs, &mut |run, position, logits| rows.push((run, position, logits.to_vec())));
+        choose(&mut self.scheduler, &rows);
         self.shadow.note_use(&self.holdings(), &self.model, self.now);
         self.scheduler.complete();
         self.shadow.forget(&self.holdings(), &self.model, &self.rules);
