@@ -1,4 +1,4 @@
-# A tag such as v0.1.0 publishes both images and the chart under the repository's owner.
+# A tag such as v0.1.0 publishes the images and the chart under the repository's owner.
 name: Release
 on:
   push:
@@ -24,6 +24,7 @@ jobs:
       - name: Build the images and the chart
         run: |
           docker build -f daemon/Containerfile -t "$REGISTRY/kvlodge:$VERSION" .
+          docker build -f daemon/cuda/Containerfile -t "$REGISTRY/kvlodge-cuda:$VERSION" .
           docker build -f operator/Containerfile -t "$REGISTRY/kvlodge-operator:$VERSION" .
           sed -i "s|repository: kvlodge|repository: $REGISTRY/kvlodge|" charts/kvlodge/values.yaml
           helm lint --strict charts/kvlodge
@@ -35,5 +36,6 @@ jobs:
           docker login ghcr.io --username "$GITHUB_ACTOR" --password-stdin <<< "$TOKEN"
           helm registry login ghcr.io --username "$GITHUB_ACTOR" --password-stdin <<< "$TOKEN"
           docker push "$REGISTRY/kvlodge:$VERSION"
+          docker push "$REGISTRY/kvlodge-cuda:$VERSION"
           docker push "$REGISTRY/kvlodge-operator:$VERSION"
           helm push "kvlodge-$VERSION.tgz" "oci://$REGISTRY/charts"

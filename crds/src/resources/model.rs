@@ -75,7 +75,7 @@ pub struct InferenceModelSpec {
     #[serde(default, skip_serializing_if = "is_default")]
     #[schemars(length(max = 256), extend("x-kubernetes-list-type" = "map", "x-kubernetes-list-map-keys" = ["name"]))]
     pub adapters: Vec<Adapter>,
-    /// On `cuda`, the GPU memory set aside for adapters before the pool is sized.
+    /// On `cuda`, the GPU memory set aside for adapters before the pool is sized. The default is 1Gi.
     pub adapter_memory: Option<Size>,
     /// The CachePolicy to enforce. Without one there is a single tenant, `default`, and no key is asked for.
     pub cache_policy_ref: Option<PolicyRef>,

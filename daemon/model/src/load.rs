@@ -5,12 +5,14 @@ use std::path::Path;
 use std::sync::Arc;
 
 use kvlodge_backend::{Adapter, Backend, BackendError, Digest, Run, Shape, Token};
+use kvlodge_cuda::{Gpu, Kernel, Verdict};
 use kvlodge_kernels::{Cpu, Format, Packing};
 
 use crate::architecture::Architecture;
 use crate::config::Config;
 use crate::error::{Error, Result};
-use crate::options::{KERNELS_VARIABLE, Kernels, Options, Quantization};
+use crate::gpu::{AdapterRoom, GpuAdapter, OnGpu};
+use crate::options::{GpuOptions, KERNELS_VARIABLE, Kernels, Options, Quantization};
 use crate::peft::Peft;
 use crate::portable::{Portable, PortableAdapter};
 use crate::tensors::{Files, Source};
@@ -25,30 +27,50 @@ pub struct Model {
     /// Equal for two models only if their exported blocks are interchangeable, bit for bit.
     pub numerics: Digest,
     pub adapters: AdapterLoader,
+    /// On a GPU, how each fused kernel compared with its portable form. Only those that agree are used.
+    pub verdicts: Vec<(Kernel, Verdict)>,
 }
 
 /// Reads a model's weights and sets aside its KV pool.
 pub fn load(folder: &Path, config: &Config, options: &Options) -> Result<Model> {
+    let ((backend, adapters), digest) = read(folder, config, |files| backend(config, files, options))?;
+    Model::new(backend, adapters, digest, &format!("{} {}", options.kernels, options.quantization))
+}
+
+/// [`load`], into a GPU's memory.
+pub fn load_on_gpu(folder: &Path, config: &Config, gpu: &Gpu, options: &GpuOptions) -> Result<Model> {
+    let architecture = &config.architecture;
+    let (mut backend, digest) =
+        read(folder, config, |source| OnGpu::load(Weights { architecture, source }, gpu, options))?;
+    let verdicts = std::mem::take(&mut backend.verdicts);
+    let adapters = AdapterLoader::new(config, Form::Gpu(AdapterRoom::new(gpu, options.adapter_bytes)));
+    Ok(Model { verdicts, ..Model::new(Box::new(backend), adapters, digest, "cuda")? })
+}
+
+/// Hashes the weights while `build` reads them.
+fn read<T>(folder: &Path, config: &Config, build: impl FnOnce(&dyn Source) -> Result<T>) -> Result<(T, Digest)> {
     let files = Files::of_model(folder)?;
-    let (backend, weights) = std::thread::scope(|scope| {
+    let (built, weights) = std::thread::scope(|scope| {
         let digest = scope.spawn(|| files.digest());
-        (backend(config, &files, options), digest.join().expect("hashing does not panic"))
+        (build(&files), digest.join().expect("hashing does not panic"))
     });
-    let (mut backend, adapters) = backend?;
     let mut hasher = blake3::Hasher::new_derive_key("kvlodge model content 1");
-    let digest = hasher.update(&config.digest).update(&weights?).finalize().into();
-    let numerics = numerics(&mut *backend, &digest, options).map_err(|error| Error::Compute(error.0))?;
-    Ok(Model { backend, digest, numerics, adapters })
+    Ok((built?, hasher.update(&config.digest).update(&weights?).finalize().into()))
+}
+
+impl Model {
+    fn new(mut backend: Box<dyn Backend>, adapters: AdapterLoader, digest: Digest, arithmetic: &str) -> Result<Self> {
+        let numerics = numerics(&mut *backend, &digest, arithmetic).map_err(|error| Error::Compute(error.0))?;
+        Ok(Self { backend, digest, numerics, adapters, verdicts: Vec::new() })
+    }
 }
 
 /// Includes a short answer and its block, so that a change of arithmetic or layout shows even if no name changes.
-fn numerics(backend: &mut dyn Backend, model: &Digest, options: &Options) -> Result<Digest, BackendError> {
+fn numerics(backend: &mut dyn Backend, model: &Digest, arithmetic: &str) -> Result<Digest, BackendError> {
     const TOKENS: usize = 8;
-    let Options { kernels, quantization, block_size, .. } = *options;
+    let block_size = backend.shape().block_size;
     let mut hasher = blake3::Hasher::new_derive_key("kvlodge numerics 1");
-    hasher
-        .update(model)
-        .update(format!("{} {kernels} {quantization} {block_size}\n", env!("CARGO_PKG_VERSION")).as_bytes());
+    hasher.update(model).update(format!("{} {arithmetic} {block_size}\n", env!("CARGO_PKG_VERSION")).as_bytes());
     let tokens =
         (0..TOKENS.min(block_size)).map(|index| (index * backend.shape().vocabulary / TOKENS) as Token).collect();
     let run = Run { tokens, blocks: vec![0], logit_rows: 1, ..Run::default() };
@@ -69,19 +91,18 @@ pub(crate) fn backend(
     let shape = Shape { vocabulary: config.vocabulary(), blocks, block_size };
     let weights = Weights { architecture: &config.architecture, source };
     weights.check()?;
-    let adapters = |packing| AdapterLoader { architecture: Arc::new(config.architecture.clone()), packing };
     let Some(set) = kernels.set() else {
         if quantization != Quantization::None {
             return Err(Error::Options(format!("the portable kernels do not support quantization {quantization}")));
         }
-        return Ok((Box::new(Portable::load(weights, shape)?), adapters(None)));
+        return Ok((Box::new(Portable::load(weights, shape)?), AdapterLoader::new(config, Form::Portable)));
     };
     let format = if quantization == Quantization::Int8 { Format::Int8 } else { Format::Bf16 };
     let start = if kernels == Kernels::Arrays { Cpu::emulated } else { Cpu::new };
     let cpu = start(set, format, threads).map_err(|error| {
         Error::Options(format!("cannot run the {kernels} kernels: {error}; {KERNELS_VARIABLE} chooses others"))
     })?;
-    let adapters = adapters(Some(cpu.packing()));
+    let adapters = AdapterLoader::new(config, Form::Tuned(cpu.packing()));
     Ok((Box::new(Tuned::load(weights, shape, cpu, threads)?), adapters))
 }
 
@@ -89,26 +110,39 @@ pub(crate) fn backend(
 #[derive(Clone)]
 pub struct AdapterLoader {
     architecture: Arc<Architecture>,
-    /// None for the portable kernels.
-    packing: Option<Packing>,
+    form: Form,
+}
+
+/// What a back end keeps its adapters as.
+#[derive(Clone)]
+enum Form {
+    Portable,
+    Tuned(Packing),
+    Gpu(Arc<AdapterRoom>),
 }
 
 impl AdapterLoader {
+    fn new(config: &Config, form: Form) -> Self {
+        Self { architecture: Arc::new(config.architecture.clone()), form }
+    }
+
     /// The bytes that the adapter in this PEFT folder takes once it is loaded. Reads only the headers.
     pub fn size(&self, folder: &Path) -> Result<usize> {
         let targets = Peft::open(folder, &self.architecture)?.targets;
-        Ok(match self.packing {
-            Some(packing) => TunedAdapter::size(&self.architecture, packing, &targets),
-            None => PortableAdapter::size(&self.architecture, &targets),
+        Ok(match self.form {
+            Form::Portable => PortableAdapter::size(&self.architecture, &targets),
+            Form::Tuned(packing) => TunedAdapter::size(&self.architecture, packing, &targets),
+            Form::Gpu(_) => GpuAdapter::size(&self.architecture, &targets),
         })
     }
 
     pub fn load(&self, folder: &Path) -> Result<Adapter> {
         let peft = Peft::open(folder, &self.architecture)?;
         let (updates, digest) = peft.read()?;
-        let weights: Box<dyn Any + Send + Sync> = match self.packing {
-            Some(packing) => Box::new(TunedAdapter::new(&self.architecture, packing, &updates)?),
-            None => Box::new(PortableAdapter::new(&self.architecture, &updates)?),
+        let weights: Box<dyn Any + Send + Sync> = match &self.form {
+            Form::Portable => Box::new(PortableAdapter::new(&self.architecture, &updates)?),
+            Form::Tuned(packing) => Box::new(TunedAdapter::new(&self.architecture, *packing, &updates)?),
+            Form::Gpu(room) => Box::new(GpuAdapter::new(&self.architecture, room, &updates)?),
         };
         Ok(Adapter { digest, invocation: peft.invocation, weights })
     }

@@ -19,6 +19,30 @@ pub struct Options {
     pub kernels: Kernels,
 }
 
+#[derive(Clone, Copy, Debug)]
+pub struct GpuOptions {
+    pub block_size: usize,
+    /// With none, the pool takes what is left.
+    pub pool_bytes: Option<u64>,
+    /// Set aside for adapters.
+    pub adapter_bytes: u64,
+    /// Otherwise every operation runs in its portable form.
+    pub fuses: bool,
+}
+
+impl GpuOptions {
+    /// Whether `KVLODGE_KERNELS` allows the fused kernels.
+    pub fn fusing_is_chosen() -> Result<bool> {
+        match std::env::var_os(KERNELS_VARIABLE).filter(|name| !name.is_empty()) {
+            None => Ok(true),
+            Some(name) if name == "portable" => Ok(false),
+            Some(name) => {
+                Err(Error::Options(format!("{KERNELS_VARIABLE} is {name:?}, but on a GPU it can only be portable")))
+            }
+        }
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Quantization {
     None,

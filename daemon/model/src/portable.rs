@@ -239,7 +239,7 @@ impl Backend for Portable {
 
     fn forward(&mut self, runs: &[Run], logits: &mut LogitSink) -> std::result::Result<(), BackendError> {
         step::check_runs(runs, self.shape, self.architecture.hidden, |_: &PortableAdapter| true)?;
-        let outcome = step::passes(runs, &mut Vec::new(), |rows| self.pass(runs, rows, logits));
+        let outcome = step::passes(runs, step::PASS_ROWS, &mut Vec::new(), |rows| self.pass(runs, rows, logits));
         outcome.map_err(failed)
     }
 }

@@ -10,7 +10,7 @@ use crate::settings::Settings;
 #[derive(Clone, Debug)]
 pub(crate) struct Rotary {
     /// Radians a position, for each pair of a head's values.
-    frequencies: Vec<f32>,
+    pub frequencies: Vec<f32>,
 }
 
 impl Rotary {

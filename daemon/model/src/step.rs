@@ -6,7 +6,7 @@ use kvlodge_backend::{BackendError, BlockId, Run, Shape};
 
 use crate::architecture::Architecture;
 
-/// Larger steps run in several passes, which bounds the working memory and changes no bits.
+/// On the CPU, larger steps run in several passes, which bounds the working memory and changes no bits.
 pub(crate) const PASS_ROWS: usize = 512;
 
 /// One token of a step.
@@ -43,9 +43,10 @@ impl Row {
     }
 }
 
-/// Gives the runs' rows in order, at most [`PASS_ROWS`] at a time, in `rows`.
+/// Gives the runs' rows in order, at most `most` at a time, in `rows`.
 pub(crate) fn passes<E>(
     runs: &[Run],
+    most: usize,
     rows: &mut Vec<Row>,
     mut pass: impl FnMut(&mut Vec<Row>) -> Result<(), E>,
 ) -> Result<(), E> {
@@ -55,7 +56,7 @@ pub(crate) fn passes<E>(
     let mut all = runs.iter().enumerate().flat_map(rows_of).peekable();
     while all.peek().is_some() {
         rows.clear();
-        rows.extend(all.by_ref().take(PASS_ROWS));
+        rows.extend(all.by_ref().take(most));
         pass(rows)?;
     }
     Ok(())

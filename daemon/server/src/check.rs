@@ -6,8 +6,6 @@ use std::path::PathBuf;
 use anyhow::Result;
 use kvlodge_crds::{ManifestFiles, Resolved};
 
-use crate::replica::refuse_unsupported;
-
 #[derive(clap::Args)]
 #[command(after_help = "Examples:\n  kvlodge check -f model.yaml -f policy.yaml\n  kvlodge check -f manifests/")]
 pub struct Args {
@@ -23,10 +21,6 @@ pub fn run(args: Args) -> Result<()> {
     }
     for problem in degraded {
         eprintln!("warning: {problem}");
-    }
-    // The API server accepts such a manifest, and so does `check`.
-    if let Err(refusal) = refuse_unsupported(&settings.model) {
-        eprintln!("warning: {refusal}");
     }
     Ok(writeln!(std::io::stdout(), "{:#}", settings.redacted())?)
 }

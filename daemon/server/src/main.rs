@@ -41,7 +41,7 @@ enum Command {
     Bench(kvlodge_bench::Args),
     /// Replay a trace of requests through the cache, to size a pool or a fleet
     Simulate(simulate::Args),
-    /// Check every kernel set that this processor runs against the reference
+    /// Check and time the kernels of this processor, or of a GPU, against the reference
     #[command(after_help = "Examples:\n  kvlodge selftest\n  kvlodge selftest --device cuda")]
     Selftest(selftest::Args),
     /// Print a shell's completion script

@@ -15,7 +15,7 @@ use tracing_subscriber::EnvFilter;
 
 use crate::drain::drain;
 use crate::http::Routes;
-use crate::replica::{self, Model, Origin, Replica};
+use crate::replica::{self, Hardware, Model, Origin, Replica};
 use crate::{admin, host, http, traces};
 
 /// Sockets need little, and every core belongs to the model.
@@ -72,7 +72,7 @@ pub fn run(args: Args) -> Result<()> {
         (_, Some(file)) => Origin::mounted(file)?,
         _ => Origin::manifests(args.files)?,
     };
-    replica::refuse_unsupported(&origin.settings.model)?;
+    let hardware = Hardware::open(&origin.settings.model, host::threads(args.threads))?;
     traces::start(&origin.settings.model.name)?;
     host::allow_more_connections();
 
@@ -82,7 +82,7 @@ pub fn run(args: Args) -> Result<()> {
     let replica = Arc::new(Replica::new(&origin.settings.model.name)?);
     let admin_port = runtime.block_on(open_ports(&replica, &args.listen, &args.admin_listen))?;
     let folder = runtime.block_on(Model::fetch(&origin.settings))?;
-    let model = Model::load(&folder, &origin.settings.model, host::threads(args.threads))?;
+    let model = Model::load(&folder, &origin.settings.model, &hardware)?;
     if !args.peers.is_empty() {
         let config = kvlodge_peers::Config {
             seeds: args.peers,

@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use kvlodge_backend::{Media, Token};
-use kvlodge_vision::{Compute, IMAGE_TOKEN, Image, Vision};
+use kvlodge_vision::{Compute, Device, IMAGE_TOKEN, Image, Vision};
 use serde_json::Value;
 
 use crate::files::{Settings, Source};
@@ -45,9 +45,17 @@ pub struct Decoded {
 impl Processor {
     /// `end_tokens` are those of the model's configuration. `compute` is for its vision tower, if it has one.
     pub fn load(folder: &Path, end_tokens: &[Token], compute: Compute) -> Result<Self, Error> {
+        Self::load_with(folder, end_tokens, Vision::load(folder, compute)?)
+    }
+
+    /// [`Self::load`], with the vision tower on a device that nothing else computes on.
+    pub fn load_on(folder: &Path, end_tokens: &[Token], device: &Device) -> Result<Self, Error> {
+        Self::load_with(folder, end_tokens, Vision::load_on(folder, device)?)
+    }
+
+    fn load_with(folder: &Path, end_tokens: &[Token], vision: Option<Vision>) -> Result<Self, Error> {
         let settings = Settings::load(folder)?;
         let tokenizer = Tokenizer::load(folder, &settings, end_tokens)?;
-        let vision = Vision::load(folder, compute)?;
         let compile = |source: Source| {
             let template = Template::new(&source, &settings, &tokenizer)?;
             let style = Style::of(&template, &source.text);

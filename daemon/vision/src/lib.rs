@@ -12,6 +12,7 @@ mod worker;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+pub use candle_core::Device;
 use kvlodge_backend::{Digest, Embedder, Token};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
@@ -67,16 +68,25 @@ struct Config {
 impl Vision {
     /// Gives `None` for a model that takes no images.
     pub fn load(folder: &Path, compute: Compute) -> Result<Option<Self>, Error> {
+        Self::load_with(folder, compute, &Device::Cpu)
+    }
+
+    /// [`Self::load`], with the tower in plain candle operations on a device that nothing else computes on.
+    pub fn load_on(folder: &Path, device: &Device) -> Result<Option<Self>, Error> {
+        Self::load_with(folder, Compute::default(), device)
+    }
+
+    fn load_with(folder: &Path, compute: Compute, device: &Device) -> Result<Option<Self>, Error> {
         let path = folder.join("config.json");
         let config: Value = read_json(&path)?;
-        if config["model_type"] != "idefics3" && config["model_type"] != "smolvlm" {
+        if config["model_type"] != "idefics3" {
             return Ok(None);
         }
         let config = Config::deserialize(config).map_err(|cause| Error::file(&path, cause))?;
         config.tower.check().map_err(|cause| Error::file(&path, cause))?;
         let preprocessing = Preprocessing::load(folder, config.tower.tile_size())?;
         let rows_per_tile = config.tower.rows_per_tile();
-        let tower = tower::load(folder, config.tower, compute)?;
+        let tower = tower::load(folder, config.tower, compute, device)?;
         Ok(Some(Self {
             image_token: config.image_token_id,
             rows_per_tile,
@@ -144,6 +154,6 @@ fn layout(tiling: &Tiling, rows_per_tile: usize) -> String {
 }
 
 fn read_json<T: DeserializeOwned>(path: &Path) -> Result<T, Error> {
-    let text = std::fs::read_to_string(path).map_err(|cause| Error::file(path, cause))?;
-    serde_json::from_str(text.trim_start_matches('\u{feff}')).map_err(|cause| Error::file(path, cause))
+    let bytes = std::fs::read(path).map_err(|cause| Error::file(path, cause))?;
+    serde_json::from_str(&encoding_rs::UTF_8.decode(&bytes).0).map_err(|cause| Error::file(path, cause))
 }

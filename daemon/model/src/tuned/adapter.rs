@@ -2,10 +2,11 @@
 
 use kvlodge_kernels::{Arena, Matrix, Packing, Update};
 
-use super::stage::{Stage, fused_row};
+use super::layout::fused_row;
 use crate::architecture::Architecture;
 use crate::error::{Error, Result};
 use crate::peft::{self, Target};
+use crate::stage::Stage;
 
 pub(crate) struct TunedAdapter {
     pub(super) packing: Packing,

@@ -1,9 +1,9 @@
 //! The decoder on kvlodge's own CPU kernels.
 
 mod adapter;
+mod layout;
 mod packed;
 mod pass;
-mod stage;
 
 pub(crate) use adapter::TunedAdapter;
 use kvlodge_backend::{Backend, BackendError, BlockId, LogitSink, Run, Shape};
@@ -63,7 +63,7 @@ impl Backend for Tuned {
             adapter.packing == packing
         })?;
         let Self { architecture, weights, workspace, rows, .. } = self;
-        step::passes(runs, rows, |rows| {
+        step::passes(runs, PASS_ROWS, rows, |rows| {
             Pass { architecture, weights, workspace, runs, rows }.run(logits);
             Ok(())
         })

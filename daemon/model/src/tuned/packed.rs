@@ -2,8 +2,9 @@
 
 use kvlodge_kernels::{Arena, Matrix, Packing};
 
-use super::stage::{Stage, fused_row};
+use super::layout::fused_row;
 use crate::error::{Error, Result};
+use crate::stage::Stage;
 use crate::weights::{Gains, Stored, Weights};
 
 pub(super) struct Layer {

@@ -9,9 +9,9 @@ use kvlodge_kernels::{
 
 use super::TunedAdapter;
 use super::packed::Packed;
-use super::stage::Stage;
 use crate::architecture::Architecture;
 use crate::peft::LARGEST_RANK;
+use crate::stage::Stage;
 use crate::step::{self, Input, PASS_ROWS, Row};
 
 /// The most rows of logits that are held at a time.

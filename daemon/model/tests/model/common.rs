@@ -4,7 +4,8 @@ use std::path::Path;
 use std::sync::Arc;
 
 use kvlodge_backend::{Adapter, Run, Token};
-use kvlodge_model::{Config, Error, Kernels, Model, Options, Quantization};
+use kvlodge_cuda::Gpu;
+use kvlodge_model::{Config, Error, GpuOptions, Kernels, Model, Options, Quantization};
 
 pub const BLOCK_SIZE: usize = 16;
 
@@ -19,6 +20,22 @@ pub fn tuned_kernels() -> impl Iterator<Item = Kernels> {
 
 pub fn load(folder: &Path, options: &Options) -> Result<Model, Error> {
     kvlodge_model::load(folder, &Config::read(folder)?, options)
+}
+
+pub fn emulator() -> Gpu {
+    Gpu::emulated(&kvlodge_tests::gpu_emulator(&[])).unwrap()
+}
+
+pub fn gpu_options(folder: &Path, blocks: usize, block_size: usize) -> GpuOptions {
+    let pool_bytes = blocks * block_size * Config::read(folder).unwrap().kv_bytes_per_token();
+    GpuOptions { block_size, pool_bytes: Some(pool_bytes as u64), adapter_bytes: 64 << 20, fuses: true }
+}
+
+/// With every fused kernel that suits it, unless the options say otherwise.
+pub fn load_on_gpu(folder: &Path, options: &GpuOptions) -> Result<Model, Error> {
+    let model = kvlodge_model::load_on_gpu(folder, &Config::read(folder)?, &emulator(), options)?;
+    assert!(!model.verdicts.iter().any(|(_, verdict)| verdict.is_fault()), "{:?}", model.verdicts);
+    Ok(model)
 }
 
 /// A whole sequence, with logits for all its tokens.

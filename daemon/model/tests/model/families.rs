@@ -1,29 +1,51 @@
 //! Every family and kind of adapter against transformers and PEFT.
 
-use kvlodge_backend::{Embedded, Run};
-use kvlodge_model::{Kernels, Model, Options, Quantization};
+use std::path::Path;
 
-use crate::common::{adapted, distance, load, log_probabilities, options, tuned_kernels, whole};
+use kvlodge_backend::{Embedded, Run};
+use kvlodge_model::{GpuOptions, Kernels, Model, Options, Quantization};
+
+use crate::common::{
+    BLOCK_SIZE, adapted, distance, gpu_options, load, load_on_gpu, log_probabilities, options, tuned_kernels, whole,
+};
 use crate::generated::{Case, REFERENCES, seeded};
 
-fn ways() -> impl Iterator<Item = Options> {
-    let int8 = tuned_kernels().map(|kernels| Options { quantization: Quantization::Int8, ..options(kernels) });
-    Kernels::available().into_iter().chain([Kernels::Arrays]).map(options).chain(int8)
+#[derive(Clone, Copy, Debug)]
+enum Way {
+    Cpu(Options),
+    Gpu { fuses: bool },
+}
+
+impl Way {
+    fn all() -> impl Iterator<Item = Self> {
+        let int8 = tuned_kernels().map(|kernels| Options { quantization: Quantization::Int8, ..options(kernels) });
+        let on_cpu = Kernels::available().into_iter().chain([Kernels::Arrays]).map(options).chain(int8);
+        on_cpu.map(Self::Cpu).chain([true, false].map(|fuses| Self::Gpu { fuses }))
+    }
+
+    fn load(self, folder: &Path) -> Model {
+        match self {
+            Self::Cpu(options) => load(folder, &options).unwrap(),
+            Self::Gpu { fuses } => {
+                load_on_gpu(folder, &GpuOptions { fuses, ..gpu_options(folder, 32, BLOCK_SIZE) }).unwrap()
+            }
+        }
+    }
 }
 
 #[track_caller]
-fn assert_agrees(model: &mut Model, options: &Options, run: Run, name: &str, case: &Case) {
-    let tolerance = match (options.quantization, options.kernels) {
+fn assert_agrees(model: &mut Model, way: Way, run: Run, name: &str, case: &Case) {
+    let tolerance = match way {
         // A byte's steps are about four times as coarse as bf16's.
-        (Quantization::Int8, _) => 4.0 * case.bf16_error,
-        (_, Kernels::Avx512Bf16 | Kernels::Arrays) => case.bf16_error,
+        Way::Cpu(Options { quantization: Quantization::Int8, .. }) => 4.0 * case.bf16_error,
+        Way::Cpu(Options { kernels: Kernels::Avx512Bf16 | Kernels::Arrays, .. }) | Way::Gpu { .. } => case.bf16_error,
         // These round only keys and values.
-        _ => 0.015,
+        Way::Cpu(_) => 0.015,
     };
     let rows = log_probabilities(model, run);
     let chosen = |&position: &usize| rows[position][REFERENCES.tokens[position + 1] as usize];
     let error = distance(&REFERENCES.positions.iter().map(chosen).collect::<Vec<_>>(), &case.expected);
-    assert!(error < tolerance, "{name} is off by {error}, more than {tolerance}, with {options:?}");
+    assert!(error < tolerance, "{name} is off by {error}, more than {tolerance}, with {way:?}");
 }
 
 #[test]
@@ -33,8 +55,8 @@ fn models_agree_with_transformers() {
         let hidden = kvlodge_model::Config::read(folder.path()).unwrap().hidden_size();
         let image = case.image.map(|[start, rows]| Embedded { start, rows: seeded("image", rows * hidden).into() });
         let run = Run { embedded: image.into_iter().collect(), ..whole(&REFERENCES.tokens) };
-        for options in ways() {
-            assert_agrees(&mut load(folder.path(), &options).unwrap(), &options, run.clone(), name, case);
+        for way in Way::all() {
+            assert_agrees(&mut way.load(folder.path()), way, run.clone(), name, case);
         }
     }
 }
@@ -42,11 +64,11 @@ fn models_agree_with_transformers() {
 #[test]
 fn adapters_agree_with_peft() {
     let base = REFERENCES.models["llama"].as_model();
-    for options in ways() {
-        let mut model = load(base.path(), &options).unwrap();
+    for way in Way::all() {
+        let mut model = way.load(base.path());
         for (name, case) in &REFERENCES.adapters {
             let run = adapted(whole(&REFERENCES.tokens), model.adapters.load(case.as_adapter().path()).unwrap());
-            assert_agrees(&mut model, &options, run, name, case);
+            assert_agrees(&mut model, way, run, name, case);
         }
     }
 }

@@ -4,5 +4,7 @@ mod common;
 mod families;
 mod files;
 mod generated;
+mod gpu;
 mod real;
 mod same_answer;
+mod sequences;

@@ -1,6 +1,7 @@
 //! SmolLM2-135M-Instruct against candle-transformers' Llama in float32.
 
 use std::collections::HashMap;
+use std::fmt::Display;
 use std::path::PathBuf;
 use std::sync::LazyLock;
 
@@ -10,7 +11,10 @@ use candle_transformers::models::llama::{Cache, Llama, LlamaConfig};
 use kvlodge_backend::{Run, Token};
 use kvlodge_model::{Kernels, Model, Options, Quantization};
 
-use crate::common::{adapted, distance, load, log_probabilities, log_softmax, options, tuned_kernels, whole};
+use crate::common::{
+    BLOCK_SIZE, adapted, distance, gpu_options, load, load_on_gpu, log_probabilities, log_softmax, options,
+    tuned_kernels, whole,
+};
 
 const TEXT: &str = "\
 The ferry to the island leaves at a quarter past seven, and in winter it is the only one of the day. Marta had missed \
@@ -61,7 +65,7 @@ fn divergence(expected: &[Vec<f32>], got: &[Vec<f32>]) -> f32 {
     terms.sum::<f64>() as f32 / expected.len() as f32
 }
 
-fn assert_within_rounding(model: &mut Model, run: Run, expected: &[Vec<f32>], kernels: Kernels) {
+fn assert_within_rounding(model: &mut Model, run: Run, expected: &[Vec<f32>], kernels: impl Display) {
     let got = log_probabilities(model, run);
     let (worst, divergence) = (distance(&expected.concat(), &got.concat()), divergence(expected, &got));
     println!("{kernels}: the worst log-probability is off by {worst}, and the divergence is {divergence}");
@@ -93,6 +97,11 @@ fn log_probabilities_agree_with_float32_with_and_without_an_adapter() {
         let run = adapted(compared_run(), model.adapters.load(adapter.path()).unwrap());
         assert_within_rounding(&mut model, run, &merged, kernels);
     }
+
+    let mut model = load_on_gpu(&FOLDER, &gpu_options(&FOLDER, 5, BLOCK_SIZE)).unwrap();
+    let run = adapted(compared_run(), model.adapters.load(adapter.path()).unwrap());
+    assert_within_rounding(&mut model, compared_run(), &plain, "cuda");
+    assert_within_rounding(&mut model, run, &merged, "cuda");
 }
 
 #[test]

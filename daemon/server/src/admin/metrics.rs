@@ -4,6 +4,7 @@ use std::sync::atomic::Ordering;
 
 use kvlodge_cache::MissReason;
 use kvlodge_crds::AdapterState;
+use kvlodge_cuda::{Kernel, Verdict};
 use kvlodge_peers::Forwards;
 use kvlodge_spill::{Counts, Spill};
 use prometheus::{Registry, Result, TextEncoder};
@@ -37,6 +38,7 @@ pub fn render(replica: &Replica) -> Result<String> {
         scrape.tenants(&report.tenants)?;
         scrape.for_gateways(&report)?;
         scrape.beyond_the_pool(replica, state.model.spill.as_deref())?;
+        scrape.kernels(&state.model.verdicts)?;
         state.access.iter().try_for_each(|access| scrape.keys(access))?;
     }
     let unidentified = meters.unidentified.lock().clone();
@@ -67,6 +69,13 @@ impl Exposition {
         for adapter in &replica.adapters {
             ready([&adapter.name], (adapter.state == AdapterState::Ready).into());
         }
+        Ok(())
+    }
+
+    fn kernels(&self, verdicts: &[(Kernel, Verdict)]) -> Result<()> {
+        let help = "Whether the fused kernel was wrong on this GPU, and the portable path replaces it.";
+        let fallback = self.family("kvlodge_kernel_fallback", help, ["kernel"])?;
+        verdicts.iter().for_each(|(kernel, verdict)| fallback([&kernel.to_string()], verdict.is_fault().into()));
         Ok(())
     }
 

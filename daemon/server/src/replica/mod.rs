@@ -3,6 +3,7 @@
 mod access;
 mod adapters;
 mod follow;
+mod hardware;
 mod model;
 mod origin;
 
@@ -15,7 +16,8 @@ use tokio_util::sync::CancellationToken;
 pub use self::access::{Access, Caller};
 pub use self::adapters::Slot;
 pub use self::follow::follow;
-pub use self::model::{Model, refuse_unsupported};
+pub use self::hardware::Hardware;
+pub use self::model::Model;
 pub use self::origin::Origin;
 use crate::meters::Meters;
 

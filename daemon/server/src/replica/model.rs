@@ -1,5 +1,6 @@
 //! The part of a daemon that is fixed for its life: weights, tokenizer, pool and engine.
 
+use std::fs::ReadDir;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::{Instant, SystemTime};
@@ -7,19 +8,15 @@ use std::time::{Instant, SystemTime};
 use anyhow::{Context, Result, ensure};
 use indicatif::BinaryBytes;
 use kvlodge_backend::Digest;
-use kvlodge_crds::settings::{self, DEFAULT_POOL_BYTES, Device, Settings};
+use kvlodge_crds::settings::{self, Settings};
+use kvlodge_cuda::{Kernel, Verdict};
 use kvlodge_engine::{Engine, Sampling};
-use kvlodge_model::{AdapterLoader, Config, Kernels, Options, Quantization};
+use kvlodge_model::{AdapterLoader, Config};
 use kvlodge_spill::Spill;
-use kvlodge_text::{Compute, Processor};
+use kvlodge_text::Processor;
 
-use crate::{host, hub};
-
-/// Large enough for efficient matrix products, and small enough that a step delays a newcomer little.
-const STEP_TOKENS: usize = 512;
-const PAGE_TOKENS: usize = 16;
-/// What a daemon needs besides its weights and pool, with room for requests in progress.
-const WORKING_BYTES: u64 = 512 << 20;
+use super::hardware::{Hardware, quantization};
+use crate::hub;
 
 pub struct Model {
     pub settings: settings::Model,
@@ -35,12 +32,9 @@ pub struct Model {
     pub max_context: usize,
     pub blocks: usize,
     pub block_bytes: u64,
+    /// Of a GPU's fused kernels.
+    pub verdicts: Vec<(Kernel, Verdict)>,
     pub loaded: SystemTime,
-}
-
-pub fn refuse_unsupported(model: &settings::Model) -> Result<()> {
-    ensure!(model.device == Device::Cpu, "spec.device: cuda is not supported: this build runs on the CPU only");
-    Ok(())
 }
 
 impl Model {
@@ -50,7 +44,7 @@ impl Model {
         hub::folder(&settings.model.source, settings.hub_token.as_ref(), select).await
     }
 
-    pub fn load(folder: &Path, settings: &settings::Model, threads: usize) -> Result<Self> {
+    pub fn load(folder: &Path, settings: &settings::Model, hardware: &Hardware) -> Result<Self> {
         let started = Instant::now();
         let config = Config::read(folder)?;
         let (block_size, own_context) = (settings.block_size, config.max_context());
@@ -58,30 +52,15 @@ impl Model {
         ensure!(context <= own_context, "spec.maxContext is {context}, above the model's own {own_context} tokens");
 
         let block_bytes = (config.kv_bytes_per_token() * block_size) as u64;
-        let pool = pool_bytes(settings.pool_bytes, weight_bytes(folder)?, host::memory_limit())?;
-        // The kernels set memory aside in pages.
-        let blocks = pool as usize / config.kv_bytes_per_token() / PAGE_TOKENS * PAGE_TOKENS / block_size;
-        ensure!(blocks > 0, "spec.kvCache.memory is {pool} bytes, less than one block of {block_bytes}");
-        let max_context = context.min(blocks * block_size);
-
-        let quantization = match settings.quantization {
-            settings::Quantization::None => Quantization::None,
-            settings::Quantization::Int8 => Quantization::Int8,
-        };
-        let options = Options { blocks, block_size, threads, quantization, kernels: Kernels::chosen()? };
-        let compute = Compute { set: options.kernels.set(), threads };
-        let (weights, processor) = std::thread::scope(|scope| {
-            let processor = scope.spawn(|| Processor::load(folder, config.end_tokens(), compute));
-            (kvlodge_model::load(folder, &config, &options), processor.join())
-        });
-        let (weights, processor) = (weights?, processor.ok().context("the tokenizer's loader panicked")??);
-        let engine =
-            kvlodge_engine::Config { max_context, step_tokens: STEP_TOKENS, pressure_window: settings.pressure_window };
+        let (weights, processor) = hardware.load(folder, &config, settings, weight_bytes(folder)?)?;
+        let blocks = weights.backend.shape().blocks;
+        let (max_context, step_tokens) = (context.min(blocks * block_size), hardware.step_tokens());
+        let engine = kvlodge_engine::Config { max_context, step_tokens, pressure_window: settings.pressure_window };
         tracing::info!(
             model = settings.name,
-            kernels = %options.kernels,
-            %quantization,
-            threads,
+            kernels = hardware.kernels(),
+            quantization = %quantization(settings),
+            threads = if let Hardware::Cpu { threads, .. } = hardware { Some(*threads) } else { None },
             pool = %BinaryBytes(blocks as u64 * block_bytes),
             pool_tokens = blocks * block_size,
             max_context,
@@ -107,6 +86,7 @@ impl Model {
             max_context,
             blocks,
             block_bytes,
+            verdicts: weights.verdicts,
             loaded: SystemTime::now(),
         })
     }
@@ -128,12 +108,16 @@ fn sampling(config: &Config) -> Sampling {
     }
 }
 
+/// As a hub lists a repository, down to the subfolders that hold templates.
 fn listing(folder: &Path) -> Result<Vec<String>> {
-    let entries = std::fs::read_dir(folder).with_context(|| folder.display().to_string())?;
-    Ok(entries.filter_map(|entry| entry.ok()?.file_name().into_string().ok()).collect())
+    let names = |entries: ReadDir| entries.filter_map(|entry| entry.ok()?.file_name().into_string().ok());
+    let top: Vec<_> = names(folder.read_dir().with_context(|| folder.display().to_string())?).collect();
+    let below = top.iter().flat_map(|parent| {
+        folder.join(parent).read_dir().into_iter().flat_map(names).map(move |name| format!("{parent}/{name}"))
+    });
+    Ok(below.chain(top.clone()).collect())
 }
 
-/// The size of the files, which loaded weights do not exceed.
 fn weight_bytes(folder: &Path) -> Result<u64> {
     let files = kvlodge_model::model_files(&listing(folder)?);
     Ok(files.iter().filter_map(|file| Some(folder.join(file).metadata().ok()?.len())).sum())
@@ -151,38 +135,19 @@ fn revision(folder: &Path, weights: &Digest) -> Result<Digest> {
     Ok(hasher.finalize().into())
 }
 
-fn pool_bytes(asked: Option<u64>, weights: u64, limit: Option<u64>) -> Result<u64> {
-    let Some(limit) = limit else { return Ok(asked.unwrap_or(DEFAULT_POOL_BYTES)) };
-    let room = limit.saturating_sub(weights + WORKING_BYTES);
-    let pool = asked.unwrap_or(room.min(DEFAULT_POOL_BYTES));
-    let sizes = format!(
-        "the container's memory limit of {} leaves {} beside {} of weights and {} of working memory",
-        BinaryBytes(limit),
-        BinaryBytes(room),
-        BinaryBytes(weights),
-        BinaryBytes(WORKING_BYTES)
-    );
-    ensure!(0 < pool && pool < limit, "the pool does not fit: {sizes}");
-    if pool > room {
-        tracing::warn!("a pool of {} may not fit: {sizes}", BinaryBytes(pool));
-    }
-    Ok(pool)
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
 
-    const GI: u64 = 1 << 30;
-
     #[test]
-    fn the_default_pool_shrinks_to_the_container_and_a_stated_one_does_not() {
-        assert_eq!(pool_bytes(None, GI, None).unwrap(), GI);
-        assert_eq!(pool_bytes(None, GI, Some(8 * GI)).unwrap(), GI);
-        assert_eq!(pool_bytes(None, GI, Some(2 * GI)).unwrap(), GI / 2);
-        assert_eq!(pool_bytes(Some(GI), GI, Some(2 * GI)).unwrap(), GI);
-        for asked in [None, Some(2 * GI)] {
-            assert!(pool_bytes(asked, GI, Some(GI)).unwrap_err().to_string().starts_with("the pool does not fit"));
-        }
+    fn the_revision_covers_a_template_in_a_subfolder() {
+        let folder = tempfile::tempdir().unwrap();
+        let template = folder.path().join("additional_chat_templates/tool_use.jinja");
+        std::fs::create_dir(template.parent().unwrap()).unwrap();
+        let [one, other] = ["one", "other"].map(|text| {
+            std::fs::write(&template, text).unwrap();
+            revision(folder.path(), &[0; 32]).unwrap()
+        });
+        assert_ne!(one, other);
     }
 }

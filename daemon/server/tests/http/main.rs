@@ -12,6 +12,7 @@ mod edits;
 mod fleet;
 #[cfg(target_os = "linux")]
 mod floods;
+mod gpu;
 mod identity;
 #[cfg(target_os = "linux")]
 mod images;

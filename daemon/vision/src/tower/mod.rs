@@ -4,11 +4,11 @@ mod packed;
 mod portable;
 mod tuned;
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 use std::fs::File;
 use std::io::Read;
 use std::os::unix::fs::FileExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use candle_core::{DType, Device, Tensor};
 use candle_nn::{Activation, VarBuilder};
@@ -84,21 +84,31 @@ impl Config {
     }
 }
 
-pub fn load(folder: &Path, config: Config, compute: Compute) -> Result<Box<dyn Tower>, Error> {
+pub fn load(folder: &Path, config: Config, compute: Compute, device: &Device) -> Result<Box<dyn Tower>, Error> {
     let mut tensors = HashMap::new();
-    for entry in folder.read_dir().map_err(|cause| Error::file(folder, cause))?.flatten() {
-        let path = entry.path();
-        if path.extension().is_some_and(|extension| extension == "safetensors") {
-            read_tensors(&path, &mut tensors).map_err(|cause| Error::file(&path, cause))?;
-        }
+    for path in weight_files(folder)? {
+        read_tensors(&path, &mut tensors).map_err(|cause| Error::file(&path, cause))?;
     }
-    let weights = VarBuilder::from_tensors(tensors, DType::F32, &Device::Cpu);
+    let weights = VarBuilder::from_tensors(tensors, DType::F32, device);
     let build = || -> Result<Box<dyn Tower>> {
         let Some(set) = compute.set else { return Ok(Box::new(Portable::load(config, &weights)?)) };
         let cpu = Cpu::new(set, Format::Bf16, compute.threads)?;
         Ok(Box::new(Tuned { weights: Packed::load(&config, &weights, cpu.packing())?, config, cpu }))
     };
     build().map_err(|cause| Error::file(folder, cause))
+}
+
+/// The files that the model's digest covers, and no stray one beside them.
+fn weight_files(folder: &Path) -> Result<BTreeSet<PathBuf>, Error> {
+    #[derive(Deserialize)]
+    struct Index {
+        weight_map: HashMap<String, String>,
+    }
+    let (single, index) = (folder.join("model.safetensors"), folder.join("model.safetensors.index.json"));
+    if single.exists() || !index.exists() {
+        return Ok([single].into());
+    }
+    Ok(crate::read_json::<Index>(&index)?.weight_map.into_values().map(|name| folder.join(name)).collect())
 }
 
 /// Reads the tower's tensors alone: the file also holds the decoder's.
@@ -108,6 +118,9 @@ fn read_tensors(path: &Path, tensors: &mut HashMap<String, Tensor>) -> Result<()
     file.read_exact(&mut length)?;
     let length = u64::from_le_bytes(length);
     let header: Metadata = serde_json::from_reader(std::io::BufReader::new((&file).take(length)))?;
+    if file.metadata()?.len().saturating_sub(length) < header.data_len() as u64 {
+        return Err("the file is truncated".into());
+    }
     for (name, info) in header.tensors() {
         if name.starts_with(ENCODER) || name == CONNECTOR {
             let (start, end) = info.data_offsets;

@@ -25,8 +25,11 @@ pub fn expected() -> Value {
 pub fn load_with(settings: &Value, compute: Compute) -> Result<Option<Vision>, Error> {
     let folder = TempDir::new().unwrap();
     for file in ["config", "preprocessor_config"] {
-        fs::write(folder.path().join(format!("{file}.json")), settings[file].to_string()).unwrap();
+        let as_powershell_saves: Vec<_> =
+            format!("\u{feff}{}", settings[file]).encode_utf16().flat_map(u16::to_le_bytes).collect();
+        fs::write(folder.path().join(format!("{file}.json")), as_powershell_saves).unwrap();
     }
+    fs::write(folder.path().join("stray.safetensors"), "no part of the model").unwrap();
     let shapes: HashMap<String, Vec<usize>> = serde_json::from_value(expected()["shapes"].take()).unwrap();
     let weight = |(name, shape): (String, Vec<usize>)| {
         let value = |index: usize| (((index * index + name.len()) % 101) as f32 - 50.0) / 128.0;
@@ -87,5 +90,5 @@ pub fn rows(image: &Image) -> Vec<f32> {
 
 pub fn distance(one: &[f32], other: &[f32]) -> f32 {
     assert_eq!(one.len(), other.len());
-    one.iter().zip(other).map(|(one, other)| (one - other).abs()).fold(0.0, f32::max)
+    one.iter().zip(other).map(|(one, other)| (one - other).abs()).max_by(f32::total_cmp).unwrap()
 }

@@ -1,4 +1,7 @@
-//! Proves each kernel set on the processor at hand, with generated weights.
+//! Proves each kernel set on the processor at hand, with generated weights that the GPU's checks share.
+
+mod gpu;
+mod gpu_speed;
 
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::time::Instant;
@@ -6,6 +9,8 @@ use std::time::Instant;
 use kvlodge_backend::{Backend, Run, Token};
 use serde_json::json;
 
+pub use self::gpu::{GpuCheck, gpu_selftest};
+pub use self::gpu_speed::{GpuSpeed, gpu_speeds};
 use crate::config::Config;
 use crate::error::{Error, Result};
 use crate::options::{Kernels, Options, Quantization};
@@ -17,6 +22,7 @@ const BLOCK_SIZE: usize = 16;
 const TOKENS: usize = 192;
 /// The last tokens, whose logits are compared and which are also run one at a time.
 const DECODED: usize = 24;
+const TOLERANCE: f32 = 0.015;
 
 /// One kernel set's results.
 #[derive(Clone, Debug)]
@@ -41,23 +47,15 @@ impl Check {
 
 /// Runs a small generated model on every kernel set that this processor has. Needs no files.
 pub fn selftest(threads: usize) -> Result<Vec<Check>> {
-    let model = json!({
-        "model_type": "qwen2", "vocab_size": VOCABULARY, "hidden_size": 512, "intermediate_size": 1376,
-        "num_hidden_layers": 3, "num_attention_heads": 8, "num_key_value_heads": 2,
-    });
-    let config = Config::parse(&Settings::from(model), &Settings::default())?;
-    let load = |kernels, quantization| {
-        let options = Options { blocks: TOKENS / BLOCK_SIZE, block_size: BLOCK_SIZE, threads, quantization, kernels };
-        crate::load::backend(&config, &Generated, &options).map(|(backend, _)| backend)
-    };
-    let reference = logits(&mut *load(Kernels::Portable, Quantization::None)?, 0, TOKENS, DECODED)?;
+    let config = small_model()?;
+    let reference = reference(&config)?;
     let mut checks = Vec::new();
     for kernels in Kernels::available() {
-        for (quantization, tolerance) in [(Quantization::None, 0.015), (Quantization::Int8, 0.05)] {
+        for (quantization, tolerance) in [(Quantization::None, TOLERANCE), (Quantization::Int8, 0.05)] {
             if kernels == Kernels::Portable && quantization != Quantization::None {
                 continue;
             }
-            let backend = &mut *load(kernels, quantization)?;
+            let backend = &mut *load(&config, kernels, quantization, threads)?;
             let together = logits(backend, 0, TOKENS, DECODED)?;
             let prefill = Instant::now();
             logits(backend, 0, TOKENS - DECODED, 1)?;
@@ -65,11 +63,10 @@ pub fn selftest(threads: usize) -> Result<Vec<Check>> {
             let alone = (TOKENS - DECODED..TOKENS).map(|start| logits(backend, start, start + 1, 1));
             let alone = alone.collect::<Result<Vec<_>>>()?.concat();
             let decode_seconds = decode.elapsed().as_secs_f64();
-            let distance: f32 = together.iter().zip(&reference).map(|(a, b)| (a - b).powi(2)).sum();
             checks.push(Check {
                 kernels,
                 quantization,
-                error: (distance / reference.iter().map(|value| value * value).sum::<f32>()).sqrt(),
+                error: distance(&together, &reference),
                 tolerance,
                 same_bits: together.iter().map(|value| value.to_bits()).eq(alone.iter().map(|value| value.to_bits())),
                 prefill_tokens_per_second: (TOKENS - DECODED) as f64 / (decode - prefill).as_secs_f64(),
@@ -78,6 +75,28 @@ pub fn selftest(threads: usize) -> Result<Vec<Check>> {
         }
     }
     Ok(checks)
+}
+
+fn small_model() -> Result<Config> {
+    let model = json!({
+        "model_type": "qwen2", "vocab_size": VOCABULARY, "hidden_size": 512, "intermediate_size": 1376,
+        "num_hidden_layers": 3, "num_attention_heads": 8, "num_key_value_heads": 2,
+    });
+    Config::parse(&Settings::from(model), &Settings::default())
+}
+
+fn load(config: &Config, kernels: Kernels, quantization: Quantization, threads: usize) -> Result<Box<dyn Backend>> {
+    let options = Options { blocks: TOKENS / BLOCK_SIZE, block_size: BLOCK_SIZE, threads, quantization, kernels };
+    crate::load::backend(config, &Generated, &options).map(|(backend, _)| backend)
+}
+
+fn reference(config: &Config) -> Result<Vec<f32>> {
+    logits(&mut *load(config, Kernels::Portable, Quantization::None, 1)?, 0, TOKENS, DECODED)
+}
+
+fn distance(got: &[f32], reference: &[f32]) -> f32 {
+    let squares: f32 = got.iter().zip(reference).map(|(a, b)| (a - b).powi(2)).sum();
+    (squares / reference.iter().map(|value| value * value).sum::<f32>()).sqrt()
 }
 
 fn logits(backend: &mut dyn Backend, start: usize, end: usize, logit_rows: usize) -> Result<Vec<f32>> {

@@ -1,32 +1,13 @@
-//! A layer's seven projections as four products.
+//! Where the CPU kernels want the rows of a stage's matrix.
 
 use kvlodge_kernels::gated_row;
 
 use crate::architecture::{Architecture, Projection};
-
-/// The projections that take the same input, as one matrix.
-#[derive(Clone, Copy)]
-pub(super) enum Stage {
-    Qkv,
-    Output,
-    GateUp,
-    Down,
-}
+use crate::stage::Stage;
 
 impl Stage {
-    pub const ALL: [Self; 4] = [Self::Qkv, Self::Output, Self::GateUp, Self::Down];
-
-    pub fn projections(self) -> &'static [Projection] {
-        match self {
-            Self::Qkv => &[Projection::Query, Projection::Key, Projection::Value],
-            Self::Output => &[Projection::Output],
-            Self::GateUp => &[Projection::Gate, Projection::Up],
-            Self::Down => &[Projection::Down],
-        }
-    }
-
     /// Outputs and inputs.
-    pub fn shape(self, architecture: &Architecture) -> [usize; 2] {
+    pub(super) fn shape(self, architecture: &Architecture) -> [usize; 2] {
         let last = self.projections()[self.projections().len() - 1];
         let [outputs, inputs] = architecture.shape(last);
         [fused_row(architecture, last, outputs - 1) + 1, inputs]

@@ -1,0 +1,96 @@
+// A library that stands in for a GPU and cuBLAS in tests. src/driver/emulator.rs calls it, one call at a time.
+
+#include <map>
+#include <type_traits>
+#include <utility>
+
+#include "shim.h"
+
+#include "../kernels/kernels.cu"
+
+namespace {
+
+// A letter for each type of parameter, by which a caller's mistake shows.
+template <class T>
+constexpr char LETTER = std::is_same_v<T, int> ? 'i' : std::is_same_v<T, float> ? 'f' : 's';
+
+struct Kernel {
+    unsigned threads;
+    std::string signature;
+    std::function<void(void**)> call;
+};
+
+template <class... Parameters, size_t... INDEX>
+void call(void (*kernel)(Parameters...), void** arguments, std::index_sequence<INDEX...>) {
+    kernel(*static_cast<Parameters*>(arguments[INDEX])...);
+}
+
+template <class... Parameters>
+Kernel describe(unsigned threads, void (*kernel)(Parameters...)) {
+    const auto bound = [kernel](void** arguments) { call(kernel, arguments, std::index_sequence_for<Parameters...>()); };
+    return {threads, {LETTER<Parameters>...}, bound};
+}
+
+const std::map<std::string, Kernel> KERNELS = {
+    {"activate", describe(ROW_THREADS, activate)},
+    {"attend_128", describe(ATTENTION_THREADS, attend_128)},
+    {"attend_64", describe(ATTENTION_THREADS, attend_64)},
+    {"copy_blocks", describe(COPY_THREADS, copy_blocks)},
+    {"merge_partials", describe(ATTENTION_THREADS, merge_partials)},
+    {"normalize", describe(ROW_THREADS, normalize)},
+    {"pick_tokens", describe(PICK_THREADS, pick_tokens)},
+    {"rotate_and_store", describe(ROW_THREADS, rotate_and_store)},
+};
+
+}  // namespace
+
+// Gives what went wrong, or null.
+extern "C" const char* kvlodge_launch(const char* name, unsigned blocks, unsigned count, unsigned shared_bytes,
+                                      const char* signature, void** arguments) {
+    const auto found = KERNELS.find(name);
+    if (found == KERNELS.end()) return "there is no such kernel";
+    const Kernel& kernel = found->second;
+    if (kernel.signature != signature) return "the arguments do not fit the kernel's parameters";
+    if (blocks == 0 || count != kernel.threads) return "the grid does not fit the kernel";
+    if (shared_bytes > sizeof shim::shared_memory) return "it asks for too much shared memory";
+
+    threads::failure.clear();
+    threads::kernel = [&] { kernel.call(arguments); };
+    shim::shared_bytes = shared_bytes;
+    for (blockIdx.x = 0; blockIdx.x < blocks && threads::failure.empty(); blockIdx.x++) {
+        memset(shim::shared_memory, shim::POISON, shared_bytes);
+        for (unsigned thread = 0; thread < count; thread++) shim::copies[thread].clear();
+        threads::run_block(count);
+    }
+    return threads::failure.empty() ? nullptr : threads::failure.c_str();
+}
+
+// cublasGemmEx's C = Aᵀ B + beta C, on packed column-major matrices: A is k by m, B is k by n, and C is m by n.
+extern "C" void kvlodge_multiply(int m, int n, int k, const bf16* a, const bf16* b, float beta, void* c, bool is_f32) {
+    constexpr size_t WIDTH = 16;
+    const size_t padded = (k + WIDTH - 1) / WIDTH * WIDTH;
+    std::vector<float> left(padded), right(padded * n);
+    const auto widen = [k](const bf16* from, float* to) {
+        for (int i = 0; i < k; i++) to[i] = shim::half(from[i], 0);
+    };
+    for (size_t column = 0; column < static_cast<size_t>(n); column++) widen(b + column * k, &right[column * padded]);
+    for (size_t row = 0; row < static_cast<size_t>(m); row++) {
+        widen(a + row * k, left.data());
+        for (size_t column = 0; column < static_cast<size_t>(n); column++) {
+            using Floats = float __attribute__((vector_size(WIDTH * sizeof(float)), aligned(sizeof(float))));
+            Floats sums = {};
+            for (size_t i = 0; i < padded; i += WIDTH) {
+                sums += *reinterpret_cast<Floats*>(&left[i]) * *reinterpret_cast<Floats*>(&right[column * padded + i]);
+            }
+            const size_t at = row + column * m;
+            const float before = is_f32 ? static_cast<float*>(c)[at] : shim::half(static_cast<bf16*>(c)[at], 0);
+            float sum = beta == 0.0f ? 0.0f : beta * before;
+            for (size_t lane = 0; lane < WIDTH; lane++) sum += sums[lane];
+            if (is_f32) {
+                static_cast<float*>(c)[at] = sum;
+            } else {
+                static_cast<bf16*>(c)[at] = shim::rounded(sum);
+            }
+        }
+    }
+}

@@ -1,0 +1,125 @@
+// What kernels/device.cuh gives the kernels, for a CPU. Register layouts follow the PTX manual.
+#pragma once
+
+#include <math.h>
+#include <stdint.h>
+
+#include "threads.h"
+
+#define KERNEL(threads) static void
+#define INLINE inline
+
+inline void check_access(size_t offset, size_t size, size_t alignment, size_t bytes, const void* data) {
+    if (offset > bytes || size > bytes - offset) threads::fail("reaches out of bounds");
+    if ((reinterpret_cast<size_t>(data) + offset) % alignment != 0) threads::fail("makes a misaligned access");
+}
+
+#include "../kernels/span.cuh"
+
+struct alignas(8) float2 {
+    float x, y;
+};
+
+namespace shim {
+
+// As a float or a bf16, these bytes are not a number.
+constexpr int POISON = 0xff;
+constexpr size_t MOST_THREADS = 1024;
+
+struct Copy {
+    Vector* to;
+    const Vector* from;
+};
+
+// As much as every GPU from compute capability 8.0 on gives a block.
+alignas(16) static char shared_memory[99 << 10];
+static size_t shared_bytes;
+static std::vector<Copy> copies[MOST_THREADS];
+
+inline float half(uint32_t pair, unsigned which) { return __builtin_bit_cast(float, pair >> 16 * which << 16); }
+
+inline uint32_t rounded(float value) {
+    const uint32_t bits = __builtin_bit_cast(uint32_t, value);
+    return value != value ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+}
+
+inline void check_shared(const Vector& vector) {
+    const size_t offset = reinterpret_cast<size_t>(&vector) - reinterpret_cast<size_t>(shared_memory);
+    check_access(offset, sizeof(Vector), alignof(Vector), shared_bytes, shared_memory);
+}
+
+inline const threads::Slot* exchange_rows(const Vector& row) {
+    check_shared(row);
+    return threads::exchange(threads::Stop::MatrixLoad, {row.pairs[0], row.pairs[1], row.pairs[2], row.pairs[3]});
+}
+
+}  // namespace shim
+
+template <class T>
+inline Span<T> shared(size_t offset, size_t count) {
+    check_access(offset, count * sizeof(T), alignof(T), shim::shared_bytes, shim::shared_memory);
+    return {reinterpret_cast<T*>(shim::shared_memory + offset), count * sizeof(T)};
+}
+
+inline void __syncthreads() { threads::stop_at(threads::Stop::Barrier); }
+inline float __uint_as_float(uint32_t bits) { return __builtin_bit_cast(float, bits); }
+inline uint32_t __float_as_uint(float value) { return __builtin_bit_cast(uint32_t, value); }
+inline float rsqrtf(float value) noexcept { return 1.0f / sqrtf(value); }
+inline float power_of_two(float exponent) { return exp2f(exponent); }
+inline uint32_t pack(float low, float high) { return shim::rounded(low) | shim::rounded(high) << 16; }
+
+template <class T>
+inline T atomicAdd(T* to, T amount) {
+    return (*to += amount) - amount;
+}
+
+template <class T>
+inline T shuffle_xor(T value, int lanes) {
+    threads::Slot own = {};
+    memcpy(own.data(), &value, sizeof value);
+    memcpy(&value, threads::exchange(threads::Stop::Shuffle, own)[threadIdx.x % 32 ^ lanes].data(), sizeof value);
+    return value;
+}
+
+// The old bytes go at once and the new ones come as late as they may, so that a reader on either side is caught.
+inline void start_copy(Vector& to, const Vector& from, bool is_present) {
+    static const Vector ZEROS = {};
+    shim::check_shared(to);
+    memset(&to, shim::POISON, sizeof to);
+    shim::copies[threadIdx.x].push_back({&to, is_present ? &from : &ZEROS});
+}
+
+inline void finish_copies() {
+    for (const shim::Copy& copy : shim::copies[threadIdx.x]) *copy.to = *copy.from;
+    shim::copies[threadIdx.x].clear();
+}
+
+// Of each matrix, a lane gets the two values of row lane / 4 from column lane % 4 * 2.
+inline void load_matrices(uint32_t (&out)[4], const Vector& row) {
+    const threads::Slot* rows = shim::exchange_rows(row);
+    const unsigned lane = threadIdx.x % 32;
+    for (unsigned matrix = 0; matrix < 4; matrix++) out[matrix] = rows[8 * matrix + lane / 4][lane % 4];
+}
+
+inline void load_matrices_transposed(uint32_t (&out)[4], const Vector& row) {
+    const threads::Slot* rows = shim::exchange_rows(row);
+    const unsigned column = threadIdx.x % 32 / 4, first_row = threadIdx.x % 4 * 2;
+    const auto at = [&](unsigned index) { return rows[index][column / 2] >> column % 2 * 16 & 0xffff; };
+    for (unsigned matrix = 0; matrix < 4; matrix++) {
+        out[matrix] = at(8 * matrix + first_row) | at(8 * matrix + first_row + 1) << 16;
+    }
+}
+
+// A[row][k] is in lane row % 8 * 4 + k % 8 / 2, register row / 8 + k / 8 * 2. B[k][column] is in lane
+// column * 4 + k % 8 / 2, register k / 8. A lane's sums are of rows lane / 4 and 8 on, and two columns from lane % 4 * 2.
+inline void multiply_add(float (&sum)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
+    const threads::Slot* lanes = threads::exchange(threads::Stop::MatrixProduct, {a[0], a[1], a[2], a[3], b0, b1});
+    for (unsigned i = 0; i < 4; i++) {
+        const unsigned row = threadIdx.x % 32 / 4 + i / 2 * 8, column = threadIdx.x % 4 * 2 + i % 2;
+        for (unsigned k = 0; k < 16; k += 2) {
+            const uint32_t left = lanes[row % 8 * 4 + k % 8 / 2][row / 8 + k / 8 * 2];
+            const uint32_t right = lanes[column * 4 + k % 8 / 2][4 + k / 8];
+            sum[i] += shim::half(left, 0) * shim::half(right, 0) + shim::half(left, 1) * shim::half(right, 1);
+        }
+    }
+}

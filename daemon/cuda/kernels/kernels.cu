@@ -1,0 +1,10 @@
+// Every fused kernel. nvcc compiles this file as it is, and the emulator includes it after host/shim.h.
+
+#ifdef __CUDACC__
+#include "device.cuh"
+#endif
+
+#include "attention.cuh"
+#include "copy.cuh"
+#include "pick.cuh"
+#include "rows.cuh"

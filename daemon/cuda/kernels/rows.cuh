@@ -1,0 +1,79 @@
+// The work on single rows between matrix products: norm, rotary with the KV write, and activation.
+#pragma once
+
+#include "reduce.cuh"
+
+constexpr int ROW_THREADS = 512;
+
+INLINE bf16 narrow(float value) { return static_cast<bf16>(pack(value, 0.0f)); }
+INLINE float low_half(uint32_t pair) { return __uint_as_float(pair << 16); }
+INLINE float high_half(uint32_t pair) { return __uint_as_float(pair & 0xffff0000u); }
+
+// A block for each row.
+KERNEL(ROW_THREADS) normalize(Span<float> rows, Span<float> gain, Span<bf16> out, int width, float epsilon) {
+    const size_t first = static_cast<size_t>(blockIdx.x) * width;
+    float squares = 0.0f;
+#pragma unroll 4
+    for (int i = threadIdx.x; i < width; i += ROW_THREADS) squares += rows[first + i] * rows[first + i];
+    const float scale = rsqrtf(over_block<ROW_THREADS>(squares, Sum()) / width + epsilon);
+#pragma unroll 4
+    for (int i = threadIdx.x; i < width; i += ROW_THREADS) out[first + i] = narrow(rows[first + i] * scale * gain[i]);
+}
+
+// A block for each row, and a warp for each head. `gains` has a head's length for queries and one for keys, or is empty.
+KERNEL(ROW_THREADS)
+rotate_and_store(Span<float> qkv, Span<Place> places, Span<float> frequencies, Span<float> gains, Span<bf16> queries,
+                 Span<bf16> pool, int layer_line, int heads, int kv_heads, int size, float epsilon) {
+    const size_t row = blockIdx.x;
+    const int lane = threadIdx.x % WARP, half = size / 2;
+    const Place place = places[row];
+    const Span<float> cosines = shared<float>(0, half), sines = shared<float>(half * sizeof(float), half);
+    for (int i = threadIdx.x; i < half; i += ROW_THREADS) {
+        float sine, cosine;
+        sincosf(static_cast<float>(place.position) * frequencies[i], &sine, &cosine);
+        sines[i] = sine;
+        cosines[i] = cosine;
+    }
+    __syncthreads();
+
+    const size_t line = static_cast<size_t>(place.line + layer_line) * 2 * kv_heads;
+    for (int head = threadIdx.x / WARP; head < heads + 2 * kv_heads; head += ROW_THREADS / WARP) {
+        const bool is_query = head < heads, is_rotated = head < heads + kv_heads;
+        const bool is_normalized = is_rotated && gains.bytes > 0;
+        const size_t from = (row * (heads + 2 * kv_heads) + head) * size;
+        const size_t to = (is_query ? row * heads + head : line + head - heads) * size;
+        const Span<bf16> out = is_query ? queries : pool;
+        float scale = 1.0f;
+        if (is_normalized) {
+            float squares = 0.0f;
+            for (int i = lane; i < size; i += WARP) squares += qkv[from + i] * qkv[from + i];
+            scale = rsqrtf(over_lanes(squares, Sum()) / size + epsilon);
+        }
+        for (int i = lane; i < half; i += WARP) {
+            float x = qkv[from + i], y = qkv[from + half + i];
+            if (is_normalized) {
+                x *= scale * gains[(is_query ? 0 : size) + i];
+                y *= scale * gains[(is_query ? 0 : size) + half + i];
+            }
+            out[to + i] = narrow(is_rotated ? x * cosines[i] - y * sines[i] : x);
+            out[to + half + i] = narrow(is_rotated ? y * cosines[i] + x * sines[i] : y);
+        }
+    }
+}
+
+INLINE float gated(float gate, float up) { return gate / (1.0f + expf(-gate)) * up; }
+
+// A thread for each eight outputs. A row of `gate_up` has `width` gates, and then as many values.
+KERNEL(ROW_THREADS) activate(Span<bf16> gate_up, Span<bf16> out, int rows, int width) {
+    const int vector = blockIdx.x * ROW_THREADS + threadIdx.x, column = vector % (width / 8) * 8;
+    const size_t row = vector / (width / 8);
+    if (row >= static_cast<size_t>(rows)) return;
+    const Vector gates = gate_up.vector(row * 2 * width + column), ups = gate_up.vector((row * 2 + 1) * width + column);
+    Vector result;
+#pragma unroll
+    for (int i = 0; i < 4; i++) {
+        const uint32_t gate = gates.pairs[i], up = ups.pairs[i];
+        result.pairs[i] = pack(gated(low_half(gate), low_half(up)), gated(high_half(gate), high_half(up)));
+    }
+    out.vector(row * width + column) = result;
+}

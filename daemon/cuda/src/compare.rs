@@ -1,0 +1,209 @@
+//! Runs each fused kernel and its portable form on the same small batch.
+
+use candle_core::{DType, Result, Tensor};
+use kvlodge_backend::{Adjustment, BlockId, Draw, Pick, Picked};
+
+use crate::{Batch, Gpu, Heads, Kernel, Ops, Pool, Rotation, Scratch, Stretch, Write};
+
+/// The two forms round to bf16 at different points, and one step of bf16 is up to 0.008 of a value.
+const TOLERANCE: f32 = 0.02;
+const LAYERS: usize = 2;
+const VOCABULARY: usize = 3001;
+/// For each stretch: how many positions it shares with the first, its start, and its length. They make a prompt of
+/// several tiles, streams on prefixes of two depths, a context that is split, and a first token.
+const STRETCHES: [[usize; 3]; 7] =
+    [[0, 331, 1], [320, 325, 3], [320, 320, 1], [130, 163, 1], [130, 141, 2], [0, 21, 70], [0, 0, 1]];
+const WINDOWS: [usize; 2] = [usize::MAX, 50];
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Verdict {
+    /// The greatest difference, over the size of the value and of a usual one.
+    Agrees(f32),
+    Differs(f32),
+    Fails(String),
+    /// There is no fused form for this shape.
+    Unsuited,
+}
+
+impl Verdict {
+    /// Whether a fused form exists and must not be used.
+    pub fn is_fault(&self) -> bool {
+        matches!(self, Self::Differs(_) | Self::Fails(_))
+    }
+}
+
+impl std::fmt::Display for Verdict {
+    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+        match self {
+            Self::Agrees(error) => write!(f, "agrees within {error:.4}"),
+            Self::Differs(error) => write!(f, "differs by {error:.4}, and {TOLERANCE} is allowed"),
+            Self::Fails(problem) => write!(f, "{problem}"),
+            Self::Unsuited => write!(f, "has no fused form for this shape"),
+        }
+    }
+}
+
+/// The shape of a model, on generated values.
+#[derive(Clone, Copy, Debug)]
+pub struct Comparison {
+    pub heads: Heads,
+    pub hidden: usize,
+    pub intermediate: usize,
+    pub block_size: usize,
+}
+
+impl Comparison {
+    /// An error means that the portable form cannot run either.
+    pub fn run(&self, gpu: &Gpu, kernel: Kernel) -> Result<Verdict> {
+        if !kernel.suits(self.heads, self.intermediate) {
+            return Ok(Verdict::Unsuited);
+        }
+        let outputs = |fused: &[Kernel]| self.outputs(&Ops::new(gpu, self.heads, self.intermediate, fused)?, kernel);
+        let expected = outputs(&[])?;
+        Ok(match outputs(&[kernel]).map(|got| distance(&expected, &got)) {
+            Ok(error) if error <= TOLERANCE => Verdict::Agrees(error),
+            Ok(error) => Verdict::Differs(error),
+            Err(error) => Verdict::Fails(error.to_string()),
+        })
+    }
+
+    fn outputs(&self, ops: &Ops, kernel: Kernel) -> Result<Vec<f32>> {
+        let values = |seed, shape: &[usize], dtype| generated(ops, seed, shape, dtype);
+        let outputs = match kernel {
+            Kernel::Multiply => {
+                let (input, weight) =
+                    (values(1, &[5, self.hidden], DType::BF16)?, values(2, &[72, self.hidden], DType::BF16)?);
+                let outs = vec![values(3, &[5, 72], DType::F32)?, values(3, &[5, 72], DType::BF16)?];
+                for (out, write) in outs.iter().flat_map(|out| [(out, Write::Replace), (out, Write::Add)]) {
+                    ops.multiply(&input, &weight, out, write)?;
+                }
+                outs
+            }
+            Kernel::Norm => {
+                let out = values(1, &[3, self.hidden], DType::BF16)?;
+                ops.normalize(&values(2, out.dims(), DType::F32)?, &values(3, &[self.hidden], DType::F32)?, 0.1, &out)?;
+                vec![out]
+            }
+            Kernel::Activation => {
+                let out = values(1, &[3, self.intermediate], DType::BF16)?;
+                ops.activate(&(values(2, &[3, 2 * self.intermediate], DType::BF16)? * 6.0)?, &out)?;
+                vec![out]
+            }
+            Kernel::Copy => {
+                let pool = self.pool(ops, 5)?;
+                ops.copy(&pool, &[(0, 3, self.block_size), (0, 1, self.block_size / 2), (3, 2, 1), (4, 0, 1)])?;
+                vec![pool.lines]
+            }
+            Kernel::Rotary | Kernel::Attention => self.paged(ops, kernel)?,
+            Kernel::Sampling => return sampled(ops),
+        };
+        let read = |tensor: &Tensor| tensor.to_dtype(DType::F32)?.flatten_all()?.to_vec1::<f32>();
+        Ok(outputs.iter().map(read).collect::<Result<Vec<_>>>()?.concat())
+    }
+
+    fn pool(&self, ops: &Ops, blocks: usize) -> Result<Pool> {
+        let pool = Pool::new(ops.gpu.device(), self.heads, LAYERS, blocks, self.block_size)?;
+        Ok(Pool { lines: generated(ops, 4, pool.lines.dims(), DType::BF16)?, ..pool })
+    }
+
+    fn paged(&self, ops: &Ops, kernel: Kernel) -> Result<Vec<Tensor>> {
+        let (Heads { queries: heads, kv, size }, tables) = (self.heads, self.tables());
+        let stretches: Vec<_> =
+            STRETCHES.iter().zip(&tables).map(|(&[_, start, len], table)| Stretch { start, len, table }).collect();
+        let pool = self.pool(ops, tables.iter().flatten().fold(0, |count, &block| count.max(block as usize + 1)))?;
+        let scratch = Scratch::new(ops, 256, 1, 1)?;
+        let batch = Batch::new(ops, &pool, &scratch, &stretches, &WINDOWS)?;
+        let (rows, values) = (batch.rows.len(), |seed, shape: &[usize], dtype| generated(ops, seed, shape, dtype));
+        let mut outs =
+            vec![values(1, &[rows, heads * size], DType::BF16)?, values(2, &[rows, heads * size], DType::BF16)?];
+        if kernel == Kernel::Rotary {
+            let (qkv, gains) =
+                (values(3, &[rows, (heads + 2 * kv) * size], DType::F32)?, values(4, &[2, size], DType::F32)?);
+            let frequencies = &values(5, &[size / 2], DType::F32)?;
+            for (layer, gains) in [None, Some(&gains)].into_iter().enumerate() {
+                ops.rotate_and_store(
+                    &batch,
+                    layer,
+                    &qkv,
+                    &Rotation { frequencies, gains, epsilon: 0.1 },
+                    &outs[layer],
+                )?;
+            }
+            outs.push(pool.lines.clone());
+            return Ok(outs);
+        }
+        // What follows a sequence's end is left over from others, and must not matter.
+        let leftover = Tensor::full(half::bf16::NAN, (1, self.heads.line_width()), ops.gpu.device())?;
+        for stretch in stretches.iter().filter(|stretch| !stretch.positions().end.is_multiple_of(self.block_size)) {
+            pool.lines.slice_set(&leftover, 0, pool.line(stretch.table, stretch.positions().end))?;
+        }
+        // Large queries give a few keys most of the weight, so that each key matters to some.
+        let queries = (values(3, &[rows, heads * size], DType::BF16)? * 8.0)?;
+        for (layer, window) in WINDOWS.into_iter().enumerate() {
+            ops.attend(&batch, layer, window, &queries, &outs[layer])?;
+        }
+        Ok(outs)
+    }
+
+    /// The stretches take blocks in turn, so that none has two neighbours.
+    fn tables(&self) -> Vec<Vec<BlockId>> {
+        let (mut tables, mut free) = (vec![Vec::new(); STRETCHES.len()], 0..);
+        for first in (0..=STRETCHES[0][1]).step_by(self.block_size) {
+            for (index, [shared, start, len]) in STRETCHES.into_iter().enumerate() {
+                let block = match first {
+                    _ if first >= start + len => None,
+                    _ if first + self.block_size <= shared => tables[0].last().copied(),
+                    _ => free.next(),
+                };
+                tables[index].extend(block);
+            }
+        }
+        tables
+    }
+}
+
+/// A token counts as its bits, so that a wrong one is far from the right one.
+fn sampled(ops: &Ops) -> Result<Vec<f32>> {
+    let logits = (generated(ops, 1, &[8, VOCABULARY], DType::F32)?.sqr()?.sqr()?.sqr()? * 12.0)?;
+    let adjust = |token: u32| Adjustment { token, is_repeated: token.is_multiple_of(3), shift: (token % 7) as f32 };
+    let adjustments: Vec<_> = (0..VOCABULARY as u32).step_by(2).map(adjust).collect();
+    let mask = |word: u32| Some(vec![word; VOCABULARY.div_ceil(32)]);
+    let random = |uniform| Draw { temperature: 0.8, uniform, ..Draw::default() };
+    let draws = [
+        Draw::default(),
+        Draw { allowed: mask(0), ..Draw::default() },
+        Draw { adjustments, repetition_penalty: 1.5, ..Draw::default() },
+        Draw { allowed: mask(0x0105_0300), ..random(1 << 30) },
+        Draw { top_k: 7, ..random(15 << 28) },
+        Draw { top_p: 0.3, ..random(13 << 28) },
+        Draw { min_p: 0.4, ..random(1 << 31) },
+    ];
+    let given = Pick { given: Some(77), top: Some(0), ..Pick::default() };
+    let picks: Vec<_> =
+        draws.into_iter().map(|draw| Pick { given: None, top: Some(2), draw }).chain([given]).map(Some).collect();
+    let picked = ops.pick(&logits, &picks, &Scratch::new(ops, 1, picks.len(), VOCABULARY)?)?.wait()?;
+    let scored = |Picked { token, score }| {
+        score.into_iter().flat_map(move |score| [vec![(token, score.logprob)], score.top].concat())
+    };
+    let numbers = |(token, logprob): (u32, f32)| (0..12).map(move |bit| (token >> bit & 1) as f32).chain([logprob]);
+    Ok(picked.into_iter().flatten().flat_map(scored).flat_map(numbers).collect())
+}
+
+/// Evenly spread from -1 to 1.
+fn generated(ops: &Ops, seed: u64, shape: &[usize], dtype: DType) -> Result<Tensor> {
+    let value = |index: u64| {
+        let mixed = (index + (seed << 40)).wrapping_mul(0x9e37_79b9_7f4a_7c15);
+        ((mixed ^ (mixed >> 32)).wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 32) as i32 as f32 / 2f32.powi(31)
+    };
+    Tensor::from_iter((0..shape.iter().product::<usize>() as u64).map(value), ops.gpu.device())?
+        .reshape(shape)?
+        .to_dtype(dtype)
+}
+
+/// Not a number, if any value is not.
+fn distance(expected: &[f32], got: &[f32]) -> f32 {
+    let usual = (expected.iter().map(|value| value * value).sum::<f32>() / expected.len() as f32).sqrt();
+    let differences =
+        expected.iter().zip(got).map(|(expected, got)| ((expected - got) / (expected.abs() + usual)).abs());
+    differences.max_by(f32::total_cmp).filter(|_| expected.len() == got.len()).unwrap_or(f32::INFINITY)
+}

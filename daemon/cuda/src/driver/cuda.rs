@@ -1,0 +1,197 @@
+//! A real GPU, through the CUDA driver and cuBLAS.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use candle_core::cuda::cudarc::cublas::sys::{
+    cublasComputeType_t, cublasGemmAlgo_t, cublasOperation_t, cudaDataType_t,
+};
+use candle_core::cuda::cudarc::cublas::{self, CudaBlas};
+use candle_core::cuda::cudarc::driver::sys::{self, CUdevice_attribute, CUfunction_attribute, CUmemPool_attribute};
+use candle_core::cuda::cudarc::driver::{
+    CudaContext, CudaFunction, CudaStream, DevicePtr, DeviceRepr, DriverError, LaunchConfig, PushKernelArg,
+};
+use candle_core::cuda::cudarc::nvrtc::Ptx;
+use candle_core::cuda::{CudaStorageSlice, WrapErr};
+use candle_core::{Context, Device, Result, Storage, bail};
+
+use super::{Argument, Driver, Launch, Product, Span};
+use crate::{Facts, Gpu};
+
+const FATBIN: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/kernels.fatbin"));
+const KERNELS: [&str; 8] = [
+    "activate",
+    "attend_128",
+    "attend_64",
+    "copy_blocks",
+    "merge_partials",
+    "normalize",
+    "pick_tokens",
+    "rotate_and_store",
+];
+/// Above the default limit of 48 KiB, and within that of every supported GPU.
+const MOST_SHARED_BYTES: i32 = 72 << 10;
+
+// SAFETY: it is `repr(C)` and holds plain numbers.
+unsafe impl DeviceRepr for Span {}
+
+struct Cuda {
+    stream: Arc<CudaStream>,
+    blas: Arc<CudaBlas>,
+    functions: HashMap<&'static str, CudaFunction>,
+}
+
+pub fn open() -> Result<Gpu> {
+    let context = CudaContext::new(0).or_else(|error| bail!("no CUDA device can be used: {}", explain(error)))?;
+    let facts = facts(&context)?;
+    if let Some(pool) = memory_pool(&context)? {
+        let mut kept = u64::MAX;
+        // By default the driver gives freed memory back at every synchronization, and maps it again in the next step.
+        let threshold = CUmemPool_attribute::CU_MEMPOOL_ATTR_RELEASE_THRESHOLD;
+        // SAFETY: this attribute is a 64-bit number.
+        unsafe { sys::cuMemPoolSetAttribute(pool, threshold, (&raw mut kept).cast()) }.result().w()?;
+    }
+    let module = context.load_module(Ptx::from_binary(FATBIN.to_vec())).w()?;
+    let function = |name: &'static str| {
+        let function = module.load_function(name)?;
+        let limit = CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
+        function.set_attribute(limit, MOST_SHARED_BYTES).map(|()| (name, function))
+    };
+    let functions = KERNELS.into_iter().map(function).collect::<std::result::Result<_, _>>().w()?;
+    let device = device()?;
+    let cuda = device.as_cuda_device()?;
+    let driver = Arc::new(Cuda { stream: cuda.cuda_stream(), blas: cuda.cublas_handle(), functions });
+    Ok(Gpu { driver, device, facts })
+}
+
+fn explain(error: DriverError) -> String {
+    match error.0 {
+        sys::CUresult::CUDA_ERROR_STUB_LIBRARY => {
+            "NVIDIA's driver is not installed, or not mounted into this container"
+        }
+        sys::CUresult::CUDA_ERROR_NO_DEVICE | sys::CUresult::CUDA_ERROR_INVALID_DEVICE => "the driver sees no GPU",
+        _ => return error.to_string(),
+    }
+    .into()
+}
+
+/// candle's default stream differs from thread to thread, and a model is loaded on one and run on another.
+fn device() -> Result<Device> {
+    let device = Device::new_cuda_with_stream(0)?;
+    // SAFETY: a tensor stays on its device, and the device has this one stream.
+    unsafe { device.as_cuda_device()?.disable_event_tracking() };
+    Ok(device)
+}
+
+fn facts(context: &CudaContext) -> Result<Facts> {
+    let (name, capability @ (major, minor)) = (context.name().w()?, context.compute_capability().w()?);
+    if major < 8 {
+        bail!("the CUDA device {name} has compute capability {major}.{minor}, and 8.0 or later is needed");
+    }
+    let attribute = |which| context.attribute(which).ok().filter(|value| *value > 0).map(f64::from);
+    let multiprocessors = context.attribute(CUdevice_attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT).w()?;
+    let bandwidth = || {
+        let transfers = 2e3 * attribute(CUdevice_attribute::CU_DEVICE_ATTRIBUTE_MEMORY_CLOCK_RATE)?;
+        Some(transfers * attribute(CUdevice_attribute::CU_DEVICE_ATTRIBUTE_GLOBAL_MEMORY_BUS_WIDTH)? / 8.0)
+    };
+    let operations_per_cycle = match capability {
+        (8, 0) => Some(2048.0),
+        (9, 0) => Some(4096.0),
+        _ => None,
+    };
+    let cycles = attribute(CUdevice_attribute::CU_DEVICE_ATTRIBUTE_CLOCK_RATE).map(|kilohertz| 1e3 * kilohertz);
+    Ok(Facts {
+        name,
+        is_emulated: false,
+        multiprocessors: multiprocessors as usize,
+        bytes_per_second: bandwidth(),
+        operations_per_second: operations_per_cycle.zip(cycles).map(|(a, b)| a * b * f64::from(multiprocessors)),
+    })
+}
+
+/// What candle allocates from, on a GPU that has one.
+fn memory_pool(context: &CudaContext) -> Result<Option<sys::CUmemoryPool>> {
+    if !context.has_async_alloc() {
+        return Ok(None);
+    }
+    let mut pool = std::ptr::null_mut();
+    // SAFETY: the device is the context's, and the call only fills in `pool`.
+    unsafe { sys::cuDeviceGetDefaultMemPool(&raw mut pool, context.cu_device()) }.result().w()?;
+    Ok(Some(pool))
+}
+
+impl Driver for Cuda {
+    fn address(&self, storage: &Storage) -> Option<u64> {
+        let Storage::Cuda(storage) = storage else { return None };
+        let stream = Some(&self.stream).filter(|own| Arc::ptr_eq(own, &storage.device.cuda_stream()))?;
+        Some(match &storage.slice {
+            CudaStorageSlice::BF16(values) => values.device_ptr(stream).0,
+            CudaStorageSlice::F32(values) => values.device_ptr(stream).0,
+            CudaStorageSlice::U32(values) => values.device_ptr(stream).0,
+            CudaStorageSlice::I64(values) => values.device_ptr(stream).0,
+            _ => return None,
+        })
+    }
+
+    unsafe fn launch(&self, launch: &Launch, arguments: &[Argument]) -> Result<()> {
+        let mut builder = self.stream.launch_builder(self.functions.get(launch.kernel).context("it is not loaded")?);
+        for argument in arguments {
+            match argument {
+                Argument::Span(span) => builder.arg(span),
+                Argument::Int(value) => builder.arg(value),
+                Argument::Float(value) => builder.arg(value),
+            };
+        }
+        let config = LaunchConfig {
+            grid_dim: (launch.blocks as u32, 1, 1),
+            block_dim: (launch.threads, 1, 1),
+            shared_mem_bytes: launch.shared_bytes as u32,
+        };
+        // SAFETY: the caller's promise.
+        unsafe { builder.launch(config) }.map(drop).w()
+    }
+
+    unsafe fn multiply(&self, &Product { m, n, k, a, b, c, beta, is_f32 }: &Product) -> Result<()> {
+        const BF16: cudaDataType_t = cudaDataType_t::CUDA_R_16BF;
+        self.stream.context().bind_to_thread().w()?;
+        // SAFETY: the caller's promise. With this compute type, both factors are f32 on the host.
+        unsafe {
+            cublas::result::gemm_ex(
+                *self.blas.handle(),
+                cublasOperation_t::CUBLAS_OP_T,
+                cublasOperation_t::CUBLAS_OP_N,
+                m,
+                n,
+                k,
+                std::ptr::from_ref(&1f32).cast(),
+                a as *const _,
+                BF16,
+                k,
+                b as *const _,
+                BF16,
+                k,
+                (&raw const beta).cast(),
+                c as *mut _,
+                if is_f32 { cudaDataType_t::CUDA_R_32F } else { BF16 },
+                m,
+                cublasComputeType_t::CUBLAS_COMPUTE_32F,
+                cublasGemmAlgo_t::CUBLAS_GEMM_DEFAULT,
+            )
+        }
+        .w()
+    }
+
+    fn free_bytes(&self) -> Result<u64> {
+        let context = self.stream.context();
+        context.synchronize().w()?;
+        if let Some(pool) = memory_pool(context)? {
+            // SAFETY: trimming gives back only memory that nothing uses.
+            unsafe { sys::cuMemPoolTrimTo(pool, 0) }.result().w()?;
+        }
+        Ok(context.mem_get_info().w()?.0 as u64)
+    }
+
+    fn separate_device(&self) -> Result<Device> {
+        device()
+    }
+}

@@ -1,0 +1,90 @@
+//! The kernels on the CPU, through a library built from `host/emulator.cpp`.
+
+use std::ffi::{CStr, CString, c_char, c_void};
+use std::path::Path;
+use std::sync::{Arc, Mutex, PoisonError};
+
+use candle_core::{CpuStorage, Device, Error, Result, Storage, bail};
+use libloading::Library;
+
+use super::{Argument, Driver, Launch, Product};
+use crate::{Facts, Gpu};
+
+/// What the emulator claims to have free.
+const MEMORY: u64 = 3 << 30;
+
+type LaunchFunction =
+    unsafe extern "C" fn(*const c_char, u32, u32, u32, *const c_char, *const *const c_void) -> *const c_char;
+type MultiplyFunction = unsafe extern "C" fn(i32, i32, i32, u64, u64, f32, u64, bool);
+
+/// The library keeps a launch's state in globals.
+static LAUNCHING: Mutex<()> = Mutex::new(());
+
+struct Emulator {
+    launch: LaunchFunction,
+    multiply: MultiplyFunction,
+    _library: Library,
+}
+
+pub fn open(library: &Path) -> Result<Gpu> {
+    // SAFETY: the library is the emulator, which declares these functions so, and which stays loaded beside them.
+    let load = || unsafe {
+        let library = Library::new(library)?;
+        let (launch, multiply) = (*library.get("kvlodge_launch")?, *library.get("kvlodge_multiply")?);
+        Ok::<_, libloading::Error>(Emulator { launch, multiply, _library: library })
+    };
+    let emulator = load().or_else(|error| bail!("cannot load the GPU emulator {}: {error}", library.display()))?;
+    let facts = Facts {
+        name: "emulator".into(),
+        is_emulated: true,
+        multiprocessors: 8,
+        bytes_per_second: None,
+        operations_per_second: None,
+    };
+    Ok(Gpu { driver: Arc::new(emulator), device: Device::Cpu, facts })
+}
+
+impl Driver for Emulator {
+    fn address(&self, storage: &Storage) -> Option<u64> {
+        Some(match storage {
+            Storage::Cpu(CpuStorage::BF16(values)) => values.as_ptr() as u64,
+            Storage::Cpu(CpuStorage::F32(values)) => values.as_ptr() as u64,
+            Storage::Cpu(CpuStorage::U32(values)) => values.as_ptr() as u64,
+            Storage::Cpu(CpuStorage::I64(values)) => values.as_ptr() as u64,
+            _ => return None,
+        })
+    }
+
+    unsafe fn launch(&self, launch: &Launch, arguments: &[Argument]) -> Result<()> {
+        let describe = |argument: &Argument| match argument {
+            Argument::Span(span) => (b's', std::ptr::from_ref(span).cast::<c_void>()),
+            Argument::Int(value) => (b'i', std::ptr::from_ref(value).cast()),
+            Argument::Float(value) => (b'f', std::ptr::from_ref(value).cast()),
+        };
+        let (letters, pointers): (Vec<u8>, Vec<_>) = arguments.iter().map(describe).unzip();
+        let (name, letters) =
+            (CString::new(launch.kernel).map_err(Error::msg)?, CString::new(letters).map_err(Error::msg)?);
+        let (blocks, shared_bytes) = (launch.blocks as u32, launch.shared_bytes as u32);
+        let _alone = LAUNCHING.lock().unwrap_or_else(PoisonError::into_inner);
+        // SAFETY: the emulator checks the arguments and every access. Its message lasts until the next launch.
+        unsafe {
+            let problem =
+                (self.launch)(name.as_ptr(), blocks, launch.threads, shared_bytes, letters.as_ptr(), pointers.as_ptr());
+            if problem.is_null() { Ok(()) } else { bail!("{}", CStr::from_ptr(problem).to_string_lossy()) }
+        }
+    }
+
+    unsafe fn multiply(&self, &Product { m, n, k, a, b, c, beta, is_f32 }: &Product) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { (self.multiply)(m, n, k, a, b, beta, c, is_f32) };
+        Ok(())
+    }
+
+    fn free_bytes(&self) -> Result<u64> {
+        Ok(MEMORY)
+    }
+
+    fn separate_device(&self) -> Result<Device> {
+        Ok(Device::Cpu)
+    }
+}

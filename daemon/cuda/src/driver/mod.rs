@@ -1,0 +1,110 @@
+//! The few calls that differ between a GPU and its emulator.
+
+#[cfg(feature = "cuda")]
+mod cuda;
+pub mod emulator;
+
+use candle_core::{Device, Result, Storage, Tensor, bail};
+
+#[cfg(feature = "cuda")]
+pub use self::cuda::open;
+use crate::Gpu;
+
+#[cfg(not(feature = "cuda"))]
+pub fn open() -> Result<Gpu> {
+    bail!("cuda is not supported by this build: use the CUDA image, or build with `--features cuda`")
+}
+
+/// The kernels' `Span`.
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub struct Span {
+    pub address: u64,
+    pub bytes: u64,
+}
+
+#[derive(Clone, Copy)]
+pub enum Argument {
+    Span(Span),
+    Int(i32),
+    Float(f32),
+}
+
+pub struct Launch {
+    pub kernel: &'static str,
+    pub blocks: usize,
+    pub threads: u32,
+    pub shared_bytes: usize,
+}
+
+/// `c = aᵀ b + beta c` on packed column-major matrices: `a` is k by m, `b` is k by n, and `c` is m by n.
+pub struct Product {
+    pub m: i32,
+    pub n: i32,
+    pub k: i32,
+    pub a: u64,
+    pub b: u64,
+    pub c: u64,
+    pub beta: f32,
+    /// Otherwise `c` is in bf16, as `a` and `b` always are.
+    pub is_f32: bool,
+}
+
+pub trait Driver: Send + Sync {
+    /// Where a storage of bf16, f32, u32 or i64 on this driver's device begins.
+    fn address(&self, storage: &Storage) -> Option<u64>;
+
+    /// # Safety
+    ///
+    /// The arguments must be the kernel's, and every index that it derives from them must lie inside its span.
+    unsafe fn launch(&self, launch: &Launch, arguments: &[Argument]) -> Result<()>;
+
+    /// # Safety
+    ///
+    /// The addresses must be those of matrices of the stated sizes and types.
+    unsafe fn multiply(&self, product: &Product) -> Result<()>;
+
+    fn free_bytes(&self) -> Result<u64>;
+
+    fn separate_device(&self) -> Result<Device>;
+}
+
+impl Gpu {
+    /// A tensor's memory is freed in the stream's order, so the span may be used until the tensor is dropped.
+    pub(crate) fn span(&self, tensor: &Tensor) -> Result<Span> {
+        let (storage, layout) = tensor.storage_and_layout();
+        let (Some(base), Some((start, end))) = (self.driver.address(&storage), layout.contiguous_offsets()) else {
+            bail!("a kernel cannot use a tensor with gaps, of another type or on another device")
+        };
+        let size = tensor.dtype().size_in_bytes();
+        Ok(Span { address: base + (start * size) as u64, bytes: ((end - start) * size) as u64 })
+    }
+
+    /// A kernel takes its tensors, then its integers, then its floats.
+    ///
+    /// # Safety
+    ///
+    /// As for [`Driver::launch`].
+    pub(crate) unsafe fn launch(
+        &self,
+        launch: Launch,
+        spans: &[&Tensor],
+        ints: &[usize],
+        floats: &[f32],
+    ) -> Result<()> {
+        let spans = spans.iter().map(|tensor| self.span(tensor).map(Argument::Span));
+        let ints = ints.iter().map(|&value| int(value).map(Argument::Int));
+        let arguments = spans.chain(ints).chain(floats.iter().map(|&value| Ok(Argument::Float(value))));
+        let arguments = arguments.collect::<Result<Vec<_>>>()?;
+        if launch.blocks == 0 {
+            return Ok(());
+        }
+        // SAFETY: the caller's promise.
+        let outcome = unsafe { self.driver.launch(&launch, &arguments) };
+        outcome.or_else(|error| bail!("the kernel {} failed: {error}", launch.kernel))
+    }
+}
+
+pub fn int(value: usize) -> Result<i32> {
+    i32::try_from(value).or_else(|_| bail!("{value} is too large for a kernel"))
+}

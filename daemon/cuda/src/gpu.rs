@@ -1,0 +1,60 @@
+//! The GPU of this process.
+
+use std::path::Path;
+use std::sync::Arc;
+
+use candle_core::{Device, Result};
+
+use crate::driver::{self, Driver};
+
+/// Names a library built from `host/emulator.cpp`, which then stands in for the GPU.
+const EMULATOR_VARIABLE: &str = "KVLODGE_GPU_EMULATOR";
+
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Facts {
+    pub name: String,
+    pub is_emulated: bool,
+    pub multiprocessors: usize,
+    /// From the memory's clock and width.
+    pub bytes_per_second: Option<f64>,
+    /// Dense bf16 operations at the highest clock, for the chips whose rate is known.
+    pub operations_per_second: Option<f64>,
+}
+
+/// Clones share one stream, so their work is done in the order in which it was asked for.
+#[derive(Clone)]
+pub struct Gpu {
+    pub(crate) driver: Arc<dyn Driver>,
+    pub(crate) device: Device,
+    pub(crate) facts: Facts,
+}
+
+impl Gpu {
+    /// The first GPU that this process may use.
+    pub fn open() -> Result<Self> {
+        std::env::var_os(EMULATOR_VARIABLE).map_or_else(driver::open, |library| Self::emulated(library.as_ref()))
+    }
+
+    /// Runs the kernels on the CPU, very slowly, with a library built from `host/emulator.cpp`.
+    pub fn emulated(library: &Path) -> Result<Self> {
+        driver::emulator::open(library)
+    }
+
+    pub fn device(&self) -> &Device {
+        &self.device
+    }
+
+    /// The same GPU with a stream and a cuBLAS handle of its own, for another thread to compute on.
+    pub fn separate_device(&self) -> Result<Device> {
+        self.driver.separate_device()
+    }
+
+    pub fn facts(&self) -> &Facts {
+        &self.facts
+    }
+
+    pub fn free_bytes(&self) -> Result<u64> {
+        self.driver.free_bytes()
+    }
+}

@@ -1,0 +1,20 @@
+//! The operations of a decoder on a GPU. Each has a fused kernel and a portable form in plain candle operations, over
+//! the same tensors, so that either can stand in for the other.
+//!
+//! Everything but the calls into CUDA also runs without a GPU: `host/` builds the same kernels into an emulator.
+
+#![expect(unsafe_code, reason = "kernels are launched on the addresses of tensors")]
+
+mod batch;
+mod compare;
+mod driver;
+mod gpu;
+mod ops;
+mod plan;
+mod pool;
+
+pub use batch::{Batch, Stretch};
+pub use compare::{Comparison, Verdict};
+pub use gpu::{Facts, Gpu};
+pub use ops::{Kernel, Ops, Picks, Rotation, Scratch, Write};
+pub use pool::{Heads, Pool};

@@ -1,0 +1,49 @@
+//! Copies between blocks of the pool.
+
+use std::collections::HashSet;
+
+use candle_core::{Result, bail};
+use kvlodge_backend::BlockId;
+
+use super::{Kernel, Ops};
+use crate::Pool;
+use crate::batch::{upload, words};
+use crate::driver::Launch;
+
+impl Ops {
+    /// Copies the first slots of blocks in every layer. Each is `(from, to, slots)`, and they take effect in order.
+    pub fn copy(&self, pool: &Pool, copies: &[(BlockId, BlockId, usize)]) -> Result<()> {
+        let is_inside = |&(from, to, slots): &(BlockId, BlockId, usize)| {
+            (from.max(to) as usize) < pool.blocks && slots <= pool.block_size
+        };
+        if pool.heads != self.heads || !copies.iter().all(is_inside) {
+            bail!("a copy is outside the pool");
+        }
+        let (mut together, mut read, mut written) = (Vec::new(), HashSet::new(), HashSet::new());
+        for &(from, to, slots) in copies.iter().filter(|(from, to, slots)| from != to && *slots > 0) {
+            if written.contains(&from) || written.contains(&to) || read.contains(&to) {
+                self.copy_independent(pool, &std::mem::take(&mut together))?;
+                (read, written) = Default::default();
+            }
+            together.push([from, to, slots as u32]);
+            read.insert(from);
+            written.insert(to);
+        }
+        self.copy_independent(pool, &together)
+    }
+
+    fn copy_independent(&self, pool: &Pool, copies: &[[u32; 3]]) -> Result<()> {
+        if !self.is_fused(Kernel::Copy) || copies.is_empty() {
+            let layers = |block| pool.block(block)?.reshape((pool.layers, pool.block_size, ()));
+            return copies.iter().try_for_each(|&[from, to, slots]| {
+                layers(to)?.slice_set(&layers(from)?.narrow(1, 0, slots as usize)?.force_contiguous()?, 1, 0)
+            });
+        }
+        let [list] = upload(self.gpu.device(), [words(copies)])?;
+        let launch =
+            Launch { kernel: "copy_blocks", blocks: copies.len() * pool.layers, threads: 256, shared_bytes: 0 };
+        let ints = [pool.layers, pool.block_size, pool.heads.line_width()];
+        // SAFETY: `copy` has checked the blocks and slots, and the kernel suits only lines of whole vectors.
+        unsafe { self.gpu.launch(launch, &[&pool.lines, &list], &ints, &[]) }
+    }
+}

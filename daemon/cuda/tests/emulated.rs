@@ -1,0 +1,128 @@
+//! The kernels on the emulator against their portable forms, and the emulator against planted faults.
+
+use candle_core::{Device, Tensor};
+use kvlodge_backend::{Adjustment, Draw, Pick, Picked, Sampler};
+use kvlodge_cuda::{Comparison, Gpu, Heads, Kernel, Ops, Scratch, Verdict};
+use kvlodge_tests::gpu_emulator;
+use rand::rngs::StdRng;
+use rand::seq::IndexedRandom;
+use rand::{RngExt, SeedableRng};
+
+fn shape(queries: usize, kv: usize, size: usize, block_size: usize) -> Comparison {
+    Comparison { heads: Heads { queries, kv, size }, hidden: 600, intermediate: 4104, block_size }
+}
+
+fn gpu(faults: &[(&str, &str)]) -> Gpu {
+    Gpu::emulated(&gpu_emulator(faults)).unwrap()
+}
+
+#[test]
+fn every_kernel_agrees_on_every_kind_of_shape() {
+    let gpu = gpu(&[]);
+    let shapes = [shape(4, 1, 64, 16), shape(6, 2, 128, 1), shape(2, 2, 64, 48), shape(33, 1, 64, 512)];
+    for (shape, &kernel) in shapes.iter().flat_map(|shape| Kernel::ALL.iter().map(move |kernel| (shape, kernel))) {
+        let verdict = shape.run(&gpu, kernel).unwrap();
+        assert!(matches!(verdict, Verdict::Agrees(_)), "{kernel} {verdict} on {shape:?}");
+    }
+    assert_eq!(shape(2, 1, 80, 16).run(&gpu, Kernel::Attention).unwrap(), Verdict::Unsuited);
+}
+
+/// One build has at most one fault in each kernel.
+fn assert_found(faults: &[(Kernel, &str, &str, &str)]) {
+    let gpu = gpu(&faults.iter().map(|(_, right, wrong, _)| (*right, *wrong)).collect::<Vec<_>>());
+    for (kernel, right, _, finding) in faults {
+        let verdict = shape(4, 1, 64, 16).run(&gpu, *kernel).unwrap();
+        assert!(verdict.is_fault() && verdict.to_string().contains(finding), "without `{right}`, {kernel} {verdict}");
+    }
+}
+
+#[test]
+fn wrong_arithmetic_is_found() {
+    assert_found(&[
+        (Kernel::Multiply, "beta == 0.0f ? 0.0f : beta * before", "0.0f * beta * before", "differs"),
+        (Kernel::Norm, "/ width + epsilon", "/ width - epsilon", "differs"),
+        (Kernel::Rotary, "y * cosines[i] + x", "y * cosines[i] - x", "differs"),
+        (Kernel::Attention, "position[which] - window + 1", "position[which] - window", "differs"),
+        (Kernel::Activation, "expf(-gate)", "exp2f(-gate)", "differs"),
+        (Kernel::Copy, "i < copy.slots * line_width", "i < block_size * line_width", "differs"),
+        (
+            Kernel::Sampling,
+            "candidates.reaching(pick.top_k, false",
+            "candidates.reaching(pick.top_k - 1, false",
+            "differs",
+        ),
+    ]);
+}
+
+#[test]
+fn bad_accesses_and_missing_barriers_are_found() {
+    assert_found(&[
+        (
+            Kernel::Norm,
+            "i < width; i += ROW_THREADS) squares",
+            "i <= width; i += ROW_THREADS) squares",
+            "out of bounds",
+        ),
+        (Kernel::Rotary, "    __syncthreads();\n\n    const size_t line", "const size_t line", "differs"),
+        (Kernel::Attention, "finish_copies();\n        __syncthreads();", "__syncthreads();", "differs by NaN"),
+        (Kernel::Activation, "out.vector(row * width + column)", "out.vector(row * width + column + 1)", "misaligned"),
+        (
+            Kernel::Sampling,
+            "count[0] = 0;\n    __syncthreads();",
+            "{ count[0] = 0; __syncthreads(); }",
+            "same instruction",
+        ),
+    ]);
+}
+
+#[test]
+fn reading_a_blocks_leftovers_is_found() {
+    assert_found(&[(Kernel::Attention, "first + key < tile.to;", "first + key < (tile.to + 15) / 16 * 16;", "NaN")]);
+}
+
+fn random_pick(random: &mut StdRng, vocabulary: u32) -> Pick {
+    let step = *[1, 7, usize::MAX].choose(random).unwrap();
+    let adjust = |token| Adjustment { token, is_repeated: random.random(), shift: random.random_range(-3.0..3.0) };
+    let adjustments = (0..vocabulary).step_by(step).skip(1).map(adjust).collect();
+    let draw = Draw {
+        temperature: *[0.0, 1e-40, 0.3, 1.0, 1.0, 2.0].choose(random).unwrap(),
+        top_p: *[1.0, 1.0, 0.95, 0.4, 0.0].choose(random).unwrap(),
+        top_k: *[0, 0, 1, 2, 40, usize::MAX].choose(random).unwrap(),
+        min_p: *[0.0, 0.0, 0.05, 1.0].choose(random).unwrap(),
+        repetition_penalty: random.random_range(0.5..2.0),
+        adjustments,
+        allowed: random.random_bool(0.3).then(|| (0..vocabulary.div_ceil(32)).map(|_| random.random()).collect()),
+        uniform: random.random(),
+    };
+    let given = random.random_bool(0.1).then(|| random.random_range(0..vocabulary));
+    Pick { given, top: *[None, Some(0), Some(5)].choose(random).unwrap(), draw }
+}
+
+#[test]
+fn the_gpu_picks_the_token_that_the_host_would() {
+    let ops = Ops::new(&gpu(&[]), Heads { queries: 1, kv: 1, size: 2 }, 8, &[Kernel::Sampling]).unwrap();
+    let mut random = StdRng::seed_from_u64(0);
+    for vocabulary in [3, 2500] {
+        let picks: Vec<_> = (0..150).map(|row| (row % 10 > 0).then(|| random_pick(&mut random, vocabulary))).collect();
+        // Coarse values give many ties.
+        let row = |_| (0..vocabulary).map(|_| random.random_range(-40..40) as f32 / 4.0).collect::<Vec<_>>();
+        let rows: Vec<_> = picks.iter().map(row).collect();
+        let scratch = Scratch::new(&ops, 1, picks.len(), vocabulary as usize).unwrap();
+        let got =
+            ops.pick(&Tensor::new(rows.clone(), &Device::Cpu).unwrap(), &picks, &scratch).unwrap().wait().unwrap();
+        assert_eq!(got.len(), 135);
+        let asked = rows.iter().zip(&picks).filter_map(|(row, pick)| Some((row, pick.as_ref()?)));
+        for ((row, pick), got) in asked.zip(got) {
+            let expected = Sampler::default().pick(row, pick);
+            let ((tokens, scores), (right_tokens, right_scores)) = (parts(got), parts(expected));
+            assert_eq!(tokens, right_tokens, "{pick:?}");
+            assert!(scores.iter().zip(&right_scores).all(|(a, b)| (a - b).abs() < 1e-4), "{scores:?} {right_scores:?}");
+            assert_eq!(scores.len(), right_scores.len());
+        }
+    }
+}
+
+fn parts(picked: Option<Picked>) -> (Vec<u32>, Vec<f32>) {
+    let Some(Picked { token, score }) = picked else { return Default::default() };
+    score.map_or((vec![token], vec![]), |score| [(token, score.logprob)].into_iter().chain(score.top).unzip())
+}

@@ -1,0 +1,77 @@
+//! `device: cuda`, with the emulator in the place of a GPU.
+
+use std::process::Command;
+
+use kvlodge_tests::{Daemon, Manifests, completion, gpu_emulator, merged, prompt};
+use serde_json::{Value, json};
+
+use crate::{CHAT, COMPLETIONS, PROGRAM, reuse};
+
+/// Attention is wrong from the start. The rotary kernel fails only on a batch of 29 rows.
+const FAULTS: [(&str, &str); 2] = [
+    ("queries.mask(scores, first, tile.to, a.window);", ""),
+    ("const Place place = places[row];", "const Place place = places[places.bytes == 29 * sizeof(Place) ? 29 : row];"),
+];
+
+fn on_emulator(faults: &[(&str, &str)]) -> Command {
+    let mut command = Command::new(PROGRAM);
+    command.env("KVLODGE_GPU_EMULATOR", gpu_emulator(faults)).env_remove("KVLODGE_KERNELS");
+    command
+}
+
+fn start(faults: &[(&str, &str)]) -> Daemon {
+    let mut manifests = Manifests::new(8, json!({"acme": {}}));
+    manifests.model = merged(manifests.model, json!({"device": "cuda", "adapterMemory": "1Mi"}));
+    let file = tempfile::NamedTempFile::new().unwrap();
+    std::fs::write(&file, manifests.to_string()).unwrap();
+    Daemon::spawn(on_emulator(faults).args(["serve", "-f"]).arg(file.path())).ready()
+}
+
+fn assert_knows_the_capital(daemon: &Daemon) -> Value {
+    let body = json!({"model": "smol", "prompt": "The capital of France is", "max_tokens": 2, "temperature": 0, "logprobs": 2});
+    let answer = daemon.tenant("acme").post(COMPLETIONS, body).ok();
+    assert_eq!(answer["choices"][0]["text"], " Paris.");
+    answer
+}
+
+#[test]
+fn a_gpu_serves_reuses_scores_and_follows_a_schema() {
+    let daemon = start(&[]);
+    let [cold, warm] = [(); 2].map(|()| assert_knows_the_capital(&daemon));
+    assert_eq!((reuse(&cold), reuse(&warm)), ((0, "new"), (4, "none")));
+    let logprob = |answer: &Value| answer["choices"][0]["logprobs"]["token_logprobs"][0].as_f64().unwrap();
+    assert!(logprob(&cold) < 0.0 && (logprob(&cold) - logprob(&warm)).abs() < 0.05);
+
+    let format = json!({"type": "json_schema", "json_schema": {"name": "word", "schema": {"const": "zebra"}}});
+    let messages = json!([{"role": "system", "content": "Hi"}, {"role": "user", "content": "Hi"}]);
+    let answer =
+        daemon.tenant("acme").post(CHAT, json!({"model": "smol", "messages": messages, "response_format": format}));
+    assert_eq!(answer.ok()["choices"][0]["message"]["content"], "\"zebra\"");
+    assert_eq!(daemon.metric("kvlodge_kernel_fallback", &[]), 0.0);
+}
+
+#[test]
+fn a_wrong_kernel_is_replaced_and_a_failed_launch_fails_the_health_check() {
+    let daemon = start(&FAULTS);
+    assert_eq!(daemon.metric("kvlodge_kernel_fallback", &[("kernel", "attention")]), 1.0);
+    assert_eq!(daemon.metric("kvlodge_kernel_fallback", &[]), 1.0);
+    assert!(daemon.log().contains("A FUSED KERNEL IS WRONG"));
+    assert_knows_the_capital(&daemon);
+    assert_eq!(daemon.admin().get("/healthz").status, 200);
+
+    for _ in 0..2 {
+        daemon.tenant("acme").post(COMPLETIONS, completion(&prompt(1, 29))).refused(503, "the model has failed");
+        assert_eq!(daemon.admin().get("/healthz").status, 503);
+    }
+    assert!(daemon.log().contains("reaches out of bounds"));
+}
+
+#[test]
+fn selftest_passes_and_fails_with_the_kernels() {
+    for (faults, code, failures) in [(&[][..], 0, 0), (&FAULTS, 1, 3)] {
+        let output = on_emulator(faults).args(["selftest", "--device", "cuda"]).output().unwrap();
+        let table = String::from_utf8_lossy(&output.stdout);
+        assert_eq!((output.status.code(), table.matches("FAILED").count()), (Some(code), failures), "{output:?}");
+        assert!(table.contains("times as fast"), "{table}");
+    }
+}
