@@ -108,6 +108,11 @@ pub trait Backend: Send {
         })
     }
 
+    /// Called between requests, so that a lost device is noticed before a request is lost on it.
+    fn probe(&mut self) -> Result<(), BackendError> {
+        Ok(())
+    }
+
     /// [`Self::copy`] for each of `(from, to, slots)`, in order.
     fn copy_all(&mut self, copies: &[(BlockId, BlockId, usize)]) -> Result<(), BackendError> {
         copies.iter().try_for_each(|&(from, to, slots)| self.copy(from, to, slots))

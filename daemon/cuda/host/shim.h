@@ -70,7 +70,9 @@ inline uint32_t pack(float low, float high) { return shim::rounded(low) | shim::
 
 template <class T>
 inline T atomicAdd(T* to, T amount) {
-    return (*to += amount) - amount;
+    const T before = *to;
+    *to += amount;
+    return before;
 }
 
 template <class T>

@@ -58,24 +58,57 @@ struct Logits {
     }
 };
 
-// The tokens that may be drawn: those of a list that are not below `least`.
+// Sums of 64 bits in shared memory, where only additions of 32 bits are atomic without a loop.
+struct Bins {
+    Span<uint32_t> halves = shared<uint32_t>(REDUCE_BYTES, 2 * BINS);
+
+    INLINE void clear() const {
+        if (threadIdx.x < 2 * BINS) halves[threadIdx.x] = 0;
+    }
+
+    INLINE void add(int bin, u64 amount) const {
+        const uint32_t low = static_cast<uint32_t>(amount), before = low == 0 ? 0 : atomicAdd(&halves[bin], low);
+        const uint32_t high = static_cast<uint32_t>(amount >> 32) + (before + low < before);
+        if (high != 0) atomicAdd(&halves[BINS + bin], high);
+    }
+
+    INLINE u64 operator[](int bin) const { return static_cast<u64>(halves[BINS + bin]) << 32 | halves[bin]; }
+};
+
+// The tokens that may be drawn, in no order.
 struct Candidates {
-    Span<u64> list;
-    size_t first;
+    const Pick& pick;
+    const Logits& logits;
+    Span<u64> lists;
+    float best;
     int count;
-    float best, temperature;
-    u64 least;
+
+    INLINE u64& operator[](int index) const { return lists[static_cast<size_t>(blockIdx.x) * logits.vocabulary + index]; }
+
+    // Lists those that are not negligible, and not below `least`. Later passes then read only these.
+    INLINE void collect(u64 least) {
+        const Span<int> listed = shared<int>(REDUCE_BYTES + (BINS + 2) * sizeof(u64), 1);
+        if (threadIdx.x == 0) listed[0] = 0;
+        __syncthreads();
+#pragma unroll 4
+        for (int token = threadIdx.x; token < logits.vocabulary; token += PICK_THREADS) {
+            const float logit = logits.masked(token, pick.mask);
+            const u64 next = candidate(logit, token);
+            if ((logit - best) / pick.temperature >= pick.floor && next >= least) (*this)[atomicAdd(&listed[0], 1)] = next;
+        }
+        __syncthreads();
+        count = listed[0];
+    }
 
     INLINE u64 weight(u64 of) const {
-        return static_cast<u64>(expf((logit_of(of) - best) / temperature) * static_cast<float>(1ull << 40));
+        return static_cast<u64>(expf((logit_of(of) - best) / pick.temperature) * static_cast<float>(1ull << 40));
     }
 
     // A share of the whole weight, and never none.
     INLINE u64 part(double share) const {
         u64 total = 0;
-        for (int i = threadIdx.x; i < count; i += PICK_THREADS) {
-            if (list[first + i] >= least) total += weight(list[first + i]);
-        }
+#pragma unroll 4
+        for (int i = threadIdx.x; i < count; i += PICK_THREADS) total += weight((*this)[i]);
         total = over_block<PICK_THREADS>(total, Sum());
         return Greatest()(static_cast<u64>(ceil(static_cast<double>(total) * share)), 1ull);
     }
@@ -83,31 +116,33 @@ struct Candidates {
     // Going down by their last `bits` bits, the one at which their weight, or their count, reaches `target`. Each round
     // finds eight more of those bits.
     INLINE u64 reaching(u64 target, bool by_weight, int bits) const {
-        const Span<u64> bins = shared<u64>(REDUCE_BYTES, BINS), found = shared<u64>(REDUCE_BYTES + BINS * sizeof(u64), 2);
+        const Bins bins;
+        const Span<u64> found = shared<u64>(REDUCE_BYTES + BINS * sizeof(u64), 2);
         u64 known = 0, prefix = 0;
         for (int shift = bits - 8; shift >= 0; shift -= 8) {
-            if (threadIdx.x < BINS) bins[threadIdx.x] = 0;
+            bins.clear();
             __syncthreads();
-            // Neighbours mostly share a bin, so a thread adds up its own before it contends for one.
+            // Neighbours often share a bin, so a thread adds up its own before it contends for one.
             int bin = 0;
             u64 amount = 0;
+#pragma unroll 4
             for (int i = threadIdx.x; i < count; i += PICK_THREADS) {
-                const u64 next = list[first + i];
-                if (next < least || (next & known) != prefix) continue;
+                const u64 next = (*this)[i];
+                if ((next & known) != prefix) continue;
                 if (const int next_bin = next >> shift & (BINS - 1); next_bin != bin) {
-                    if (amount > 0) atomicAdd(&bins[bin], amount);
+                    bins.add(bin, amount);
                     bin = next_bin;
                     amount = 0;
                 }
                 amount += by_weight ? weight(next) : 1;
             }
-            if (amount > 0) atomicAdd(&bins[bin], amount);
+            bins.add(bin, amount);
             __syncthreads();
-            if (threadIdx.x < BINS) {
+            if (const int own = threadIdx.x; own < BINS) {
                 u64 before = 0;
-                for (int other = threadIdx.x + 1; other < BINS; other++) before += bins[other];
-                if (before < target && target <= before + bins[threadIdx.x]) {
-                    found[0] = threadIdx.x;
+                for (int other = own + 1; other < BINS; other++) before += bins[other];
+                if (before < target && target <= before + bins[own]) {
+                    found[0] = own;
                     found[1] = before;
                 }
             }
@@ -126,19 +161,11 @@ INLINE uint32_t draw(const Pick& pick, const Logits& logits, Span<u64> lists) {
     if (likeliest == 0 || best == -INFINITY) return NO_TOKEN;
     if (pick.temperature <= 0.0f || pick.top_k == 1 || best == INFINITY) return token_of(likeliest);
 
-    const Span<int> count = shared<int>(REDUCE_BYTES + (BINS + 2) * sizeof(u64), 1);
-    const size_t first = static_cast<size_t>(blockIdx.x) * logits.vocabulary;
-    if (threadIdx.x == 0) count[0] = 0;
-    __syncthreads();
-    for (int token = threadIdx.x; token < logits.vocabulary; token += PICK_THREADS) {
-        const float logit = logits.masked(token, pick.mask);
-        if ((logit - best) / pick.temperature >= pick.floor) lists[first + atomicAdd(&count[0], 1)] = candidate(logit, token);
-    }
-    __syncthreads();
-    Candidates candidates = {lists, first, count[0], best, pick.temperature, 0};
+    Candidates candidates = {pick, logits, lists, best, 0};
+    candidates.collect(0);
     if (candidates.count <= 1) return token_of(likeliest);
-    if (0 < pick.top_k && pick.top_k < candidates.count) candidates.least = candidates.reaching(pick.top_k, false, 64);
-    if (pick.top_p < 1.0f) candidates.least = candidates.reaching(candidates.part(pick.top_p), true, 64);
+    if (0 < pick.top_k && pick.top_k < candidates.count) candidates.collect(candidates.reaching(pick.top_k, false, 64));
+    if (pick.top_p < 1.0f) candidates.collect(candidates.reaching(candidates.part(pick.top_p), true, 64));
     // The host goes through them likeliest first if it has had to sort them, and else by token.
     const int bits = pick.top_k > 0 || pick.top_p < 1.0f ? 64 : 32;
     return token_of(candidates.reaching(candidates.part(pick.uniform / 4294967296.0), true, bits));

@@ -9,9 +9,6 @@ use crate::driver::int;
 use crate::plan::{Planner, TILE_QUERIES};
 use crate::{Kernel, Ops, Pool, Scratch};
 
-/// Blocks of threads that keep one multiprocessor reading memory.
-const BLOCKS_PER_MULTIPROCESSOR: usize = 4;
-
 /// Consecutive rows of one sequence.
 #[derive(Clone, Copy)]
 pub struct Stretch<'a> {
@@ -74,6 +71,8 @@ impl<'a> Batch<'a> {
         }
 
         let (device, mut tilings) = (ops.gpu.device(), Vec::<Tiling>::new());
+        // As many blocks of the attention kernel as a multiprocessor has registers for.
+        let resident = ops.gpu.facts().multiprocessors * if pool.heads.size == 64 { 3 } else { 2 };
         for &window in windows.iter().filter(|_| ops.is_fused(Kernel::Attention)) {
             if tilings.iter().any(|tiling| tiling.window == window) {
                 continue;
@@ -84,7 +83,7 @@ impl<'a> Batch<'a> {
                 block_size: pool.block_size,
                 tile_rows: TILE_QUERIES / pool.heads.group(),
                 window,
-                enough_tiles: (ops.gpu.facts().multiprocessors * BLOCKS_PER_MULTIPROCESSOR).div_ceil(pool.heads.kv),
+                enough_tiles: resident.div_ceil(pool.heads.kv),
                 most_partials: scratch.partials.dim(0)?,
             };
             let plan = planner.plan();

@@ -54,6 +54,11 @@ impl Gpu {
         &self.facts
     }
 
+    /// candle does this before it computes, but not before it frees.
+    pub fn use_on_this_thread(&self) {
+        self.driver.use_on_this_thread();
+    }
+
     pub fn free_bytes(&self) -> Result<u64> {
         self.driver.free_bytes()
     }

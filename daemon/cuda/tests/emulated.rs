@@ -68,8 +68,8 @@ fn bad_accesses_and_missing_barriers_are_found() {
         (Kernel::Activation, "out.vector(row * width + column)", "out.vector(row * width + column + 1)", "misaligned"),
         (
             Kernel::Sampling,
-            "count[0] = 0;\n    __syncthreads();",
-            "{ count[0] = 0; __syncthreads(); }",
+            "listed[0] = 0;\n        __syncthreads();",
+            "{ listed[0] = 0; __syncthreads(); }",
             "same instruction",
         ),
     ]);

@@ -97,7 +97,9 @@ fn step(state: &Mutex<State>, backend: &mut dyn Backend, batch: &mut Batch, wake
         backend.import(block, &slots)?;
     }
     let started = Instant::now();
-    if !batch.runs.is_empty() {
+    if batch.runs.is_empty() {
+        backend.probe()?;
+    } else {
         backend.choose(&batch.runs, &mut Choices::new(state, MASK_TIME))?;
     }
 

@@ -40,6 +40,13 @@ fn a_failed_back_end_fails_its_requests_and_the_probe() {
     assert_eq!(submit(&engine).unwrap_err(), Rejection::Broken);
 }
 
+#[test]
+fn a_device_that_is_lost_while_idle_fails_the_probe() {
+    let config = Config { max_context: 64, step_tokens: 64, pressure_window: Duration::from_secs(300) };
+    let engine = Engine::start(Box::new(Faulty(|| Ok(()), || Err(BackendError("lost".into())))), config).unwrap();
+    kvlodge_tests::eventually("the probe to fail", || (!engine.is_healthy()).then_some(()));
+}
+
 /// Runs the test again in a process of its own, which must not live to report a result.
 fn ends_the_process(test: &str, fault: fn()) {
     if std::env::var_os(IS_CHILD).is_some() {
@@ -54,7 +61,7 @@ fn ends_the_process(test: &str, fault: fn()) {
 
 fn engine(forward: fn() -> Result<(), BackendError>) -> Engine {
     let config = Config { max_context: 64, step_tokens: 64, pressure_window: Duration::from_secs(300) };
-    let engine = Engine::start(Box::new(Faulty(forward)), config).unwrap();
+    let engine = Engine::start(Box::new(Faulty(forward, || Ok(()))), config).unwrap();
     let terms = Terms { salt: [0; 32], guaranteed_blocks: 0, limit_blocks: 4, ttl: None };
     engine.set_policy(Policy { unlisted: Some(terms), ..Policy::default() }).unwrap();
     engine
@@ -79,11 +86,16 @@ fn submit(engine: &Engine) -> Result<Receiver<Result<(), Failure>>, Rejection> {
     engine.submit(request, Elsewhere::default()).map(|()| outcome)
 }
 
-struct Faulty(fn() -> Result<(), BackendError>);
+/// What its work gives, and what its probe does.
+struct Faulty(fn() -> Result<(), BackendError>, fn() -> Result<(), BackendError>);
 
 impl Backend for Faulty {
     fn shape(&self) -> Shape {
         Shape { vocabulary: 2, blocks: 4, block_size: 16 }
+    }
+
+    fn probe(&mut self) -> Result<(), BackendError> {
+        self.1()
     }
 
     fn copy(&mut self, _: BlockId, _: BlockId, _: usize) -> Result<(), BackendError> {

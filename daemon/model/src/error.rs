@@ -29,4 +29,10 @@ impl From<candle_core::Error> for Error {
     }
 }
 
+impl From<kvlodge_backend::BackendError> for Error {
+    fn from(error: kvlodge_backend::BackendError) -> Self {
+        Self::Compute(error.0)
+    }
+}
+
 pub(crate) type Result<T, E = Error> = std::result::Result<T, E>;

@@ -60,7 +60,7 @@ fn read<T>(folder: &Path, config: &Config, build: impl FnOnce(&dyn Source) -> Re
 
 impl Model {
     fn new(mut backend: Box<dyn Backend>, adapters: AdapterLoader, digest: Digest, arithmetic: &str) -> Result<Self> {
-        let numerics = numerics(&mut *backend, &digest, arithmetic).map_err(|error| Error::Compute(error.0))?;
+        let numerics = numerics(&mut *backend, &digest, arithmetic)?;
         Ok(Self { backend, digest, numerics, adapters, verdicts: Vec::new() })
     }
 }

@@ -57,7 +57,7 @@ pub(crate) struct Target {
     pub layer: usize,
     pub projection: Projection,
     pub rank: usize,
-    scale: f32,
+    pub scale: f32,
 }
 
 /// Adds `up · down · x` to a projection of `x`.

@@ -181,6 +181,11 @@ impl Driver for Cuda {
         .w()
     }
 
+    fn use_on_this_thread(&self) {
+        let context = self.stream.context();
+        context.record_err(context.bind_to_thread());
+    }
+
     fn free_bytes(&self) -> Result<u64> {
         let context = self.stream.context();
         context.synchronize().w()?;

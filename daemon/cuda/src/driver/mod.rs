@@ -64,6 +64,8 @@ pub trait Driver: Send + Sync {
     /// The addresses must be those of matrices of the stated sizes and types.
     unsafe fn multiply(&self, product: &Product) -> Result<()>;
 
+    fn use_on_this_thread(&self) {}
+
     fn free_bytes(&self) -> Result<u64>;
 
     fn separate_device(&self) -> Result<Device>;

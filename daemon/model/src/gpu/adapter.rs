@@ -83,6 +83,8 @@ impl GpuAdapter {
 
 impl Drop for GpuAdapter {
     fn drop(&mut self) {
+        // Any thread can be the last to hold an adapter, and its tensors are freed next.
+        self.room.gpu.use_on_this_thread();
         self.room.used.fetch_sub(self.bytes, Ordering::Relaxed);
     }
 }

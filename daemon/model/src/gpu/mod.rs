@@ -88,6 +88,10 @@ impl Backend for OnGpu {
         self.shape
     }
 
+    fn probe(&mut self) -> Result<(), BackendError> {
+        self.weights.frequencies.to_vec1::<f32>().map(drop).map_err(failed)
+    }
+
     fn copy(&mut self, from: BlockId, to: BlockId, slots: usize) -> Result<(), BackendError> {
         self.copy_all(&[(from, to, slots)])
     }

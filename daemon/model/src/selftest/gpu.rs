@@ -1,12 +1,22 @@
 //! Proves the GPU at hand: each fused kernel on several shapes, and then a whole model against the CPU.
 
+use std::any::Any;
+use std::sync::Arc;
+
+use kvlodge_backend::{Adapter, Backend, Run};
 use kvlodge_cuda::{Comparison, Gpu, Heads, Kernel, Verdict};
 
-use super::{BLOCK_SIZE, DECODED, Generated, TOKENS, TOLERANCE, distance, logits, reference, small_model};
+use super::{BLOCK_SIZE, DECODED, Generated, TOKENS, TOLERANCE, distance, load, logits, run, small_model};
+use crate::architecture::{Architecture, Projection};
 use crate::error::Result;
-use crate::gpu::OnGpu;
-use crate::options::GpuOptions;
+use crate::gpu::{AdapterRoom, GpuAdapter, OnGpu};
+use crate::options::{GpuOptions, Kernels, Quantization};
+use crate::peft::{Target, Update};
+use crate::portable::PortableAdapter;
+use crate::tensors::Source;
 use crate::weights::Weights;
+
+const ADAPTER_BYTES: u64 = 1 << 20;
 
 /// Both head sizes, groups of query heads that do and do not divide a tile, and blocks that do and do not.
 const SHAPES: [Comparison; 3] = [
@@ -38,18 +48,42 @@ pub fn gpu_selftest(gpu: &Gpu) -> Result<Vec<GpuCheck>> {
     }
 
     let config = small_model()?;
-    let (expected, pool_bytes) = (reference(&config)?, Some((TOKENS * config.kv_bytes_per_token()) as u64));
+    let (architecture, pool_bytes) = (&config.architecture, Some((TOKENS * config.kv_bytes_per_token()) as u64));
+    let updates = updates(architecture)?;
+    let on_cpu = &mut *load(&config, Kernels::Portable, Quantization::None, 1)?;
+    let expected = answer(on_cpu, PortableAdapter::new(architecture, &updates)?)?;
     for (fuses, case) in [(false, "portable, against the CPU"), (true, "fused, against the CPU")] {
-        let options = GpuOptions { block_size: BLOCK_SIZE, pool_bytes, adapter_bytes: 0, fuses };
-        let backend =
-            &mut OnGpu::load(Weights { architecture: &config.architecture, source: &Generated }, gpu, &options)?;
-        let mut got = logits(backend, 0, TOKENS - 2, DECODED - 2)?;
-        for position in TOKENS - 2..TOKENS {
-            got.extend(logits(backend, position, position + 1, 1)?);
-        }
+        let options = GpuOptions { block_size: BLOCK_SIZE, pool_bytes, adapter_bytes: ADAPTER_BYTES, fuses };
+        let backend = &mut OnGpu::load(Weights { architecture, source: &Generated }, gpu, &options)?;
+        let got = answer(backend, GpuAdapter::new(architecture, &AdapterRoom::new(gpu, ADAPTER_BYTES), &updates)?)?;
         let error = distance(&got, &expected);
         let outcome = format!("is off by {error:.4}, and {TOLERANCE} is allowed");
         checks.push(GpuCheck { subject: "model".into(), case: case.into(), outcome, passed: error <= TOLERANCE });
     }
     Ok(checks)
+}
+
+fn updates(architecture: &Architecture) -> Result<Vec<Update>> {
+    let update = |projection| {
+        let ([outputs, inputs], rank) = (architecture.shape(projection), 5);
+        let (down, up) = (Generated.whole("down", &[rank, inputs])?, Generated.whole("up", &[outputs, rank])?);
+        Ok(Update { target: Target { layer: 1, projection, rank, scale: 1.0 }, down, up })
+    };
+    Projection::ALL.into_iter().map(update).collect()
+}
+
+/// A prompt whose second half has an adapter. Its blocks then leave, come back in other places, and are continued.
+fn answer(backend: &mut dyn Backend, adapter: impl Any + Send + Sync) -> Result<Vec<f32>> {
+    let adapter = Some(Arc::new(Adapter { digest: [0; 32], invocation: None, weights: Box::new(adapter) }));
+    let adapted = |run| Run { adapter: adapter.clone(), adapter_from: TOKENS / 2, ..run };
+    let prompt = run(0, TOKENS - DECODED / 2, DECODED / 2);
+    let mut all = logits(backend, adapted(prompt.clone()))?;
+    let moved: Vec<_> = prompt.blocks.iter().rev().copied().collect();
+    for (bytes, &block) in backend.export_all(&prompt.blocks)?.iter().zip(&moved) {
+        backend.import(block, bytes)?;
+    }
+    for position in prompt.tokens.len()..TOKENS {
+        all.extend(logits(backend, adapted(Run { blocks: moved.clone(), ..run(position, position + 1, 1) }))?);
+    }
+    Ok(all)
 }

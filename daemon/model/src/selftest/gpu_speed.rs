@@ -2,7 +2,7 @@
 
 use std::time::Instant;
 
-use kvlodge_backend::{Backend, BlockId, Chooser, Pick, Picked, Run, Token};
+use kvlodge_backend::{Backend, BlockId, Chooser, Draw, Pick, Picked, Run, Token};
 use kvlodge_cuda::Gpu;
 use serde_json::json;
 
@@ -37,7 +37,7 @@ impl Scale {
     /// The shape of Llama 3.2 1B. The emulator gets a toy, which only shows that the steps run.
     fn of(gpu: &Gpu) -> Result<Self> {
         if gpu.facts().is_emulated {
-            return Ok(Self { config: small_model()?, streams: 2, tokens: 64, repeats: 1 });
+            return Ok(Self { config: small_model()?, streams: 4, tokens: 64, repeats: 1 });
         }
         let model = json!({
             "model_type": "llama", "vocab_size": 128_256, "hidden_size": 2048, "intermediate_size": 8192,
@@ -57,11 +57,12 @@ impl Scale {
     }
 }
 
-struct Greedy;
+/// Draws every token on these terms.
+struct Drawing(Draw);
 
-impl Chooser for Greedy {
+impl Chooser for Drawing {
     fn pick(&mut self, _: usize, _: usize) -> Option<Pick> {
-        Some(Pick::default())
+        Some(Pick { draw: self.0.clone(), ..Pick::default() })
     }
 
     fn take(&mut self, _: usize, _: usize, _: Option<Picked>) {}
@@ -74,26 +75,32 @@ pub fn gpu_speeds(gpu: &Gpu) -> Result<Vec<GpuSpeed>> {
     let pool_bytes = Some((streams * (tokens + BLOCK_SIZE) * architecture.kv_bytes_per_token()) as u64);
     let options = GpuOptions { block_size: BLOCK_SIZE, pool_bytes, adapter_bytes: 0, fuses: true };
     let mut backend = OnGpu::load(Weights { architecture, source: &Generated }, gpu, &options)?;
-    let mut median = |steps: &mut dyn Iterator<Item = &[Run]>| {
+    if let Some((kernel, verdict)) = backend.verdicts.iter().find(|(_, verdict)| verdict.is_fault()) {
+        return Err(Error::Compute(format!("on the benchmark's shape, the kernel `{kernel}` is wrong: {verdict}")));
+    }
+    let mut median = |steps: &mut dyn Iterator<Item = &[Run]>, draw: Draw| {
+        let drawing = &mut Drawing(draw);
         let time = |runs| {
             let started = Instant::now();
-            backend.choose(runs, &mut Greedy).map(|()| started.elapsed())
+            backend.choose(runs, drawing).map(|()| started.elapsed())
         };
-        let mut times = steps.map(time).collect::<Result<Vec<_>, _>>().map_err(|error| Error::Compute(error.0))?;
+        let mut times = steps.map(time).collect::<Result<Vec<_>, _>>()?;
         times.sort();
         Ok::<_, Error>(times[times.len() / 2].as_secs_f64())
     };
 
     // These prompts are also the streams' contexts.
     let prompts: Vec<_> = (0..streams).map(|stream| scale.run(stream, 0..tokens, 0)).collect();
-    let prefill = median(&mut prompts.chunks(1))?;
-    let mut decode = |streams: usize, context: usize, shared: usize| {
+    let prefill = median(&mut prompts.chunks(1), Draw::default())?;
+    let mut decode = |streams: usize, context: usize, shared: usize, draw: Draw| {
         let runs: Vec<_> = (0..streams).map(|stream| scale.run(stream, context..context + 1, shared)).collect();
-        median(&mut std::iter::repeat_n(&runs[..], repeats))
+        median(&mut std::iter::repeat_n(&runs[..], repeats), draw)
     };
-    let (apart, together) = (decode(streams, tokens, 0)?, decode(streams, tokens, tokens)?);
+    let apart = decode(streams, tokens, 0, Draw::default())?;
+    let together = decode(streams, tokens, tokens, Draw::default())?;
     let (few, context) = (streams / 2, tokens / 4);
-    let decoding = decode(few, context, 0)?;
+    let decoding = decode(few, context, 0, Draw::default())?;
+    let sampling = decode(few, context, 0, Draw { temperature: 1.0, top_p: 0.9, uniform: 1 << 31, ..Draw::default() })?;
 
     let bytes = weight_bytes(architecture) as f64 + (few * context * architecture.kv_bytes_per_token()) as f64;
     let in_layers = weight_bytes(architecture) as usize / 2 - architecture.vocabulary * architecture.hidden;
@@ -113,6 +120,7 @@ pub fn gpu_speeds(gpu: &Gpu) -> Result<Vec<GpuSpeed>> {
     let gain = Some(format!("{:.1} times as fast", apart / together));
     Ok(vec![
         speed(format!("{few} streams at {context} tokens"), few, decoding, of_bandwidth, "60%"),
+        speed("the same, with top_p 0.9".into(), few, sampling, None, ""),
         speed(format!("a prompt of {tokens} tokens"), tokens, prefill, of_peak, "40%"),
         speed(format!("{streams} streams, each on {tokens} tokens"), streams, apart, None, ""),
         speed(format!("{streams} streams on the same {tokens}"), streams, together, gain, "3 times"),

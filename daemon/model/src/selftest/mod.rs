@@ -12,7 +12,7 @@ use serde_json::json;
 pub use self::gpu::{GpuCheck, gpu_selftest};
 pub use self::gpu_speed::{GpuSpeed, gpu_speeds};
 use crate::config::Config;
-use crate::error::{Error, Result};
+use crate::error::Result;
 use crate::options::{Kernels, Options, Quantization};
 use crate::settings::Settings;
 use crate::tensors::Source;
@@ -48,7 +48,7 @@ impl Check {
 /// Runs a small generated model on every kernel set that this processor has. Needs no files.
 pub fn selftest(threads: usize) -> Result<Vec<Check>> {
     let config = small_model()?;
-    let reference = reference(&config)?;
+    let reference = logits(&mut *load(&config, Kernels::Portable, Quantization::None, 1)?, run(0, TOKENS, DECODED))?;
     let mut checks = Vec::new();
     for kernels in Kernels::available() {
         for (quantization, tolerance) in [(Quantization::None, TOLERANCE), (Quantization::Int8, 0.05)] {
@@ -56,11 +56,11 @@ pub fn selftest(threads: usize) -> Result<Vec<Check>> {
                 continue;
             }
             let backend = &mut *load(&config, kernels, quantization, threads)?;
-            let together = logits(backend, 0, TOKENS, DECODED)?;
+            let together = logits(backend, run(0, TOKENS, DECODED))?;
             let prefill = Instant::now();
-            logits(backend, 0, TOKENS - DECODED, 1)?;
+            logits(backend, run(0, TOKENS - DECODED, 1))?;
             let decode = Instant::now();
-            let alone = (TOKENS - DECODED..TOKENS).map(|start| logits(backend, start, start + 1, 1));
+            let alone = (TOKENS - DECODED..TOKENS).map(|start| logits(backend, run(start, start + 1, 1)));
             let alone = alone.collect::<Result<Vec<_>>>()?.concat();
             let decode_seconds = decode.elapsed().as_secs_f64();
             checks.push(Check {
@@ -90,21 +90,19 @@ fn load(config: &Config, kernels: Kernels, quantization: Quantization, threads: 
     crate::load::backend(config, &Generated, &options).map(|(backend, _)| backend)
 }
 
-fn reference(config: &Config) -> Result<Vec<f32>> {
-    logits(&mut *load(config, Kernels::Portable, Quantization::None, 1)?, 0, TOKENS, DECODED)
-}
-
 fn distance(got: &[f32], reference: &[f32]) -> f32 {
     let squares: f32 = got.iter().zip(reference).map(|(a, b)| (a - b).powi(2)).sum();
     (squares / reference.iter().map(|value| value * value).sum::<f32>()).sqrt()
 }
 
-fn logits(backend: &mut dyn Backend, start: usize, end: usize, logit_rows: usize) -> Result<Vec<f32>> {
+fn run(start: usize, end: usize, logit_rows: usize) -> Run {
     let tokens = (start..end).map(|position| (position * position * 31 % VOCABULARY) as Token).collect();
-    let blocks = (0..(TOKENS / BLOCK_SIZE) as u32).rev().collect();
+    Run { tokens, start, blocks: (0..(TOKENS / BLOCK_SIZE) as u32).rev().collect(), logit_rows, ..Run::default() }
+}
+
+fn logits(backend: &mut dyn Backend, run: Run) -> Result<Vec<f32>> {
     let mut all = Vec::new();
-    let run = Run { tokens, start, blocks, logit_rows, ..Run::default() };
-    backend.forward(&[run], &mut |_, _, row| all.extend(row)).map_err(|error| Error::Compute(error.0))?;
+    backend.forward(&[run], &mut |_, _, row| all.extend(row))?;
     Ok(all)
 }
 

@@ -72,6 +72,6 @@ fn selftest_passes_and_fails_with_the_kernels() {
         let output = on_emulator(faults).args(["selftest", "--device", "cuda"]).output().unwrap();
         let table = String::from_utf8_lossy(&output.stdout);
         assert_eq!((output.status.code(), table.matches("FAILED").count()), (Some(code), failures), "{output:?}");
-        assert!(table.contains("times as fast"), "{table}");
+        assert_eq!(table.contains("times as fast"), code == 0, "{table}");
     }
 }
