@@ -13,7 +13,7 @@ use candle_core::cuda::cudarc::driver::{
 };
 use candle_core::cuda::cudarc::nvrtc::Ptx;
 use candle_core::cuda::{CudaStorageSlice, WrapErr};
-use candle_core::{Context, Device, Result, Storage, bail};
+use candle_core::{Context, Device, Error, Result, Storage, bail};
 
 use super::{Argument, Driver, Launch, Product, Span};
 use crate::{Facts, Gpu};
@@ -42,7 +42,8 @@ struct Cuda {
 }
 
 pub fn open() -> Result<Gpu> {
-    let context = CudaContext::new(0).or_else(|error| bail!("no CUDA device can be used: {}", explain(error)))?;
+    let context =
+        CudaContext::new(0).map_err(|error| Error::Msg(format!("no CUDA device can be used: {}", explain(error))))?;
     let facts = facts(&context)?;
     if let Some(pool) = memory_pool(&context)? {
         let mut kept = u64::MAX;

@@ -12,7 +12,8 @@ use crate::Gpu;
 
 #[cfg(not(feature = "cuda"))]
 pub fn open() -> Result<Gpu> {
-    bail!("cuda is not supported by this build: use the CUDA image, or build with `--features cuda`")
+    let problem = "cuda is not supported by this build: use the CUDA image, or build with `--features cuda`";
+    Err(candle_core::Error::Msg(problem.into()))
 }
 
 /// The kernels' `Span`.

@@ -30,7 +30,7 @@ impl Hardware {
             return Ok(Self::Cpu { kernels: Kernels::chosen()?, threads });
         }
         ensure!(model.quantization == settings::Quantization::None, "spec.quantization: int8 cannot be used on cuda");
-        let gpu = Gpu::open().map_err(|error| anyhow!("spec.device is cuda, but {error}"))?;
+        let gpu = Gpu::open().map_err(|error| anyhow!("spec.device: {error}"))?;
         Ok(Self::Gpu { gpu, fuses: GpuOptions::fusing_is_chosen()? })
     }
 
