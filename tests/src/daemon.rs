@@ -128,6 +128,12 @@ impl Daemon {
         self.admin().get("/cache").ok()
     }
 
+    /// Waits until no request runs or waits.
+    pub fn until_idle(&self) {
+        let is_idle = |report: Value| report["running_requests"] == 0 && report["waiting_requests"] == 0;
+        eventually("the daemon to be idle", || is_idle(self.cache()).then_some(()));
+    }
+
     /// The sum of the series that have this name and these labels.
     ///
     /// # Panics

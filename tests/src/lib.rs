@@ -1,6 +1,7 @@
 //! What the workspace's tests share.
 
 mod adapter;
+mod bodies;
 mod client;
 pub mod costly;
 mod daemon;
@@ -9,17 +10,20 @@ mod manifests;
 mod metrics;
 mod models;
 mod process;
+mod response;
 mod small_model;
 mod soak;
 mod weights;
 
 pub use adapter::write_adapter;
-pub use client::{Client, Response, completion, prompt};
+pub use bodies::{completion, merged, prompt};
+pub use client::Client;
 pub use daemon::{Daemon, eventually};
 pub use emulator::gpu_emulator;
-pub use manifests::{BLOCK_BYTES, Manifests, SMOL, merged};
+pub use manifests::{BLOCK_BYTES, Manifests, SMOL};
 pub use models::model;
 pub use process::allow_many_connections;
+pub use response::Response;
 pub use rustix::process::Signal;
 pub use small_model::write_small_model;
 pub use soak::{soak, soak_model};

@@ -5,6 +5,7 @@ use std::path::Path;
 
 use serde_json::{Map, Value, json};
 
+use crate::merged;
 use crate::weights::Sizes;
 
 pub const SMOL: &str = "HuggingFaceTB/SmolLM2-135M-Instruct";
@@ -20,12 +21,6 @@ pub struct Manifests {
     /// The entries of the Secret `keys`.
     pub keys: Value,
     pub root: String,
-}
-
-/// `base` with the fields of `more` added or replaced.
-pub fn merged(mut base: Value, more: Value) -> Value {
-    base.as_object_mut().unwrap().extend(more.as_object().cloned().unwrap());
-    base
 }
 
 impl Manifests {

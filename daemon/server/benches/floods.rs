@@ -4,16 +4,15 @@ use std::io::Write;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
-use kvlodge_tests::{Daemon, Manifests, completion, costly, eventually, merged, prompt};
-use serde_json::{Value, json};
+use kvlodge_tests::{Daemon, Manifests, completion, costly, merged, prompt};
+use serde_json::json;
 
 const COMPLETIONS: &str = "/v1/completions";
 const TOKENS: usize = 48;
 
 /// Repeats `flood` for as long as the stream lasts.
 fn beside(daemon: &Daemon, what: &str, flood: impl Fn() + Sync) {
-    let is_idle = |report: Value| report["running_requests"] == 0 && report["waiting_requests"] == 0;
-    eventually("the last flood to end", || is_idle(daemon.cache()).then_some(()));
+    daemon.until_idle();
     // Sampled, so that a step gives one token.
     let sampled = json!({"max_tokens": TOKENS + 1, "temperature": 2, "seed": 1, "logprobs": 0});
     let stream = daemon.tenant("polite").stream(COMPLETIONS, merged(completion(&prompt(1, 8)), sampled));

@@ -13,7 +13,7 @@ use serde_json::{Value, json};
 use super::cases::{Case, scored_tokens};
 use super::fleet::Situation;
 use super::policy::{GATEWAY_KEY, TENANTS};
-use crate::client::events;
+use crate::response::events;
 use crate::{Client, Manifests, merged};
 
 /// A replica gives up on a peer that a busy machine has kept silent for a little longer than this.

@@ -18,10 +18,10 @@ const SAMPLES: u32 = 12;
 pub fn check_blocks(fleet: &mut Fleet) {
     fleet.edit(Policy::forget_everything);
     for replica in fleet.replicas() {
+        replica.until_idle();
         eventually("every block to be free", || {
             let report = replica.cache();
-            let is_idle = report["running_requests"] == 0 && report["waiting_requests"] == 0;
-            (is_idle && report["free_bytes"] == report["pool_bytes"]).then_some(())
+            (report["free_bytes"] == report["pool_bytes"]).then_some(())
         });
         assert!(!replica.log().contains("panicked"));
     }

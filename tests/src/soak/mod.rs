@@ -30,7 +30,7 @@ pub fn soak(program: impl AsRef<Path>, duration: Duration) {
     soak_model(program, &model(SMOL), duration);
 }
 
-/// Runs for one round of upheavals and then for `duration`, and on until every kind of event has come. Prints its figures.
+/// Runs for one round of upheavals, then for `duration`, and on until every kind of event has come. Prints its figures.
 ///
 /// # Panics
 ///

@@ -71,10 +71,7 @@ fn streams_that_are_never_read() {
     let (capped, body) = (Capped::new(), merged(costly::echoes(1000), json!({"stream": true})));
     let unread: Vec<_> = (0..8).map(|_| capped.rude.begin(COMPLETIONS, &body)).collect();
     assert!(unread.iter().all(|connection| Response::peek_status(connection) == 200));
-    eventually("the engine to finish them", || {
-        let report = capped.daemon.cache();
-        (report["running_requests"] == 0 && report["waiting_requests"] == 0).then_some(())
-    });
+    capped.daemon.until_idle();
     capped.is_unharmed_within(64);
 }
 
@@ -103,7 +100,7 @@ fn large_schemas_count_against_their_tenant_and_ordinary_ones_hardly() {
     capped.rude.post(COMPLETIONS, costly::large_schema()).refused(429, "limit of 128 MiB");
     capped.is_unharmed_within(256);
     drop(large);
-    eventually("the hang-ups", || (capped.daemon.cache()["running_requests"] == 0).then_some(()));
+    capped.daemon.until_idle();
 
     let person = json!({"type": "object", "properties": {
         "name": {"type": "string"},
