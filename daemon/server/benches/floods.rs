@@ -8,7 +8,7 @@ use kvlodge_tests::{Daemon, Manifests, completion, costly, merged, prompt};
 use serde_json::json;
 
 const COMPLETIONS: &str = "/v1/completions";
-const TOKENS: usize = 48;
+const TOKENS: usize = 10;
 
 /// Repeats `flood` for as long as the stream lasts.
 fn beside(daemon: &Daemon, what: &str, flood: impl Fn() + Sync) {
