@@ -13,6 +13,7 @@ mod process;
 mod response;
 mod small_model;
 mod soak;
+mod stand_ins;
 mod weights;
 
 pub use adapter::write_adapter;
@@ -27,4 +28,5 @@ pub use response::Response;
 pub use rustix::process::Signal;
 pub use small_model::write_small_model;
 pub use soak::{soak, soak_model};
+pub use stand_ins::{Blank, Outcome};
 pub use weights::seeded_values;

@@ -1,13 +1,14 @@
 //! What the engine adds to a request, on a back end that computes nothing.
 
-use std::sync::mpsc::{Sender, channel};
+use std::sync::mpsc::channel;
 use std::time::Duration;
 
 use divan::Bencher;
 use divan::counter::ItemsCount;
-use kvlodge_backend::{Backend, BackendError, BlockId, LogitSink, Run, Shape, Token};
+use kvlodge_backend::{Shape, Token};
 use kvlodge_cache::{Policy, Tenant, Terms};
-use kvlodge_engine::{Admission, Config, Elsewhere, Engine, Failure, Finish, Flow, Listener, Request, Sampling, Score};
+use kvlodge_engine::{Config, Elsewhere, Engine, Request, Sampling};
+use kvlodge_tests::{Blank, Outcome};
 
 const SHAPE: Shape = Shape { vocabulary: 49_152, blocks: 20_000, block_size: 16 };
 const ANSWER_TOKENS: usize = 64;
@@ -33,7 +34,7 @@ fn streams(bencher: Bencher, streams: usize) {
 
 fn engine(tenants: usize) -> Engine {
     let config = Config { max_context: 8192, step_tokens: 512, pressure_window: Duration::from_secs(300) };
-    let engine = Engine::start(Box::new(Idle(vec![0.0; SHAPE.vocabulary])), config).expect("a thread starts");
+    let engine = Engine::start(Blank::new(SHAPE), config).expect("a thread starts");
     let terms = Terms { salt: [0; 32], guaranteed_blocks: 0, limit_blocks: SHAPE.blocks, ttl: None };
     let tenants = (0..tenants).map(|tenant| (tenant.to_string(), terms.clone())).collect();
     engine.set_policy(Policy { tenants, ..Policy::default() }).expect("nothing is guaranteed");
@@ -60,59 +61,4 @@ fn serve(engine: &Engine, tenants: usize, prompt_tokens: usize, max_tokens: usiz
         engine.submit(request, Elsewhere::default()).expect("the request fits");
     }
     outcomes.iter().take(tenants).for_each(|outcome| outcome.expect("the request finishes"));
-}
-
-struct Idle(Vec<f32>);
-
-impl Backend for Idle {
-    fn shape(&self) -> Shape {
-        SHAPE
-    }
-
-    fn copy(&mut self, _: BlockId, _: BlockId, _: usize) -> Result<(), BackendError> {
-        Ok(())
-    }
-
-    fn export(&self, _: BlockId) -> Result<Vec<u8>, BackendError> {
-        Ok(Vec::new())
-    }
-
-    fn import(&mut self, _: BlockId, _: &[u8]) -> Result<(), BackendError> {
-        Ok(())
-    }
-
-    fn forward(&mut self, runs: &[Run], logits: &mut LogitSink) -> Result<(), BackendError> {
-        for (index, run) in runs.iter().enumerate() {
-            let end = run.start + run.tokens.len();
-            for position in end - run.logit_rows..end {
-                let likeliest = position * 7919 % SHAPE.vocabulary;
-                self.0[likeliest] = 1.0;
-                logits(index, position, &self.0);
-                self.0[likeliest] = 0.0;
-            }
-        }
-        Ok(())
-    }
-}
-
-struct Outcome(Sender<Result<(), Failure>>);
-
-impl Listener for Outcome {
-    fn admitted(&mut self, _: Admission) {}
-
-    fn prompt_score(&mut self, _: Token, _: Score) {}
-
-    fn token(&mut self, _: usize, _: Token, _: Option<Score>) -> Flow {
-        Flow::Continue
-    }
-
-    fn choice_finished(&mut self, _: usize, _: Finish) {}
-
-    fn finished(&mut self, outcome: Result<(), Failure>) {
-        self.0.send(outcome).expect("the benchmark is listening");
-    }
-
-    fn is_gone(&self) -> bool {
-        false
-    }
 }

@@ -4,10 +4,11 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::time::Duration;
 
-use kvlodge_backend::{Adapter, Backend, BackendError, BlockId, LogitSink, Run, Shape, Token};
+use kvlodge_backend::{Adapter, Shape};
 use kvlodge_cache::{Name, Policy, SharedPrefix, Tenant, Terms};
-use kvlodge_engine::{Admission, Engine, Failure, Finish, Flow, Listener, Request, Sampling, Score, Wanted};
+use kvlodge_engine::{Engine, Request, Sampling, Wanted};
 use kvlodge_peers::{Config, Peers};
+use kvlodge_tests::{Blank, Outcome};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::time::sleep;
 use tokio_rustls::server::TlsStream;
@@ -26,7 +27,7 @@ impl Replica {
     fn start(ports: [TcpListener; 2], seed: String) -> Self {
         let config =
             kvlodge_engine::Config { max_context: 512, step_tokens: 512, pressure_window: Duration::from_secs(60) };
-        let engine = Engine::start(Box::new(Idle), config).unwrap();
+        let engine = Engine::start(Blank::new(SHAPE), config).unwrap();
         let config = Config {
             seeds: vec![seed],
             admin_port: ports[0].local_addr().unwrap().port(),
@@ -93,7 +94,7 @@ fn request(adapter: Option<Adapter>) -> Request {
         logprobs: None,
         prompt_logprobs: None,
         choices: vec![None],
-        listener: Box::new(Idle),
+        listener: Box::new(Outcome(std::sync::mpsc::channel().0)),
     }
 }
 
@@ -127,47 +128,5 @@ impl axum::serve::Listener for OneConnection {
 
     fn local_addr(&self) -> std::io::Result<()> {
         Ok(())
-    }
-}
-
-struct Idle;
-
-impl Backend for Idle {
-    fn shape(&self) -> Shape {
-        SHAPE
-    }
-
-    fn copy(&mut self, _: BlockId, _: BlockId, _: usize) -> Result<(), BackendError> {
-        Ok(())
-    }
-
-    fn export(&self, _: BlockId) -> Result<Vec<u8>, BackendError> {
-        Ok(Vec::new())
-    }
-
-    fn import(&mut self, _: BlockId, _: &[u8]) -> Result<(), BackendError> {
-        Ok(())
-    }
-
-    fn forward(&mut self, _: &[Run], _: &mut LogitSink) -> Result<(), BackendError> {
-        Ok(())
-    }
-}
-
-impl Listener for Idle {
-    fn admitted(&mut self, _: Admission) {}
-
-    fn prompt_score(&mut self, _: Token, _: Score) {}
-
-    fn token(&mut self, _: usize, _: Token, _: Option<Score>) -> Flow {
-        Flow::Stop
-    }
-
-    fn choice_finished(&mut self, _: usize, _: Finish) {}
-
-    fn finished(&mut self, _: Result<(), Failure>) {}
-
-    fn is_gone(&self) -> bool {
-        false
     }
 }
