@@ -56,7 +56,9 @@ spec:
             description: What to serve, with how much cache, and where.
             properties:
               adapterMemory:
-                description: On `cuda`, the GPU memory set aside for adapters before the pool is sized. The default is 1Gi.
+                description: >-
+                  On `cuda`, the GPU memory set aside for adapters before the pool is sized. The
+                  default is 1Gi.
                 maxLength: 32
                 minimum: 0.0
                 pattern: ^\+?([0-9]+(\.[0-9]*)?|\.[0-9]+)([KMGTPE]i|[numkMGTPE]|[eE][+-]?[0-9]{1,2})?$

@@ -39,6 +39,8 @@ fn every_documented_metric_is_served_and_no_other() {
     let first_cells = page.lines().filter_map(|line| line.strip_prefix("| `")?.split('`').next());
     let mut documented: Vec<_> =
         first_cells.filter(|name| name.starts_with("kvlodge_") || name.starts_with("vllm:")).collect();
+    // Only a GPU has this one, and `gpu.rs` reads it there.
+    served.push("kvlodge_kernel_fallback");
     served.sort_unstable();
     documented.sort_unstable();
     assert_eq!(served, documented);
