@@ -39,18 +39,28 @@ pub struct Memory {
     samples_kib: Vec<u64>,
     /// The most in the first quarter, in which buffers and histories reach their size.
     settled_kib: u64,
+    /// The latest readings. Some 20 MiB come and go between them, and only what stays is a leak.
+    latest_kib: [u64; 4],
 }
 
 impl Memory {
     pub fn new(model: &Path, duration: Duration) -> Self {
         let weight_bytes = model.join("model.safetensors").metadata().unwrap().len();
-        Self { weight_bytes, interval: duration / SAMPLES, samples_kib: Vec::new(), settled_kib: 0 }
+        Self {
+            weight_bytes,
+            interval: duration / SAMPLES,
+            samples_kib: Vec::new(),
+            settled_kib: 0,
+            latest_kib: [u64::MAX; 4],
+        }
     }
 
     pub fn sample(&mut self, daemon: &Daemon, elapsed: Duration) {
         let due = (1..=SAMPLES).take_while(|number| self.interval * *number <= elapsed).count();
         let resident = daemon.resident_kib();
         self.samples_kib.resize(due, resident);
+        self.latest_kib.rotate_right(1);
+        self.latest_kib[0] = resident;
         if due < SAMPLES as usize / 4 {
             self.settled_kib = self.settled_kib.max(resident);
         }
@@ -61,7 +71,8 @@ impl Memory {
         println!("Resident KiB after each twelfth: {:?}", self.samples_kib);
         println!("At most {settled} in the first quarter, and {last} at the end, with {files} open files");
         assert!(last << 10 < self.weight_bytes + POOL_BLOCKS * policy.block_bytes + WORKING_BYTES);
-        assert!(last < settled + ALLOWED_GROWTH_KIB, "memory grew from {settled} KiB to {last}");
+        let kept = self.latest_kib.into_iter().fold(last, u64::min);
+        assert!(kept < settled + ALLOWED_GROWTH_KIB, "memory grew from {settled} KiB to {kept}");
         assert!(files < OPEN_FILES);
     }
 }
