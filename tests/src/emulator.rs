@@ -5,7 +5,9 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-const FLAGS: &str = "-std=c++17 -O2 -march=native -shared -fPIC -fno-strict-aliasing -Wall -Wextra -Werror";
+/// Without contraction, every processor rounds alike.
+const FLAGS: &str =
+    "-std=c++17 -O2 -march=native -ffp-contract=off -shared -fPIC -fno-strict-aliasing -Wall -Wextra -Werror";
 /// Fibers jump between stacks, which a fortified `longjmp` refuses.
 const FIBER_FLAGS: &str = "-U_FORTIFY_SOURCE -D_FORTIFY_SOURCE=0";
 
