@@ -31,6 +31,10 @@ twenty minutes. Stir in the fish at the very end, so that it stays in pieces, an
 /// The oracle takes this many tokens as a prompt, and then a few more one at a time.
 const PROMPT: usize = 70;
 const COMPARED: usize = 6;
+/// For any log-probability. Logits reach 32, where bf16 has steps of 0.25.
+const CPU_LIMIT: f32 = 0.25;
+/// A GPU multiplies in bf16, and does not keep the CPU's limit. In bf16, transformers is off by 0.52 on these rows.
+const GPU_LIMIT: f32 = 0.5;
 
 static FOLDER: LazyLock<PathBuf> = LazyLock::new(|| kvlodge_tests::model("HuggingFaceTB/SmolLM2-135M-Instruct"));
 static TOKENS: LazyLock<Vec<Token>> = LazyLock::new(|| {
@@ -65,12 +69,11 @@ fn divergence(expected: &[Vec<f32>], got: &[Vec<f32>]) -> f32 {
     terms.sum::<f64>() as f32 / expected.len() as f32
 }
 
-fn assert_within_rounding(model: &mut Model, run: Run, expected: &[Vec<f32>], kernels: impl Display) {
+fn assert_within_rounding(model: &mut Model, run: Run, expected: &[Vec<f32>], kernels: impl Display, limit: f32) {
     let got = log_probabilities(model, run);
     let (worst, divergence) = (distance(&expected.concat(), &got.concat()), divergence(expected, &got));
     println!("{kernels}: the worst log-probability is off by {worst}, and the divergence is {divergence}");
-    // Logits reach 32, where bf16 has steps of 0.25.
-    assert!(worst < 0.25 && divergence < 5e-4, "{kernels}: {worst}, {divergence}");
+    assert!(worst < limit && divergence < 5e-4, "{kernels}: {worst}, {divergence}");
 }
 
 #[test]
@@ -93,15 +96,15 @@ fn log_probabilities_agree_with_float32_with_and_without_an_adapter() {
 
     for kernels in Kernels::available() {
         let mut model = load(&FOLDER, &options(kernels)).unwrap();
-        assert_within_rounding(&mut model, compared_run(), &plain, kernels);
+        assert_within_rounding(&mut model, compared_run(), &plain, kernels, CPU_LIMIT);
         let run = adapted(compared_run(), model.adapters.load(adapter.path()).unwrap());
-        assert_within_rounding(&mut model, run, &merged, kernels);
+        assert_within_rounding(&mut model, run, &merged, kernels, CPU_LIMIT);
     }
 
     let mut model = load_on_gpu(&FOLDER, &gpu_options(&FOLDER, 5, BLOCK_SIZE)).unwrap();
     let run = adapted(compared_run(), model.adapters.load(adapter.path()).unwrap());
-    assert_within_rounding(&mut model, compared_run(), &plain, "cuda");
-    assert_within_rounding(&mut model, run, &merged, "cuda");
+    assert_within_rounding(&mut model, compared_run(), &plain, "cuda", GPU_LIMIT);
+    assert_within_rounding(&mut model, run, &merged, "cuda", GPU_LIMIT);
 }
 
 #[test]
