@@ -28,5 +28,5 @@ pub use response::Response;
 pub use rustix::process::Signal;
 pub use small_model::write_small_model;
 pub use soak::{soak, soak_model};
-pub use stand_ins::{Blank, Outcome};
+pub use stand_ins::{Blank, engine_request};
 pub use weights::seeded_values;

@@ -1,9 +1,10 @@
-//! A back end and a listener for engines that run no model.
+//! A back end and a request for engines that run no model.
 
 use std::sync::mpsc::Sender;
 
 use kvlodge_backend::{Backend, BackendError, BlockId, LogitSink, Run, Shape, Token};
-use kvlodge_engine::{Admission, Failure, Finish, Flow, Listener, Score};
+use kvlodge_cache::Tenant;
+use kvlodge_engine::{Admission, Failure, Finish, Flow, Listener, Request, Sampling, Score};
 
 /// Its blocks hold nothing, and its logits favour a token that the position decides.
 pub struct Blank {
@@ -56,8 +57,26 @@ impl Backend for Blank {
     }
 }
 
+/// Asks for one token, as an unlisted tenant.
+pub fn engine_request(tenant: &str, prompt: Vec<Token>, outcome: Sender<Result<(), Failure>>) -> Request {
+    Request {
+        tenant: Tenant::Unlisted(tenant.into()),
+        cache_salt: None,
+        prompt,
+        adapter: None,
+        media: Vec::new(),
+        max_tokens: Some(1),
+        sampling: Sampling::default(),
+        stop_tokens: Vec::new(),
+        logprobs: None,
+        prompt_logprobs: None,
+        choices: vec![None],
+        listener: Box::new(Outcome(outcome)),
+    }
+}
+
 /// Passes on how its request ended, and nothing else.
-pub struct Outcome(pub Sender<Result<(), Failure>>);
+struct Outcome(Sender<Result<(), Failure>>);
 
 impl Listener for Outcome {
     fn admitted(&mut self, _: Admission) {}

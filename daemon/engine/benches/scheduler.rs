@@ -8,7 +8,7 @@ use divan::counter::ItemsCount;
 use kvlodge_backend::{Shape, Token};
 use kvlodge_cache::{Policy, Tenant, Terms};
 use kvlodge_engine::{Config, Elsewhere, Engine, Request, Sampling};
-use kvlodge_tests::{Blank, Outcome};
+use kvlodge_tests::{Blank, engine_request};
 
 const SHAPE: Shape = Shape { vocabulary: 49_152, blocks: 20_000, block_size: 16 };
 const ANSWER_TOKENS: usize = 64;
@@ -46,17 +46,9 @@ fn serve(engine: &Engine, tenants: usize, prompt_tokens: usize, max_tokens: usiz
     for tenant in 0..tenants {
         let request = Request {
             tenant: Tenant::Listed(tenant.to_string()),
-            cache_salt: None,
-            prompt: (0..prompt_tokens as Token).collect(),
-            adapter: None,
-            media: Vec::new(),
             max_tokens: Some(max_tokens),
             sampling: Sampling { temperature: 0.0, ..Sampling::default() },
-            stop_tokens: Vec::new(),
-            logprobs: None,
-            prompt_logprobs: None,
-            choices: vec![None],
-            listener: Box::new(Outcome(sender.clone())),
+            ..engine_request("", (0..prompt_tokens as Token).collect(), sender.clone())
         };
         engine.submit(request, Elsewhere::default()).expect("the request fits");
     }

@@ -5,9 +5,9 @@ use std::sync::mpsc::{Receiver, channel};
 use std::time::Duration;
 
 use kvlodge_backend::{BackendError, Shape};
-use kvlodge_cache::{Policy, Tenant, Terms, Traveller};
-use kvlodge_engine::{Config, Elsewhere, Engine, Failure, Offer, Rejection, Request, Sampling, Supplier, Tier, Wanted};
-use kvlodge_tests::{Blank, Outcome, eventually};
+use kvlodge_cache::{Policy, Terms, Traveller};
+use kvlodge_engine::{Config, Elsewhere, Engine, Failure, Offer, Rejection, Supplier, Tier, Wanted};
+use kvlodge_tests::{Blank, engine_request, eventually};
 
 const IS_CHILD: &str = "KVLODGE_TEST_IS_CHILD";
 const PATIENCE: Duration = Duration::from_secs(60);
@@ -68,21 +68,7 @@ fn engine(spoil: fn(&mut Blank)) -> Engine {
 
 fn submit(engine: &Engine) -> Result<Receiver<Result<(), Failure>>, Rejection> {
     let (sender, outcome) = channel();
-    let request = Request {
-        tenant: Tenant::Unlisted("anyone".into()),
-        cache_salt: None,
-        prompt: vec![0],
-        adapter: None,
-        media: Vec::new(),
-        max_tokens: Some(1),
-        sampling: Sampling::default(),
-        stop_tokens: Vec::new(),
-        logprobs: None,
-        prompt_logprobs: None,
-        choices: vec![None],
-        listener: Box::new(Outcome(sender)),
-    };
-    engine.submit(request, Elsewhere::default()).map(|()| outcome)
+    engine.submit(engine_request("anyone", vec![0], sender), Elsewhere::default()).map(|()| outcome)
 }
 
 struct PanickingTier;

@@ -5,10 +5,10 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::time::Duration;
 
 use kvlodge_backend::{Adapter, Shape};
-use kvlodge_cache::{Name, Policy, SharedPrefix, Tenant, Terms};
-use kvlodge_engine::{Engine, Request, Sampling, Wanted};
+use kvlodge_cache::{Name, Policy, SharedPrefix, Terms};
+use kvlodge_engine::{Engine, Request, Wanted};
 use kvlodge_peers::{Config, Peers};
-use kvlodge_tests::{Blank, Outcome};
+use kvlodge_tests::{Blank, engine_request};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::time::sleep;
 use tokio_rustls::server::TlsStream;
@@ -82,20 +82,8 @@ async fn a_peer_with_two_addresses_counts_once_and_is_not_called_again() {
 }
 
 fn request(adapter: Option<Adapter>) -> Request {
-    Request {
-        tenant: Tenant::Unlisted("a".into()),
-        cache_salt: None,
-        prompt: vec![0; 2 * SHARED_TOKENS],
-        adapter: adapter.map(Arc::new),
-        media: Vec::new(),
-        max_tokens: Some(1),
-        sampling: Sampling::default(),
-        stop_tokens: Vec::new(),
-        logprobs: None,
-        prompt_logprobs: None,
-        choices: vec![None],
-        listener: Box::new(Outcome(std::sync::mpsc::channel().0)),
-    }
+    let plain = engine_request("a", vec![0; 2 * SHARED_TOKENS], std::sync::mpsc::channel().0);
+    Request { adapter: adapter.map(Arc::new), ..plain }
 }
 
 #[tokio::test]
