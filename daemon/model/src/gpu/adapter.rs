@@ -36,7 +36,7 @@ pub(crate) struct GpuAdapter {
 
 impl GpuAdapter {
     pub fn size(architecture: &Architecture, targets: &[Target]) -> usize {
-        let stages = (0..architecture.layers()).flat_map(|layer| Stage::ALL.map(|stage| (layer, stage)));
+        let stages = Stage::of_layers(architecture.layers());
         let values = |(layer, stage)| ranks(targets, layer, stage) * shape(architecture, stage).iter().sum::<usize>();
         stages.map(values).sum::<usize>() * size_of::<half::bf16>()
     }
@@ -50,7 +50,7 @@ impl GpuAdapter {
             Error::Options(format!("it takes {bytes} bytes, and others use {used} of spec.adapterMemory's {all}"))
         })?;
         let mut adapter = Self { updates: vec![Default::default(); architecture.layers()], room: room.clone(), bytes };
-        for (layer, stage) in (0..architecture.layers()).flat_map(|layer| Stage::ALL.map(|stage| (layer, stage))) {
+        for (layer, stage) in Stage::of_layers(architecture.layers()) {
             let (ranks, [outputs, inputs]) = (ranks(&targets, layer, stage), shape(architecture, stage));
             if ranks == 0 {
                 continue;
@@ -90,8 +90,7 @@ impl Drop for GpuAdapter {
 }
 
 fn ranks(targets: &[Target], layer: usize, stage: Stage) -> usize {
-    let own = targets.iter().filter(|target| target.layer == layer && stage.projections().contains(&target.projection));
-    own.map(|target| target.rank).sum::<usize>().next_multiple_of(RANK_STEP)
+    stage.ranks(layer, targets).next_multiple_of(RANK_STEP)
 }
 
 /// Outputs and inputs.

@@ -5,7 +5,7 @@ use crate::architecture::{Architecture, Projection};
 use crate::error::{Error, Result};
 use crate::options::GpuOptions;
 
-/// For cuBLAS, a vision tower, and what the portable operations allocate as they go.
+/// For cuBLAS, a vision tower's activations, and what the portable operations allocate as they go.
 const SPARE_BYTES: u64 = 2 << 30;
 
 pub(crate) fn weight_bytes(architecture: &Architecture) -> u64 {

@@ -16,7 +16,7 @@ pub(crate) struct TunedAdapter {
 
 impl TunedAdapter {
     pub fn size(architecture: &Architecture, packing: Packing, targets: &[Target]) -> usize {
-        let stages = (0..architecture.layers()).flat_map(|layer| Stage::ALL.map(|stage| (layer, stage)));
+        let stages = Stage::of_layers(architecture.layers());
         let shapes = stages.flat_map(|(layer, stage)| shapes(architecture, targets, layer, stage));
         shapes.map(|shape| Matrix::bytes(packing, shape)).sum()
     }
@@ -28,7 +28,7 @@ impl TunedAdapter {
             let shapes @ [[ranks, inputs], _] = shapes(architecture, &targets, layer, stage);
             let [mut down, mut up] = shapes.map(|shape| Matrix::new(packing, shape, &arena));
             let mut first = 0;
-            for update in updates.iter().filter(|update| is_in(&update.target, layer, stage)) {
+            for update in updates.iter().filter(|update| stage.has(layer, &update.target)) {
                 let Target { projection, rank, .. } = update.target;
                 (first..).zip(update.down.chunks(inputs)).for_each(|(row, values)| down.set_row(row, values));
                 let mut widened = vec![0.0; ranks];
@@ -45,13 +45,9 @@ impl TunedAdapter {
     }
 }
 
-fn is_in(target: &Target, layer: usize, stage: Stage) -> bool {
-    target.layer == layer && stage.projections().contains(&target.projection)
-}
-
 /// Of a stage's `down` and `up`.
 fn shapes(architecture: &Architecture, targets: &[Target], layer: usize, stage: Stage) -> [[usize; 2]; 2] {
-    let ranks = targets.iter().filter(|target| is_in(target, layer, stage)).map(|target| target.rank).sum();
+    let ranks = stage.ranks(layer, targets);
     let [outputs, inputs] = stage.shape(architecture);
     [[ranks, inputs], [outputs, ranks]]
 }
