@@ -1,5 +1,6 @@
 //! The cache's accounts and clock: which tenants it admits, and how large their requests may be.
 
+use std::sync::OnceLock;
 use std::time::Duration;
 
 use kvlodge_backend::{BlockId, Digest, Token};
@@ -122,7 +123,7 @@ impl Cache {
         prompt.tokens.truncate(chain.prompt_len);
         let fork = self.new_chain(chain.account, prompt, chain.division);
         let names = chain.names.iter().take(chain.prompt_len / self.block_size).copied().collect();
-        Chain { owner: chain.owner, epoch: chain.epoch, limit: chain.limit, names, ..fork }
+        Chain { owner: chain.owner, epoch: chain.epoch, limit: chain.limit, names, is_fork: true, ..fork }
     }
 
     fn new_chain(&mut self, account: AccountId, content: Content, division: Division) -> Chain {
@@ -130,7 +131,19 @@ impl Cache {
         let prompt_len = content.tokens.len();
         let (owner, limit) = (SHARED_OWNER, self.pool.capacity);
         let named_size = (self.blocks_travel() && account != AccountId::SHARED).then_some(self.block_size);
-        Chain { content, prompt_len, account, division, owner, epoch: 0, limit, names: Vec::new(), named_size }
+        Chain {
+            content,
+            prompt_len,
+            account,
+            division,
+            owner,
+            epoch: 0,
+            limit,
+            names: Vec::new(),
+            named_size,
+            first_hit: OnceLock::new(),
+            is_fork: false,
+        }
     }
 
     /// Puts a chain that has not been admitted yet under its tenant's current salt and limit.
@@ -224,7 +237,8 @@ impl Cache {
     pub fn report(&self) -> CacheReport {
         let Pool { ledger, memory, tree, capacity, now, .. } = &self.pool;
         let pinned = ledger[AccountId::SHARED].held();
-        let (pressure, curve, reusable_tokens) = memory.pool_pressure(ledger, pinned, *now);
+        let need = memory.pool_need(ledger, pinned, *now);
+        let (hits, curve) = memory.curve(ledger, &need, pinned, *now);
         let shown = ledger.tenants().filter(|(.., account)| account.is_active() || !account.is_unlisted());
         let tenants = shown.map(|(tenant, id, account)| TenantReport {
             tenant: tenant.clone(),
@@ -240,9 +254,11 @@ impl Cache {
             capacity: *capacity,
             free: tree.free(),
             pinned,
-            pressure,
+            pressure: need.blocks() / (*capacity).max(1) as f64,
+            window_prompt_tokens: hits.prompts,
+            window_hit_tokens: hits.total(),
             curve,
-            reusable_tokens,
+            reusable_tokens: need.reused_tokens(*capacity) as u64,
             tenants: tenants.collect(),
             unlisted_departed: ledger.unlisted_departed(),
         }

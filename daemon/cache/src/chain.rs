@@ -1,6 +1,7 @@
 //! Everything that decides whether two sequences have the same attention state.
 
 use std::ops::Range;
+use std::sync::OnceLock;
 use std::time::Duration;
 
 use kvlodge_backend::{Digest, Token};
@@ -81,6 +82,14 @@ pub(crate) enum Division {
     Inherited { owner: Digest, salt_mark: Digest, last_used: Duration },
 }
 
+/// The leading tokens of a prompt that the pool held.
+#[derive(Clone, Copy)]
+pub(crate) struct Hit {
+    pub tokens: usize,
+    /// Those of them that are a shared prefix.
+    pub shared_tokens: usize,
+}
+
 /// One sequence of one tenant. Only [`Cache::open`](crate::Cache::open) makes one, so none lacks an owner.
 pub struct Chain {
     pub(crate) content: Content,
@@ -96,6 +105,10 @@ pub struct Chain {
     pub(crate) names: Vec<Name>,
     /// The block size, if they do.
     pub(crate) named_size: Option<usize>,
+    /// Set by its first lease. What a later one finds, after a preemption, is the chain's own work.
+    pub(crate) first_hit: OnceLock<Hit>,
+    /// Whether it is a further choice for a prompt, which counts only once.
+    pub(crate) is_fork: bool,
 }
 
 impl Chain {

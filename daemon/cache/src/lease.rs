@@ -5,7 +5,7 @@ use std::time::Duration;
 use kvlodge_backend::{BlockId, Digest};
 
 use crate::cache::SHARED_OWNER;
-use crate::chain::{Division, adapter_in, common_len};
+use crate::chain::{Division, Hit, adapter_in, common_len};
 use crate::ledger::AccountId;
 use crate::tree::{HEADER, ROOT, block_key};
 use crate::{Cache, Chain, MissReason};
@@ -140,6 +140,9 @@ impl Cache {
     /// Leases the match and empty blocks for the rest of the chain, or changes nothing.
     pub fn acquire(&mut self, chain: &Chain, found: Match) -> Result<(Lease, Option<BlockCopy>), Shortage> {
         self.check_fit(chain, &found)?;
+        chain
+            .first_hit
+            .get_or_init(|| Hit { tokens: found.tokens, shared_tokens: found.tokens.min(self.shared_len(chain)) });
         let wanted = chain.tokens().len().div_ceil(self.block_size);
         found.whole.iter().for_each(|id| self.pool.hold(*id));
         let whole = found.whole.len();

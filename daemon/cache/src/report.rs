@@ -65,7 +65,10 @@ pub struct CacheReport {
     pub pinned: usize,
     /// The memory that recent traffic needed, over the pool's size.
     pub pressure: f64,
-    /// The reuse that recent traffic would have had with other pool sizes, smallest first.
+    /// The prompt tokens of recent traffic, and those of them that the pool held.
+    pub window_prompt_tokens: u64,
+    pub window_hit_tokens: u64,
+    /// The reuse that recent traffic had with this pool, and would have had with other sizes, smallest first.
     pub curve: Vec<CurvePoint>,
     /// The tokens of recent traffic that a pool of this size could reuse.
     pub reusable_tokens: u64,

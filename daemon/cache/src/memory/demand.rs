@@ -3,6 +3,8 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::time::Duration;
 
+use super::curve::Hits;
+
 /// The window moves in steps of one slice.
 const SLICES: u32 = 20;
 /// Distances are rounded up to this many leading bits, which is within 7%.
@@ -24,6 +26,7 @@ pub(super) struct Traffic {
     pub prompt_tokens: u64,
     pub reuse: Reuse,
     pub block_seconds: f64,
+    pub hits: Hits,
 }
 
 #[derive(Default)]
@@ -42,10 +45,10 @@ impl Demand {
         (self.running, self.running_since) = (blocks, now);
     }
 
-    pub fn count_request(&mut self, prompt_tokens: usize, now: Duration, window: Duration) -> &mut Reuse {
+    pub fn count_request(&mut self, prompt_tokens: usize, now: Duration, window: Duration) -> &mut Traffic {
         let slice = self.slice(now, window);
         slice.prompt_tokens += prompt_tokens as u64;
-        &mut slice.reuse
+        slice
     }
 
     pub fn traffic(&self, now: Duration, window: Duration) -> Traffic {
@@ -53,6 +56,7 @@ impl Demand {
         for (_, slice) in self.slices.iter().filter(|(start, _)| now - *start < window) {
             total.prompt_tokens += slice.prompt_tokens;
             total.block_seconds += slice.block_seconds;
+            total.hits += slice.hits;
             for (distance, tokens) in &slice.reuse.0 {
                 *total.reuse.0.entry(*distance).or_default() += tokens;
             }

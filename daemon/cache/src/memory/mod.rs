@@ -1,5 +1,6 @@
 //! What the cache remembers of past requests, and learns from them: miss reasons, eviction ranks and pressure.
 
+mod curve;
 mod demand;
 mod explain;
 mod fingerprint;
@@ -15,6 +16,7 @@ use std::time::Duration;
 use kvlodge_backend::Token;
 use rustc_hash::FxHashMap;
 
+use self::curve::Hits;
 use self::demand::Demand;
 use self::fingerprint::Fingerprints;
 use self::history::{Entry, History};
@@ -125,6 +127,7 @@ impl Memory {
         now: Duration,
     ) -> Vec<Verdict> {
         let size = self.config.block_size;
+        let mut reusable_until = chain.prompt_len.min(blocks.start * size);
         let spans: Vec<_> = blocks
             .map(|index| index * size..computed.min((index + 1) * size))
             .filter(|span| !span.is_empty())
@@ -135,7 +138,7 @@ impl Memory {
 
         // First what an unbounded cache would have reused, while distances are as this request found them.
         let ttl = account.ttl();
-        let reuse = demand.count_request(chain.prompt_len, now, self.config.pressure_window);
+        let traffic = demand.count_request(chain.prompt_len, now, self.config.pressure_window);
         let distances = recency.distances();
         let mut earlier: Vec<Entry> = Vec::new();
         for span in &spans {
@@ -147,7 +150,8 @@ impl Memory {
             earlier.extend(whole.then_some(*entry));
             let Some(watch) = entry.watch.take() else { break };
             if span.start < chain.prompt_len && ttl.is_none_or(|ttl| now.saturating_sub(entry.last_used()) < ttl) {
-                reuse.add(distances.of(watch.place), end.min(chain.prompt_len) - span.start);
+                reusable_until = end.min(chain.prompt_len);
+                traffic.reuse.add(distances.of(watch.place), reusable_until - span.start);
                 self.lifetimes.reuse(watch.wait);
             } else {
                 self.lifetimes.lose(watch.wait);
@@ -156,6 +160,17 @@ impl Memory {
             if !whole {
                 break;
             }
+        }
+
+        if let Some(hit) = chain.first_hit.get().filter(|_| !chain.is_fork) {
+            // The last token is computed whatever is held.
+            let reusable = reusable_until.min(chain.prompt_len.saturating_sub(1));
+            traffic.hits += Hits {
+                prompts: chain.prompt_len as u64,
+                shared: hit.shared_tokens as u64,
+                own: (hit.tokens - hit.shared_tokens) as u64,
+                avoidable_misses: reusable.saturating_sub(hit.tokens) as u64,
+            };
         }
 
         self.lifetimes.count_request();

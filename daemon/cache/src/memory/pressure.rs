@@ -4,17 +4,15 @@ use std::time::Duration;
 
 use super::Memory;
 use super::hull::{Stretch, stretches};
-use crate::CurvePoint;
 use crate::ledger::{AccountId, Ledger};
 
 /// The reuse that may be given up: of an unbounded cache's, or of all prompt tokens, whichever is more.
 const REUSE_TOLERANCE: f64 = 0.05;
 const PROMPT_TOLERANCE: f64 = 0.01;
-/// The curve's pool sizes, in eighths of the real one.
-const CURVE_EIGHTHS: [usize; 12] = [0, 1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 64];
 
+/// What recent traffic would have made of memory, judged from its reuse distances.
 #[derive(Default)]
-struct Need {
+pub(crate) struct Need {
     prompt_tokens: f64,
     running: f64,
     /// Reused tokens for further blocks.
@@ -22,7 +20,7 @@ struct Need {
 }
 
 impl Need {
-    fn blocks(&self) -> f64 {
+    pub fn blocks(&self) -> f64 {
         let reusable: f64 = self.stretches.iter().map(|stretch| stretch.gain).sum();
         let mut wanted = reusable - (reusable * REUSE_TOLERANCE).max(self.prompt_tokens * PROMPT_TOLERANCE);
         let mut blocks = self.running;
@@ -33,13 +31,14 @@ impl Need {
         blocks
     }
 
-    fn reuse_with(&self, blocks: f64) -> f64 {
-        let (mut spare, mut reused) = (blocks - self.running, 0.0);
+    pub fn reused_tokens(&self, blocks: usize) -> f64 {
+        let mut spare = blocks as f64 - self.running;
+        let mut reused = 0.0;
         for stretch in &self.stretches {
             reused += stretch.gain * (spare / stretch.cost).clamp(0.0, 1.0);
             spare -= stretch.cost;
         }
-        reused / self.prompt_tokens.max(1.0)
+        reused
     }
 }
 
@@ -49,7 +48,7 @@ impl Memory {
     }
 
     /// Each tenant's reuse depends on its own blocks alone, since eviction learns to drop what never returns.
-    pub fn pool_pressure(&self, ledger: &Ledger, pinned: usize, now: Duration) -> (f64, Vec<CurvePoint>, u64) {
+    pub fn pool_need(&self, ledger: &Ledger, pinned: usize, now: Duration) -> Need {
         let capacity = self.config.blocks;
         let mut total = Need { running: pinned as f64, ..Need::default() };
         for (_, id, account) in ledger.tenants() {
@@ -60,10 +59,7 @@ impl Memory {
             total.stretches.extend(need.stretches);
         }
         total.stretches.sort_by(|a, b| b.yield_rate().total_cmp(&a.yield_rate()));
-        let sizes = CURVE_EIGHTHS.iter().map(|eighths| capacity * eighths / 8);
-        let curve = sizes.map(|blocks| CurvePoint { blocks, reuse: total.reuse_with(blocks as f64) });
-        let reusable_tokens = (total.reuse_with(capacity as f64) * total.prompt_tokens) as u64;
-        (total.blocks() / capacity.max(1) as f64, curve.collect(), reusable_tokens)
+        total
     }
 
     /// What a tenant needs within `cap` blocks.
