@@ -18,6 +18,7 @@ use crate::replica::Replica;
 /// Even a tenant's name that got into the page as markup could load and run nothing.
 const CONTENT_POLICY: &str =
     "default-src 'none'; script-src 'self'; style-src 'self'; connect-src 'self'; img-src data:; base-uri 'none'";
+const SCRIPT: &str = "text/javascript; charset=utf-8";
 
 type Shared = State<Arc<Replica>>;
 
@@ -25,7 +26,12 @@ pub fn router(replica: Arc<Replica>) -> Router {
     Router::new()
         .route("/", asset("text/html; charset=utf-8", include_str!("page/index.html")))
         .route("/page.css", asset("text/css; charset=utf-8", include_str!("page/page.css")))
-        .route("/page.js", asset("text/javascript; charset=utf-8", include_str!("page/page.js")))
+        .route("/page.js", asset(SCRIPT, include_str!("page/page.js")))
+        .route("/charts.js", asset(SCRIPT, include_str!("page/charts.js")))
+        .route("/elements.js", asset(SCRIPT, include_str!("page/elements.js")))
+        .route("/format.js", asset(SCRIPT, include_str!("page/format.js")))
+        .route("/report.js", asset(SCRIPT, include_str!("page/report.js")))
+        .route("/tenants.js", asset(SCRIPT, include_str!("page/tenants.js")))
         .route("/healthz", get(async |State(replica): Shared| blocking(move || probe(liveness(&replica))).await))
         .route("/readyz", get(async |State(replica): Shared| probe(replica.readiness())))
         .route("/cache", get(async |State(replica): Shared| blocking(move || Json(Report::of(&replica))).await))

@@ -5,7 +5,7 @@ use std::time::SystemTime;
 
 use kvlodge_backend::Digest;
 use kvlodge_cache::{CacheReport, Departure, Tenant, TenantReport};
-use kvlodge_crds::settings::UNLISTED_LABEL;
+use kvlodge_crds::settings::{self, UNLISTED_LABEL};
 use kvlodge_crds::{AdapterReport, AdapterState, ReplicaReport};
 use serde::Serialize;
 
@@ -20,6 +20,8 @@ pub struct Report {
     pub time: u64,
     #[serde(flatten)]
     pub replica: ReplicaReport,
+    needs_restart: Vec<&'static str>,
+    gateway_locked_out: bool,
     pub block_size: usize,
     pub pinned_bytes: u64,
     pub free_bytes: u64,
@@ -28,6 +30,7 @@ pub struct Report {
     pub waiting_adapters: Vec<String>,
     pub tenants: Vec<Row>,
     peers: Vec<Peer>,
+    window: Window,
     curve: Vec<Point>,
     history: Vec<Period>,
     first_token: Vec<FirstTokens>,
@@ -39,6 +42,7 @@ pub struct Row {
     pub name: String,
     /// How many tenants the row stands for. The limit applies to each.
     active: usize,
+    pub locked_out: bool,
     pub guaranteed_bytes: u64,
     pub limit_bytes: u64,
     pub running_bytes: u64,
@@ -57,6 +61,14 @@ struct Peer {
     draining: bool,
     free_bytes: u64,
     queued_tokens: usize,
+}
+
+/// The requests that ended within `pressureWindow`, which the curve is about.
+#[derive(Default, Serialize)]
+struct Window {
+    seconds: f64,
+    prompt_tokens: u64,
+    pool_hit_tokens: u64,
 }
 
 #[derive(Serialize)]
@@ -100,6 +112,8 @@ impl Report {
                 running_requests: snapshot.running as u64,
                 uptime_seconds: model.loaded.elapsed().unwrap_or_default().as_secs(),
             },
+            needs_restart: changed_fields(&model.settings, &state.wanted_model),
+            gateway_locked_out: state.access.as_ref().is_some_and(Access::is_gateway_locked_out),
             block_size: model.settings.block_size,
             pinned_bytes: model.bytes(cache.pinned),
             free_bytes: model.bytes(cache.free),
@@ -108,12 +122,47 @@ impl Report {
             waiting_adapters: adapter_names(&state, &snapshot.waiting_adapters),
             tenants: state.access.as_ref().map(|access| rows(access, cache, model)).unwrap_or_default(),
             peers: peers.collect(),
+            window: Window {
+                seconds: model.settings.pressure_window.as_secs_f64(),
+                prompt_tokens: cache.window_prompt_tokens,
+                pool_hit_tokens: cache.window_hit_tokens,
+            },
             curve: curve.collect(),
             history: replica.meters.history(),
             first_token: replica.meters.first_tokens(),
             ..known
         }
     }
+}
+
+/// By their paths in an InferenceModel.
+fn changed_fields(loaded: &settings::Model, wanted: &settings::Model) -> Vec<&'static str> {
+    // Taken apart, so that a new field cannot be left out.
+    let settings::Model {
+        name,
+        source,
+        device,
+        quantization,
+        max_context,
+        pool_bytes,
+        block_size,
+        spill,
+        adapter_bytes,
+        pressure_window,
+    } = loaded;
+    let fields = [
+        ("metadata.name", *name != wanted.name),
+        ("spec.source", *source != wanted.source),
+        ("spec.device", *device != wanted.device),
+        ("spec.quantization", *quantization != wanted.quantization),
+        ("spec.maxContext", *max_context != wanted.max_context),
+        ("spec.kvCache.memory", *pool_bytes != wanted.pool_bytes),
+        ("spec.kvCache.blockSize", *block_size != wanted.block_size),
+        ("spec.kvCache.spill", *spill != wanted.spill),
+        ("spec.adapterMemory", *adapter_bytes != wanted.adapter_bytes),
+        ("spec.pressureWindow", *pressure_window != wanted.pressure_window),
+    ];
+    fields.into_iter().filter(|(_, is_changed)| *is_changed).map(|(path, _)| path).collect()
 }
 
 fn adapter(name: &str, slot: &Slot) -> AdapterReport {
@@ -146,6 +195,7 @@ fn rows(access: &Access, cache: &CacheReport, model: &Model) -> Vec<Row> {
         Row {
             name: label.to_owned(),
             active: reports.len(),
+            locked_out: member.locked_out,
             guaranteed_bytes: bytes(|report| report.guaranteed),
             limit_bytes: model.bytes(member.terms.budget.blocks(model.blocks, model.block_bytes).limit),
             running_bytes: bytes(|report| report.running),

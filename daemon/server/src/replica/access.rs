@@ -26,7 +26,8 @@ pub struct Member {
     pub terms: Terms,
     /// Outlives edits for as long as the tenant is named.
     pub tally: Arc<Mutex<Tally>>,
-    locked_out: bool,
+    /// One of its Secrets is missing or unusable.
+    pub locked_out: bool,
 }
 
 pub struct Key {
@@ -128,6 +129,11 @@ impl Access {
     pub fn members(&self) -> impl Iterator<Item = (&str, &Member)> {
         let listed = self.listed.iter().map(|(name, member)| (name.as_str(), &**member));
         listed.chain(self.unlisted.as_deref().map(|member| (UNLISTED_LABEL, member)))
+    }
+
+    /// Whether the trusted header needs a gateway's key, and there is none that works.
+    pub fn is_gateway_locked_out(&self) -> bool {
+        self.header.as_ref().is_some_and(|header| header.gateway_keys.is_empty() && !header.allow_unauthenticated)
     }
 
     pub fn keys(&self) -> impl Iterator<Item = &Key> {

@@ -85,7 +85,8 @@ fn apply(replica: &Replica, model: &Arc<Model>, origin: &mut Origin, adapters: &
     let before = replica.state();
     let before = before.as_ref().and_then(|state| state.access.as_ref());
     let access = in_force.map(|policy| Access::new(policy, before));
-    State { model: model.clone(), settings_hash, policy_error, names, adapters: adapters.slots(), access }
+    let wanted_model = settings.model.clone();
+    State { model: model.clone(), wanted_model, settings_hash, policy_error, names, adapters: adapters.slots(), access }
 }
 
 fn enforce(model: &Model, policy: &Policy, adapters: &Adapters) -> Result<()> {

@@ -35,6 +35,8 @@ pub struct Replica {
 /// Replaced as a whole on every edit, so that no request sees half of one.
 pub struct State {
     pub model: Arc<Model>,
+    /// What the settings now ask of the model, which a restart would put in force.
+    pub wanted_model: kvlodge_crds::settings::Model,
     pub settings_hash: String,
     /// Why the policy in force, if any, is not the one that was asked for.
     pub policy_error: Option<String>,

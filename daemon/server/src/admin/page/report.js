@@ -1,0 +1,30 @@
+// Fetches /cache, and says what is wrong with an answer that is not a report.
+
+/**
+ * @typedef {{prompt_tokens: number, cached_tokens: number, missed_tokens: Record<string, number>}} Tokens
+ * @typedef {Tokens & {name: string, active: number, locked_out: boolean, guaranteed_bytes: number, limit_bytes: number,
+ *   running_bytes: number, retained_bytes: number, pressure: number}} Tenant
+ * @typedef {{cache: string, prefix: string, requests: number, median_seconds: number, p95_seconds: number}} FirstToken
+ * @typedef {{model: string, time: number, not_ready: string | null, policy_error: string | null,
+ *   needs_restart: string[], gateway_locked_out: boolean, adapters: {name: string, error?: string}[],
+ *   pool_bytes: number, pinned_bytes: number, free_bytes: number, pressure: number, running_requests: number,
+ *   waiting_requests: number, largest_request: Record<string, number>, tenants: Tenant[],
+ *   history: (Tokens & {start: number})[], first_token: FirstToken[], curve: {bytes: number, reuse: number}[],
+ *   window: {seconds: number, prompt_tokens: number, pool_hit_tokens: number}}} Report
+ */
+
+const TIMEOUT_MS = 10_000;
+
+/**
+ * A proxy or a port-forward can answer in the daemon's place, with any status and any body.
+ * @type {() => Promise<Report>}
+ */
+export async function fetchReport() {
+  const response = await fetch("cache", { signal: AbortSignal.timeout(TIMEOUT_MS) }).catch(() => {
+    throw new Error("the daemon does not answer");
+  });
+  if (!response.ok) throw new Error(`/cache answers with status ${response.status}`);
+  const report = await response.json().catch(() => null);
+  if (!Array.isArray(report?.tenants)) throw new Error("/cache answers with something other than a report");
+  return report;
+}

@@ -1,0 +1,142 @@
+// The table of tenants. Its header and its filter are built once, so that a refresh leaves the focus where it is.
+
+import { bar, byId, fill, html, meaning, row } from "./elements.js";
+import { percent, size } from "./format.js";
+
+/**
+ * @import {Report, Tenant} from "./report.js"
+ * @typedef {Tenant & {held: number, missed: number, mainMiss: string, largest?: number, pool: number}} Entry
+ * @typedef {object} Column
+ * @property {string} name
+ * @property {(entry: Entry) => Node | string} cell
+ * @property {(entry: Entry) => number | string} key What it is sorted by.
+ * @property {boolean} [isText] Text is first sorted upwards, and figures downwards.
+ */
+
+const UNLISTED = "_unlisted";
+const LOCKED_OUT = "locked out";
+const NAME_ORDER = new Intl.Collator(undefined, { numeric: true });
+
+/** @type {Column} */
+const HELD = { name: "Held", cell: (entry) => qualified(entry, size(entry.held), "in all"), key: (entry) => entry.held };
+/** @type {Column[]} */
+const COLUMNS = [
+  { name: "Tenant", cell: nameCell, key: (entry) => entry.name, isText: true },
+  { name: "Share of the pool", cell: shareCell, key: (entry) => entry.held },
+  HELD,
+  { name: "Guaranteed", cell: (entry) => size(entry.guaranteed_bytes), key: (entry) => entry.guaranteed_bytes },
+  { name: "Limit", cell: (entry) => qualified(entry, size(entry.limit_bytes), "each"), key: (entry) => entry.limit_bytes },
+  { name: "Largest request", cell: (entry) => entry.largest?.toLocaleString() ?? "–", key: (entry) => entry.largest ?? -1 },
+  { name: "Pressure", cell: (entry) => entry.pressure.toFixed(2), key: (entry) => entry.pressure },
+  { name: "Reuse", cell: (entry) => percent(entry.cached_tokens, entry.prompt_tokens), key: reuse },
+  { name: "Missed tokens", cell: missedCell, key: (entry) => entry.missed },
+  { name: "Main miss", cell: mainMissCell, key: (entry) => entry.mainMiss, isText: true },
+];
+
+const filter = /** @type {HTMLInputElement} */ (byId("filter"));
+const headers = new Map(COLUMNS.map((column) => [column, header(column)]));
+let order = { column: HELD, isAscending: false };
+/** @type {Entry[]} */
+let entries = [];
+
+filter.addEventListener("input", redraw);
+fill("columns", [...headers.values()]);
+
+/** @type {(report: Report) => void} */
+export function drawTenants(report) {
+  const largest = new Map(Object.entries(report.largest_request));
+  entries = report.tenants.map((tenant) => ({
+    ...tenant,
+    held: tenant.running_bytes + tenant.retained_bytes,
+    missed: tenant.prompt_tokens - tenant.cached_tokens,
+    mainMiss: misses(tenant).find(([reason]) => reason !== "none")?.[0] ?? "",
+    largest: largest.get(tenant.name),
+    pool: report.pool_bytes,
+  }));
+  redraw();
+}
+
+function redraw() {
+  const shown = entries.filter(matchesFilter).sort(compare);
+  fill("tenants", shown.map((entry) => row(COLUMNS.map((column) => column.cell(entry)))));
+  fill("shown", [`${shown.length} of ${entries.length}`]);
+  const direction = order.isAscending ? "ascending" : "descending";
+  for (const [column, element] of headers) element.ariaSort = column === order.column ? direction : null;
+}
+
+/** @type {(column: Column) => HTMLElement} */
+function header(column) {
+  const button = html("button", [column.name], { title: meaning(column.name) });
+  button.addEventListener("click", () => {
+    const isAscending = column === order.column ? !order.isAscending : Boolean(column.isText);
+    order = { column, isAscending };
+    redraw();
+  });
+  return html("th", [button]);
+}
+
+/** @type {(entry: Entry) => boolean} */
+function matchesFilter(entry) {
+  const wanted = filter.value.trim().toLowerCase();
+  const texts = [entry.name, entry.mainMiss, entry.locked_out ? LOCKED_OUT : ""];
+  return texts.some((text) => text.toLowerCase().includes(wanted));
+}
+
+/** @type {(a: Entry, b: Entry) => number} */
+function compare(a, b) {
+  const first = order.column.key(a);
+  const second = order.column.key(b);
+  const rising = order.column.isText ? NAME_ORDER.compare(String(first), String(second)) : Number(first) - Number(second);
+  return (order.isAscending ? rising : -rising) || NAME_ORDER.compare(a.name, b.name);
+}
+
+/**
+ * Tokens by reason, the most first.
+ * @type {(tenant: Tenant) => [string, number][]}
+ */
+function misses(tenant) {
+  return Object.entries(tenant.missed_tokens).sort((a, b) => b[1] - a[1]);
+}
+
+/**
+ * A tenant with no traffic sorts below one that reused nothing.
+ * @type {(entry: Entry) => number}
+ */
+function reuse(entry) {
+  return entry.prompt_tokens > 0 ? entry.cached_tokens / entry.prompt_tokens : -1;
+}
+
+/**
+ * The row of unlisted tenants has their holdings together, and the limit of one.
+ * @type {(entry: Entry, figure: string, word: string) => Node | string}
+ */
+function qualified(entry, figure, word) {
+  return entry.name === UNLISTED ? html("span", [`${figure} `, html("small", [word])]) : figure;
+}
+
+/** @type {(entry: Entry) => Node} */
+function nameCell(entry) {
+  const parts = [html("bdi", [entry.name], { title: entry.name })];
+  if (entry.name === UNLISTED) parts.push(html("small", [`${entry.active} active`], { title: meaning(UNLISTED) }));
+  if (entry.locked_out) parts.push(html("small", [LOCKED_OUT], { className: "fault", title: meaning(LOCKED_OUT) }));
+  return html("div", parts, { className: "name" });
+}
+
+/** @type {(entry: Entry) => Node} */
+function shareCell(entry) {
+  const allowed = Math.min(entry.pool, entry.limit_bytes * Math.max(1, entry.active));
+  /** @type {[string, number][]} */
+  const layers = [["allowed", allowed], ["retained", entry.held], ["running", entry.running_bytes]];
+  return bar(entry.pool, layers, entry.guaranteed_bytes);
+}
+
+/** @type {(entry: Entry) => Node} */
+function missedCell(entry) {
+  const lines = misses(entry).map(([reason, tokens]) => `${reason}: ${tokens.toLocaleString()}`);
+  return html("span", [entry.missed.toLocaleString()], { title: lines.join("\n") });
+}
+
+/** @type {(entry: Entry) => Node} */
+function mainMissCell(entry) {
+  return html("span", [entry.mainMiss || "–"], { title: meaning(entry.mainMiss) });
+}

@@ -1,0 +1,65 @@
+// A real daemon for one test, with manifests that the test can edit.
+
+import assert from "node:assert/strict";
+import { spawn } from "node:child_process";
+import { mkdtempSync, rmSync, writeFileSync } from "node:fs";
+import { tmpdir } from "node:os";
+import { join } from "node:path";
+import { createInterface } from "node:readline";
+import { fileURLToPath } from "node:url";
+
+const PROGRAM = process.env.KVLODGE ?? fileURLToPath(new URL("../../target/release/kvlodge", import.meta.url));
+
+/** A run of tokens that no other seed's starts like. */
+export const tokens = (seed, length) => Array.from({ length }, (_, at) => 1000 + ((seed + at * (2 * seed + 1009)) % 30011));
+
+/** `policy` is a CachePolicy's spec, and `model` has fields of an InferenceModel's. */
+function manifests({ policy, model = {}, secrets = {} }) {
+  const resource = (kind, name, spec) => ({ apiVersion: "kvlodge.dev/v1alpha1", kind, metadata: { name }, spec });
+  const items = [
+    resource("InferenceModel", "smol", {
+      source: { huggingFace: { repo: "HuggingFaceTB/SmolLM2-135M-Instruct" } },
+      kvCache: { memory: "24Mi" },
+      cachePolicyRef: { name: "teams" },
+      ...model,
+    }),
+    resource("CachePolicy", "teams", { trustedHeader: { allowUnauthenticated: true }, ...policy }),
+    ...Object.entries(secrets).map(([name, stringData]) => ({ apiVersion: "v1", kind: "Secret", metadata: { name }, stringData })),
+  ];
+  return JSON.stringify({ apiVersion: "v1", kind: "List", items });
+}
+
+function addressesOnceServing(child) {
+  return new Promise((resolve, reject) => {
+    let addresses;
+    child.on("error", reject);
+    createInterface(child.stderr).on("line", (line) => {
+      if (!line.startsWith("{")) return reject(new Error(line));
+      const entry = JSON.parse(line);
+      if (entry.message === "listening") addresses = entry;
+      if (entry.message === "serving") resolve(addresses);
+    });
+  });
+}
+
+export async function serve(context, settings) {
+  const folder = mkdtempSync(join(tmpdir(), "kvlodge-page-"));
+  context.after(() => rmSync(folder, { recursive: true }));
+  const file = join(folder, "manifests.json");
+  const edit = (edited) => writeFileSync(file, manifests(edited));
+  edit(settings);
+
+  const ports = ["--listen", "127.0.0.1:0", "--admin-listen", "127.0.0.1:0"];
+  const child = spawn(PROGRAM, ["serve", "-f", file, ...ports], { stdio: ["ignore", "inherit", "pipe"] });
+  context.after(() => child.kill("SIGKILL"));
+  const { listen, admin } = await addressesOnceServing(child);
+
+  const ask = async (tenant, prompt) => {
+    const body = JSON.stringify({ prompt, max_tokens: 1 });
+    const response = await fetch(`http://${listen}/v1/completions`, { method: "POST", headers: { "x-tenant-id": tenant }, body });
+    const text = await response.text();
+    assert.equal(response.status, 200, text);
+    return JSON.parse(text).usage;
+  };
+  return { admin, ask, edit, stop: () => child.kill() };
+}
