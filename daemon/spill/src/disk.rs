@@ -1,5 +1,6 @@
 //! The work that waits for the disk. It runs on threads of its own, and never under the index's lock.
 
+use std::io;
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
 use std::sync::mpsc::{Receiver, RecvTimeoutError, Sender};
 use std::time::{Duration, Instant, SystemTime};
@@ -51,12 +52,25 @@ pub struct Disk {
 }
 
 impl Disk {
+    pub fn new(folder: Folder, numerics: Digest, index: Index) -> Self {
+        Self {
+            folder,
+            numerics,
+            index: Mutex::new(index),
+            counts: Mutex::default(),
+            queued_writes: AtomicUsize::new(0),
+            read_micros: AtomicU64::new(0),
+        }
+    }
+
     pub fn do_chores(&self, chores: &Receiver<Chore>) {
-        let (mut is_failing, mut swept) = (false, Instant::now());
+        let mut is_failing = false;
+        let mut swept = Instant::now();
         loop {
             let chore = chores.recv_timeout(SWEEP_INTERVAL);
             // A sweep looks at every tenant, which is too much for each write.
-            if !matches!(chore, Ok(Chore::Write(_))) || swept.elapsed() >= SWEEP_INTERVAL {
+            let is_write = matches!(chore, Ok(Chore::Write(_)));
+            if !is_write || swept.elapsed() >= SWEEP_INTERVAL {
                 self.index.lock().expire(wall_millis());
                 swept = Instant::now();
             }
@@ -65,10 +79,13 @@ impl Disk {
                 Ok(Chore::Write(write)) => {
                     let outcome = self.write(*write);
                     self.queued_writes.fetch_sub(1, Relaxed);
-                    self.counts.lock().failed += u64::from(outcome.is_err());
-                    if let (false, Err(error)) = (std::mem::replace(&mut is_failing, outcome.is_err()), outcome) {
-                        tracing::warn!("blocks are not spilled until the disk takes writes again: {error}");
+                    if let Err(error) = &outcome {
+                        self.counts.lock().failed += 1;
+                        if !is_failing {
+                            tracing::warn!("blocks are not spilled until the disk takes writes again: {error}");
+                        }
                     }
+                    is_failing = outcome.is_err();
                 }
                 Ok(Chore::Tidy(done)) => _ = done.send(()),
                 Err(RecvTimeoutError::Timeout) => {}
@@ -77,16 +94,17 @@ impl Disk {
         }
     }
 
-    fn write(&self, Write { header, owner, mut slots, epoch }: Write) -> std::io::Result<()> {
-        let current = || Some(self.index.lock()).filter(|index| index.epoch == epoch);
-        if !current().is_some_and(|mut index| index.make_room(&header)) {
+    fn write(&self, Write { header, owner, mut slots, epoch }: Write) -> io::Result<()> {
+        let has_room = self.index.lock().make_room(&header, epoch);
+        if !has_room {
             return Ok(());
         }
         self.remove_doomed();
-        header.seal(&owner, &mut slots).ok_or_else(|| std::io::Error::other("a block could not be encrypted"))?;
+        header.seal(&owner, &mut slots).ok_or_else(|| io::Error::other("a block could not be encrypted"))?;
         self.folder.write(&header, &slots)?;
         // The policy can have changed during the write.
-        if current().is_some_and(|mut index| index.make_room(&header).then(|| index.insert(header)).is_some()) {
+        let is_kept = self.index.lock().admit(header, epoch);
+        if is_kept {
             self.counts.lock().written += 1;
         } else {
             self.folder.remove(Name(header.name));
@@ -96,27 +114,49 @@ impl Disk {
 
     fn remove_doomed(&self) {
         let doomed = std::mem::take(&mut self.index.lock().doomed);
-        doomed.into_iter().for_each(|name| self.folder.remove(name));
+        for name in doomed {
+            self.folder.remove(name);
+        }
     }
 
-    pub fn fetch(&self, Fetch { owner, names, mut supply }: Fetch) {
+    pub fn do_fetches(&self, fetches: &Mutex<Receiver<Fetch>>) {
+        loop {
+            let next = fetches.lock().recv();
+            let Ok(fetch) = next else { return };
+            self.fetch(fetch);
+        }
+    }
+
+    fn fetch(&self, Fetch { owner, names, mut supply }: Fetch) {
         for name in names {
-            if supply.is_closed() || !self.index.lock().holds(&name, wall_millis()) {
+            let is_held = self.index.lock().holds(&name, wall_millis());
+            if supply.is_closed() || !is_held {
                 return;
             }
             let started = Instant::now();
-            let Some(slots) =
-                self.folder.read(name).and_then(|file| record::open(file, &self.numerics, &owner, &name.0))
-            else {
-                // A file that has made way for another since the check above is not damaged.
-                let was_held = self.index.lock().remove(name);
-                self.counts.lock().damaged += u64::from(was_held);
+            let file = self.folder.read(name);
+            let slots = file.and_then(|file| record::open(file, &self.numerics, &owner, &name.0));
+            let Some(slots) = slots else {
+                self.drop_damaged(name);
                 return;
             };
-            self.read_micros
-                .store((self.read_micros.load(Relaxed) * 7 + started.elapsed().as_micros() as u64) / 8, Relaxed);
-            self.counts.lock().read += 1;
+            self.count_read(started.elapsed());
             _ = futures::executor::block_on(supply.send(slots));
         }
+    }
+
+    fn drop_damaged(&self, name: Name) {
+        // A file that has made way for another since it was asked for is not damaged.
+        let was_held = self.index.lock().remove(name);
+        if was_held {
+            self.counts.lock().damaged += 1;
+        }
+    }
+
+    fn count_read(&self, took: Duration) {
+        let earlier = self.read_micros.load(Relaxed);
+        let average = (earlier * 7 + took.as_micros() as u64) / 8;
+        self.read_micros.store(average, Relaxed);
+        self.counts.lock().read += 1;
     }
 }

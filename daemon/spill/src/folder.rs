@@ -42,15 +42,22 @@ impl Folder {
         let mut headers = Vec::new();
         for entry in fs::read_dir(&self.path)? {
             let path = entry?.path();
-            if path.extension().is_some_and(|extension| extension == EXTENSION) {
-                let header = self.read_up_to(&path, HEADER_BYTES).and_then(|bytes| Header::parse(&bytes, numerics));
-                match header.filter(|header| self.file(Name(header.name)) == path) {
-                    Some(header) => headers.push(header),
-                    None => _ = fs::remove_file(path),
-                }
+            if path.extension().is_none_or(|extension| extension != EXTENSION) {
+                continue;
+            }
+            match self.header(&path, numerics) {
+                Some(header) => headers.push(header),
+                None => _ = fs::remove_file(path),
             }
         }
         Ok(headers)
+    }
+
+    fn header(&self, path: &Path, numerics: &Digest) -> Option<Header> {
+        let bytes = self.read_up_to(path, HEADER_BYTES)?;
+        let header = Header::parse(&bytes, numerics)?;
+        let has_own_name = self.file(Name(header.name)) == path;
+        has_own_name.then_some(header)
     }
 
     pub fn read(&self, name: Name) -> Option<Vec<u8>> {
@@ -59,9 +66,11 @@ impl Folder {
 
     /// Opening a pipe or a device could wait for ever, and neither has a block's length.
     fn read_up_to(&self, path: &Path, len: usize) -> Option<Vec<u8>> {
-        fs::metadata(path).ok().filter(|metadata| metadata.len() == self.file_bytes as u64)?;
+        if fs::metadata(path).ok()?.len() != self.file_bytes as u64 {
+            return None;
+        }
         let mut bytes = vec![0; len];
-        File::open(path).and_then(|mut file| file.read_exact(&mut bytes)).ok()?;
+        File::open(path).ok()?.read_exact(&mut bytes).ok()?;
         Some(bytes)
     }
 
@@ -73,7 +82,10 @@ impl Folder {
             file.write_all(sealed)?;
             fs::rename(&unfinished, self.file(Name(header.name)))
         });
-        written.inspect_err(|_| _ = fs::remove_file(&unfinished))
+        if written.is_err() {
+            _ = fs::remove_file(&unfinished);
+        }
+        written
     }
 
     pub fn remove(&self, name: Name) {

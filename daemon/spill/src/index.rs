@@ -15,15 +15,24 @@ fn place(header: &Header) -> Place {
     (header.last_used(), Reverse(header.depth()), Name(header.name))
 }
 
+/// The terms and the payer, so that one damaged header cannot change the terms of other blocks.
+type AccountKey = [Alias; 2];
+
+fn account_key(header: &Header) -> AccountKey {
+    [header.terms, header.payer]
+}
+
 fn alias(terms: &Terms, tenant: &Tenant) -> Alias {
     let (kind, name) = tenant.spelled();
     let hash = blake3::Hasher::new_keyed(&terms.salt).update(b"spill alias").update(&[kind]).update(name).finalize();
     std::array::from_fn(|index| hash.as_bytes()[index])
 }
 
-/// The policy's entry for a tenant. One stands for all unlisted ones.
+/// The policy's one entry for all unlisted tenants.
+const UNLISTED: Tenant = Tenant::Unlisted(String::new());
+
 fn entry_of(tenant: &Tenant) -> Tenant {
-    if let Tenant::Listed(_) = tenant { tenant.clone() } else { Tenant::Unlisted(String::new()) }
+    if let Tenant::Listed(_) = tenant { tenant.clone() } else { UNLISTED }
 }
 
 #[derive(Clone, Copy, Default)]
@@ -49,8 +58,7 @@ pub struct Index {
     capacity: usize,
     pool_blocks: usize,
     blocks: HashMap<Name, Header>,
-    /// By terms and payer, so that one damaged header cannot change the terms of other blocks.
-    accounts: HashMap<[Alias; 2], Account>,
+    accounts: HashMap<AccountKey, Account>,
     entries: HashMap<Tenant, Terms>,
     budgets: HashMap<Alias, Budget>,
     adapters: Vec<Digest>,
@@ -64,7 +72,11 @@ impl Index {
     pub fn new(capacity: usize, pool_blocks: usize, found: Vec<Header>, now: u64) -> Self {
         let mut index = Self { capacity, pool_blocks, ..Self::default() };
         for header in found {
-            if now < header.expires() { index.insert(header) } else { index.doomed.push(Name(header.name)) }
+            if now < header.expires() {
+                index.insert(header);
+            } else {
+                index.doomed.push(Name(header.name));
+            }
         }
         index
     }
@@ -74,32 +86,57 @@ impl Index {
     }
 
     pub fn set_policy(&mut self, policy: &Policy, now: u64) {
-        let listed = policy.tenants.iter().map(|(name, terms)| (Tenant::Listed(name.clone()), terms.clone()));
-        let unlisted = policy.unlisted.clone().map(|terms| Terms { guaranteed_blocks: 0, ..terms });
-        self.entries = listed.chain(unlisted.map(|terms| (Tenant::Unlisted(String::new()), terms))).collect();
-        let share = |blocks: usize| {
-            (blocks.min(self.pool_blocks) as u128 * self.capacity as u128 / self.pool_blocks as u128) as usize
-        };
-        let budgets = self.entries.iter().map(|(entry, terms)| {
-            let ttl_millis = terms.ttl.map(|ttl| u64::try_from(ttl.as_millis()).unwrap_or(u64::MAX));
-            let (guaranteed, limit) = (share(terms.guaranteed_blocks), share(terms.limit_blocks));
-            (alias(terms, entry), Budget { guaranteed, limit, ttl_millis })
-        });
-        let budgets: HashMap<_, _> = budgets.collect();
         // What has expired under the old terms must not come back under longer ones.
         self.expire(now);
-        let forgets = self.budgets.keys().any(|terms| !budgets.contains_key(terms))
-            || self.adapters.iter().any(|adapter| !policy.adapters.contains(adapter));
-        self.epoch += u64::from(forgets);
-        let is_first = self.budgets.is_empty();
-        (self.budgets, self.adapters) = (budgets, policy.adapters.clone());
 
-        if forgets || is_first {
-            let forgotten = self.blocks.iter().filter(|(_, header)| !self.is_known(header)).map(|(name, _)| *name);
-            forgotten.collect::<Vec<_>>().into_iter().for_each(|name| _ = self.remove(name));
+        let listed = policy.tenants.iter().map(|(name, terms)| (Tenant::Listed(name.clone()), terms.clone()));
+        let unlisted = policy.unlisted.clone().map(|terms| (UNLISTED, Terms { guaranteed_blocks: 0, ..terms }));
+        self.entries = listed.chain(unlisted).collect();
+        let budgets = self.divide_capacity();
+
+        let is_first = self.budgets.is_empty();
+        let forgets_terms = self.budgets.keys().any(|terms| !budgets.contains_key(terms));
+        let forgets_adapter = self.adapters.iter().any(|adapter| !policy.adapters.contains(adapter));
+        let forgets = forgets_terms || forgets_adapter;
+        self.budgets = budgets;
+        self.adapters = policy.adapters.clone();
+
+        if forgets {
+            self.epoch += 1;
         }
-        self.remove_oldest(|budget, account, _| account.blocks.len() > budget.limit);
+        if forgets || is_first {
+            self.remove_unknown();
+        }
         self.expire(now);
+        self.remove_excess();
+    }
+
+    fn divide_capacity(&self) -> HashMap<Alias, Budget> {
+        let budget = |terms: &Terms| Budget {
+            guaranteed: self.share(terms.guaranteed_blocks),
+            limit: self.share(terms.limit_blocks),
+            ttl_millis: terms.ttl.map(|ttl| u64::try_from(ttl.as_millis()).unwrap_or(u64::MAX)),
+        };
+        self.entries.iter().map(|(entry, terms)| (alias(terms, entry), budget(terms))).collect()
+    }
+
+    /// The blocks that are to the disk what these are to the pool.
+    fn share(&self, pool_blocks: usize) -> usize {
+        let part = pool_blocks.min(self.pool_blocks) as u128;
+        (self.capacity as u128 * part / self.pool_blocks as u128) as usize
+    }
+
+    fn remove_unknown(&mut self) {
+        let unknown = self.blocks.values().filter(|header| !self.is_known(header));
+        let names: Vec<_> = unknown.map(|header| Name(header.name)).collect();
+        for name in names {
+            self.remove(name);
+        }
+    }
+
+    /// What is above a tenant's limit, and then what is above the capacity.
+    fn remove_excess(&mut self) {
+        self.remove_oldest(|budget, account, _| account.blocks.len() > budget.limit);
         while self.len() > self.capacity
             && let Some((.., name)) = self.oldest_borrowed()
         {
@@ -111,11 +148,14 @@ impl Index {
         self.remove_oldest(|budget, _, last_used| budget.has_expired(last_used, now));
     }
 
+    /// Removes each account's oldest block for as long as `must_go` says so.
     fn remove_oldest(&mut self, must_go: impl Fn(Budget, &Account, u64) -> bool) {
-        for payer in self.accounts.keys().copied().collect::<Vec<_>>() {
-            while let Some(account) = self.accounts.get(&payer)
+        let keys: Vec<_> = self.accounts.keys().copied().collect();
+        for key in keys {
+            while let Some(account) = self.accounts.get(&key)
+                && let Some(&budget) = self.budgets.get(&account.terms)
                 && let Some(&(last_used, _, name)) = account.blocks.first()
-                && self.budgets.get(&account.terms).is_some_and(|budget| must_go(*budget, account, last_used))
+                && must_go(budget, account, last_used)
             {
                 self.remove(name);
             }
@@ -123,32 +163,43 @@ impl Index {
     }
 
     fn is_known(&self, header: &Header) -> bool {
-        self.budgets.contains_key(&header.terms) && header.adapter().is_none_or(|one| self.adapters.contains(&one))
+        let knows_terms = self.budgets.contains_key(&header.terms);
+        let knows_adapter = header.adapter().is_none_or(|adapter| self.adapters.contains(&adapter));
+        knows_terms && knows_adapter
     }
 
     pub fn holds(&self, name: &Name, now: u64) -> bool {
-        let is_live = |header: &Header| {
-            self.budgets.get(&header.terms).is_some_and(|one| !one.has_expired(header.last_used(), now))
-        };
-        self.blocks.get(name).is_some_and(is_live)
+        let Some(header) = self.blocks.get(name) else { return false };
+        let Some(budget) = self.budgets.get(&header.terms) else { return false };
+        !budget.has_expired(header.last_used(), now)
     }
 
     /// `None` if the block's salt is no longer in force.
     pub fn header(&self, block: &Traveller, numerics: Digest, now: u64) -> Option<Header> {
         let entry = entry_of(&block.tenant);
-        let terms = self.entries.get(&entry).filter(|terms| terms.salt_mark() == block.salt_mark)?;
-        let aliases = [alias(terms, &entry), alias(terms, &block.tenant)];
+        let terms = self.entries.get(&entry)?;
+        if terms.salt_mark() != block.salt_mark {
+            return None;
+        }
+        let header = Header::new(numerics, block, alias(terms, &entry), alias(terms, &block.tenant));
+        let ttl_millis = self.budgets.get(&header.terms)?.ttl_millis;
         let last_used = now.saturating_sub(block.idle.as_millis() as u64);
-        let expires = last_used.saturating_add(self.budgets.get(&aliases[0])?.ttl_millis.unwrap_or(u64::MAX));
-        Some(Header::new(numerics, block.name.0, aliases).describing(block.adapter, block.depth, [last_used, expires]))
+        let expires = ttl_millis.map_or(u64::MAX, |ttl| last_used.saturating_add(ttl));
+        Some(header.with_times(last_used, expires))
     }
 
-    /// False if the block is not to be kept: it is forgotten, or all that could make way is worth more.
-    pub fn make_room(&mut self, header: &Header) -> bool {
-        let Some(&budget) = self.budgets.get(&header.terms).filter(|_| self.is_known(header)) else { return false };
+    /// False if a block that set out in `epoch` is not to be kept: it may be forgotten, or all that could make way is
+    /// worth more.
+    pub fn make_room(&mut self, header: &Header, epoch: u64) -> bool {
+        if epoch != self.epoch || !self.is_known(header) {
+            return false;
+        }
         self.remove(Name(header.name));
-        let own = self.accounts.get(&[header.terms, header.payer]).map(|account| &account.blocks);
-        let (held, own_oldest) = (own.map_or(0, BTreeSet::len), own.and_then(BTreeSet::first).copied());
+
+        let budget = self.budgets[&header.terms];
+        let account = self.accounts.get(&account_key(header));
+        let held = account.map_or(0, |account| account.blocks.len());
+        let own_oldest = account.and_then(|account| account.blocks.first()).copied();
         let is_older = |victim: &Place| *victim < place(header);
         let victim = if held >= budget.limit {
             own_oldest.filter(is_older)
@@ -157,9 +208,21 @@ impl Index {
         } else if held < budget.guaranteed {
             self.oldest_borrowed()
         } else {
-            self.oldest_borrowed().into_iter().chain(own_oldest).min().filter(is_older)
+            let oldest = self.oldest_borrowed().into_iter().chain(own_oldest).min();
+            oldest.filter(is_older)
         };
-        victim.is_some_and(|(.., name)| self.remove(name))
+        let Some((.., name)) = victim else { return false };
+        self.remove(name);
+        true
+    }
+
+    /// Inserts the block if [`Self::make_room`] can.
+    pub fn admit(&mut self, header: Header, epoch: u64) -> bool {
+        let has_room = self.make_room(&header, epoch);
+        if has_room {
+            self.insert(header);
+        }
+        has_room
     }
 
     fn oldest_borrowed(&self) -> Option<Place> {
@@ -168,9 +231,10 @@ impl Index {
         borrowers.filter_map(|account| account.blocks.first()).min().copied()
     }
 
-    pub fn insert(&mut self, header: Header) {
+    fn insert(&mut self, header: Header) {
         let fresh = || Account { terms: header.terms, blocks: BTreeSet::new() };
-        self.accounts.entry([header.terms, header.payer]).or_insert_with(fresh).blocks.insert(place(&header));
+        let account = self.accounts.entry(account_key(&header)).or_insert_with(fresh);
+        account.blocks.insert(place(&header));
         self.blocks.insert(Name(header.name), header);
     }
 
@@ -178,10 +242,11 @@ impl Index {
     pub fn remove(&mut self, name: Name) -> bool {
         let Some(header) = self.blocks.remove(&name) else { return false };
         self.doomed.push(name);
-        if let Some(account) = self.accounts.get_mut(&[header.terms, header.payer]) {
+        let key = account_key(&header);
+        if let Some(account) = self.accounts.get_mut(&key) {
             account.blocks.remove(&place(&header));
             if account.blocks.is_empty() {
-                self.accounts.remove(&[header.terms, header.payer]);
+                self.accounts.remove(&key);
             }
         }
         true

@@ -62,27 +62,27 @@ pub struct Spill {
 impl Spill {
     /// What it finds matches nothing until a policy is set, and stays if that policy has its salt.
     pub fn open(config: &Config) -> io::Result<Self> {
-        let capacity = (config.bytes / stored_bytes(config.block_bytes)) as usize;
+        let block = stored_bytes(config.block_bytes);
+        let capacity = (config.bytes / block) as usize;
         if capacity == 0 {
-            let block = stored_bytes(config.block_bytes);
-            return Err(io::Error::other(format!(
-                "a size of {} bytes is less than one block of {block}",
-                config.bytes
-            )));
+            let message = format!("a size of {} bytes is less than one block of {block}", config.bytes);
+            return Err(io::Error::other(message));
         }
         let folder = Folder::adopt(config.volume, record::file_bytes(config.block_bytes))?;
-        let index = Index::new(capacity, config.pool_blocks, folder.scan(&config.numerics)?, wall_millis()).into();
-        let (counts, queued_writes, read_micros) = Default::default();
-        let disk = Arc::new(Disk { folder, numerics: config.numerics, index, counts, queued_writes, read_micros });
+        let found = folder.scan(&config.numerics)?;
+        let index = Index::new(capacity, config.pool_blocks, found, wall_millis());
+        let disk = Arc::new(Disk::new(folder, config.numerics, index));
 
-        let ((chores, to_do), (fetches, to_fetch)) = (channel(), channel());
-        let (writer, to_fetch) = (disk.clone(), Arc::new(Mutex::new(to_fetch)));
+        let (chores, to_do) = channel();
+        let writer = disk.clone();
         thread::Builder::new().name("spill-writer".into()).spawn(move || writer.do_chores(&to_do))?;
+
+        let (fetches, to_fetch) = channel();
+        let to_fetch = Arc::new(Mutex::new(to_fetch));
         for _ in 0..READERS {
-            let (reader, to_fetch) = (disk.clone(), to_fetch.clone());
-            let next = move || to_fetch.lock().recv().ok();
-            let read = move || std::iter::from_fn(next).for_each(|fetch| reader.fetch(fetch));
-            thread::Builder::new().name("spill-reader".into()).spawn(read)?;
+            let reader = disk.clone();
+            let to_fetch = to_fetch.clone();
+            thread::Builder::new().name("spill-reader".into()).spawn(move || reader.do_fetches(&to_fetch))?;
         }
         Ok(Self { disk, chores, fetches, block_bytes: config.block_bytes })
     }
@@ -109,9 +109,13 @@ fn stored_bytes(block_bytes: usize) -> u64 {
 
 impl Supplier for Spill {
     fn offer(&self, wanted: &Wanted) -> Option<Offer> {
-        let (index, now) = (self.disk.index.lock(), wall_millis());
+        let index = self.disk.index.lock();
+        let now = wall_millis();
         let names: Vec<_> = wanted.names.iter().take_while(|name| index.holds(name, now)).copied().collect();
-        let blocks = Some(names.len()).filter(|blocks| *blocks > 0)?;
+        let blocks = names.len();
+        if blocks == 0 {
+            return None;
+        }
         let read_micros = self.disk.read_micros.load(Relaxed);
         if u128::from(read_micros) > wanted.pace.as_micros() {
             // The figure fades while it is not measured, so that a disk which has recovered gets another try.
@@ -132,7 +136,9 @@ impl Tier for Spill {
 
     fn has_room(&self) -> bool {
         let has_room = self.disk.queued_writes.load(Relaxed) * self.block_bytes < WRITE_QUEUE_BYTES;
-        self.disk.counts.lock().skipped += u64::from(!has_room);
+        if !has_room {
+            self.disk.counts.lock().skipped += 1;
+        }
         has_room
     }
 
@@ -140,6 +146,7 @@ impl Tier for Spill {
         let index = self.disk.index.lock();
         let Some(header) = index.header(&block, self.disk.numerics, wall_millis()) else { return };
         self.disk.queued_writes.fetch_add(1, Relaxed);
-        _ = self.chores.send(Chore::Write(Box::new(Write { header, owner: block.owner, slots, epoch: index.epoch })));
+        let write = Write { header, owner: block.owner, slots, epoch: index.epoch };
+        _ = self.chores.send(Chore::Write(Box::new(write)));
     }
 }

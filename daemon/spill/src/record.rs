@@ -3,6 +3,7 @@
 use aws_lc_rs::aead::{AES_256_GCM, Aad, LessSafeKey, Nonce, UnboundKey};
 use bytemuck::{Pod, Zeroable};
 use kvlodge_backend::Digest;
+use kvlodge_cache::Traveller;
 
 const MAGIC: [u8; 8] = *b"kvlodge\n";
 const VERSION: u32 = 1;
@@ -38,21 +39,30 @@ pub fn file_bytes(block_bytes: usize) -> usize {
 }
 
 impl Header {
-    pub fn new(numerics: Digest, name: [u8; 16], [terms, payer]: [Alias; 2]) -> Self {
-        let (magic, version) = (MAGIC, VERSION.to_le_bytes());
-        Self { magic, version, numerics, name, terms, payer, nonce: rand::random(), ..Self::zeroed() }
+    pub fn new(numerics: Digest, block: &Traveller, terms: Alias, payer: Alias) -> Self {
+        Self {
+            magic: MAGIC,
+            version: VERSION.to_le_bytes(),
+            numerics,
+            name: block.name.0,
+            terms,
+            payer,
+            adapter: block.adapter.unwrap_or_default(),
+            depth: (block.depth as u32).to_le_bytes(),
+            nonce: rand::random(),
+            ..Self::zeroed()
+        }
     }
 
-    pub fn describing(self, adapter: Option<Digest>, depth: usize, times: [u64; 2]) -> Self {
-        let (depth, [last_used, expires]) = ((depth as u32).to_le_bytes(), times.map(u64::to_le_bytes));
-        Self { adapter: adapter.unwrap_or_default(), depth, last_used, expires, ..self }
+    pub fn with_times(self, last_used: u64, expires: u64) -> Self {
+        Self { last_used: last_used.to_le_bytes(), expires: expires.to_le_bytes(), ..self }
     }
 
     /// `None` for another format, or other numerics. Nothing in it can be trusted before [`open`].
     pub fn parse(file: &[u8], numerics: &Digest) -> Option<Self> {
         let header: Self = bytemuck::pod_read_unaligned(file.get(..HEADER_BYTES)?);
-        (header.magic == MAGIC && header.version == VERSION.to_le_bytes() && header.numerics == *numerics)
-            .then_some(header)
+        let is_this_format = header.magic == MAGIC && header.version == VERSION.to_le_bytes();
+        (is_this_format && header.numerics == *numerics).then_some(header)
     }
 
     pub fn adapter(&self) -> Option<Digest> {
@@ -73,16 +83,21 @@ impl Header {
 
     /// Encrypts the slots in place, and appends the tag.
     pub fn seal(&self, owner: &Digest, slots: &mut Vec<u8>) -> Option<()> {
+        let key = key(owner, &self.name)?;
         let nonce = Nonce::assume_unique_for_key(self.nonce);
-        key(owner, &self.name)?.seal_in_place_append_tag(nonce, Aad::from(bytemuck::bytes_of(self)), slots).ok()
+        let aad = Aad::from(bytemuck::bytes_of(self));
+        key.seal_in_place_append_tag(nonce, aad, slots).ok()
     }
 }
 
 /// The slots, if the file is exactly what was written for this owner, name and numerics.
 pub fn open(mut file: Vec<u8>, numerics: &Digest, owner: &Digest, name: &[u8; 16]) -> Option<Vec<u8>> {
     let header = Header::parse(&file, numerics)?;
-    let (nonce, aad) = (Nonce::assume_unique_for_key(header.nonce), Aad::from(bytemuck::bytes_of(&header)));
-    let len = key(owner, name)?.open_within(nonce, aad, &mut file, HEADER_BYTES..).ok()?.len();
+    let key = key(owner, name)?;
+    let nonce = Nonce::assume_unique_for_key(header.nonce);
+    let aad = Aad::from(bytemuck::bytes_of(&header));
+    let slots = key.open_within(nonce, aad, &mut file, HEADER_BYTES..).ok()?;
+    let len = slots.len();
     file.truncate(len);
     Some(file)
 }
