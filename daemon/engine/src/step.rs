@@ -117,12 +117,19 @@ fn step(state: &Mutex<State>, backend: &mut dyn Backend, batch: &mut Batch, wake
 }
 
 fn spill(backend: &dyn Backend, tier: &dyn Tier, batch: &mut Batch) -> Result<(), BackendError> {
+    let mut unstored = batch.exports.len();
     // Parents come first, since without them their children are of no use.
     let mut leaving = batch.exports.drain(..).rev().peekable();
     while leaving.peek().is_some() && tier.has_room() {
         let (blocks, travellers): (Vec<_>, Vec<_>) = leaving.by_ref().take(SPILLED_TOGETHER).unzip();
         let read = travellers.into_iter().zip(backend.export_all(&blocks)?);
-        read.take_while(|_| tier.has_room()).for_each(|(traveller, slots)| tier.store(traveller, slots));
+        for (traveller, slots) in read.take_while(|_| tier.has_room()) {
+            tier.store(traveller, slots);
+            unstored -= 1;
+        }
+    }
+    if unstored > 0 {
+        tier.count_skipped(unstored);
     }
     Ok(())
 }

@@ -35,6 +35,9 @@ pub trait Tier: Supplier {
     /// A block that is evicted while this is false is lost.
     fn has_room(&self) -> bool;
 
+    /// So many were lost in that way.
+    fn count_skipped(&self, _blocks: usize) {}
+
     fn store(&self, block: Traveller, slots: Vec<u8>);
 }
 

@@ -1,9 +1,10 @@
-//! The work that waits for the disk. It runs on threads of its own, and never under the index's lock.
+//! What the threads that wait for the disk share, and the reading of blocks. None waits under the index's lock.
 
 use std::io;
-use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
-use std::sync::mpsc::{Receiver, RecvTimeoutError, Sender};
-use std::time::{Duration, Instant, SystemTime};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::Relaxed};
+use std::sync::mpsc::Receiver;
+use std::time::{Duration, Instant};
 
 use futures::SinkExt;
 use futures::channel::mpsc;
@@ -12,28 +13,10 @@ use kvlodge_cache::Name;
 use parking_lot::Mutex;
 
 use crate::Counts;
+use crate::clock::Clock;
 use crate::folder::Folder;
 use crate::index::Index;
-use crate::record::{self, Header};
-
-const SWEEP_INTERVAL: Duration = Duration::from_secs(1);
-
-pub fn wall_millis() -> u64 {
-    SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_millis() as u64
-}
-
-pub struct Write {
-    pub header: Header,
-    pub owner: Digest,
-    pub slots: Vec<u8>,
-    pub epoch: u64,
-}
-
-pub enum Chore {
-    Write(Box<Write>),
-    /// Answers once all before it is done, and every doomed file is gone.
-    Tidy(Sender<()>),
-}
+use crate::record;
 
 pub struct Fetch {
     pub owner: Digest,
@@ -42,81 +25,37 @@ pub struct Fetch {
 }
 
 pub struct Disk {
-    pub folder: Folder,
+    folder: Mutex<Arc<Folder>>,
+    pub clock: Clock,
     pub numerics: Digest,
     pub index: Mutex<Index>,
     pub counts: Mutex<Counts>,
     pub queued_writes: AtomicUsize,
     /// What reading a block has lately taken.
     pub read_micros: AtomicU64,
+    are_reads_failing: AtomicBool,
 }
 
 impl Disk {
-    pub fn new(folder: Folder, numerics: Digest, index: Index) -> Self {
+    pub fn new(folder: Folder, clock: Clock, numerics: Digest, index: Index) -> Self {
         Self {
-            folder,
+            folder: Mutex::new(Arc::new(folder)),
+            clock,
             numerics,
             index: Mutex::new(index),
             counts: Mutex::default(),
             queued_writes: AtomicUsize::new(0),
             read_micros: AtomicU64::new(0),
+            are_reads_failing: AtomicBool::new(false),
         }
     }
 
-    pub fn do_chores(&self, chores: &Receiver<Chore>) {
-        let mut is_failing = false;
-        let mut swept = Instant::now();
-        loop {
-            let chore = chores.recv_timeout(SWEEP_INTERVAL);
-            // A sweep looks at every tenant, which is too much for each write.
-            let is_write = matches!(chore, Ok(Chore::Write(_)));
-            if !is_write || swept.elapsed() >= SWEEP_INTERVAL {
-                self.index.lock().expire(wall_millis());
-                swept = Instant::now();
-            }
-            self.remove_doomed();
-            match chore {
-                Ok(Chore::Write(write)) => {
-                    let outcome = self.write(*write);
-                    self.queued_writes.fetch_sub(1, Relaxed);
-                    if let Err(error) = &outcome {
-                        self.counts.lock().failed += 1;
-                        if !is_failing {
-                            tracing::warn!("blocks are not spilled until the disk takes writes again: {error}");
-                        }
-                    }
-                    is_failing = outcome.is_err();
-                }
-                Ok(Chore::Tidy(done)) => _ = done.send(()),
-                Err(RecvTimeoutError::Timeout) => {}
-                Err(RecvTimeoutError::Disconnected) => return,
-            }
-        }
+    pub fn folder(&self) -> Arc<Folder> {
+        self.folder.lock().clone()
     }
 
-    fn write(&self, Write { header, owner, mut slots, epoch }: Write) -> io::Result<()> {
-        let has_room = self.index.lock().make_room(&header, epoch);
-        if !has_room {
-            return Ok(());
-        }
-        self.remove_doomed();
-        header.seal(&owner, &mut slots).ok_or_else(|| io::Error::other("a block could not be encrypted"))?;
-        self.folder.write(&header, &slots)?;
-        // The policy can have changed during the write.
-        let is_kept = self.index.lock().admit(header, epoch);
-        if is_kept {
-            self.counts.lock().written += 1;
-        } else {
-            self.folder.remove(Name(header.name));
-        }
-        Ok(())
-    }
-
-    fn remove_doomed(&self) {
-        let doomed = std::mem::take(&mut self.index.lock().doomed);
-        for name in doomed {
-            self.folder.remove(name);
-        }
+    pub fn set_folder(&self, folder: Folder) {
+        *self.folder.lock() = Arc::new(folder);
     }
 
     pub fn do_fetches(&self, fetches: &Mutex<Receiver<Fetch>>) {
@@ -129,12 +68,18 @@ impl Disk {
 
     fn fetch(&self, Fetch { owner, names, mut supply }: Fetch) {
         for name in names {
-            let is_held = self.index.lock().holds(&name, wall_millis());
+            let is_held = self.index.lock().holds(&name, self.clock.now());
             if supply.is_closed() || !is_held {
                 return;
             }
             let started = Instant::now();
-            let file = self.folder.read(name);
+            let file = match self.folder().read(name) {
+                Ok(file) => file,
+                Err(error) => {
+                    self.count_unreadable(&error);
+                    return;
+                }
+            };
             let slots = file.and_then(|file| record::open(file, &self.numerics, &owner, &name.0));
             let Some(slots) = slots else {
                 self.drop_damaged(name);
@@ -153,7 +98,17 @@ impl Disk {
         }
     }
 
+    /// The file stays. If the error is its own, it is replaced when its block is next evicted.
+    fn count_unreadable(&self, error: &io::Error) {
+        self.counts.lock().unreadable += 1;
+        let were_failing = self.are_reads_failing.swap(true, Relaxed);
+        if !were_failing {
+            tracing::warn!("spilled blocks are computed again while they cannot be read: {error}");
+        }
+    }
+
     fn count_read(&self, took: Duration) {
+        self.are_reads_failing.store(false, Relaxed);
         let earlier = self.read_micros.load(Relaxed);
         let average = (earlier * 7 + took.as_micros() as u64) / 8;
         self.read_micros.store(average, Relaxed);

@@ -1,23 +1,29 @@
 //! The files of one daemon, in a subfolder that it has locked.
 
 use std::fs::{self, DirBuilder, File, TryLockError};
-use std::io::{self, Read, Write};
-use std::os::unix::fs::DirBuilderExt;
+use std::io::{self, ErrorKind, Read, Write};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::path::{Path, PathBuf};
+use std::thread;
+use std::time::{Duration, SystemTime};
 
 use kvlodge_backend::Digest;
 use kvlodge_cache::Name;
+use rustix::io::Errno;
 
+use crate::clock::millis;
 use crate::record::{HEADER_BYTES, Header};
 
 const EXTENSION: &str = "block";
 const UNFINISHED: &str = "unfinished";
+const LOCK: &str = "lock";
+const RESCAN_DELAY: Duration = Duration::from_secs(1);
 
 pub struct Folder {
     path: PathBuf,
     file_bytes: usize,
     /// The system releases it when the process ends, however it ends.
-    _lock: File,
+    lock: File,
 }
 
 impl Folder {
@@ -27,51 +33,85 @@ impl Folder {
         loop {
             let path = volume.join(format!("replica-{number}"));
             DirBuilder::new().recursive(true).mode(0o770).create(&path)?;
-            let lock = File::create(path.join("lock"))?;
+            // Truncating it would change its time.
+            let lock = File::options().write(true).create(true).truncate(false).open(path.join(LOCK))?;
             match lock.try_lock() {
-                Ok(()) => return Ok(Self { path, file_bytes, _lock: lock }),
+                Ok(()) => return Ok(Self { path, file_bytes, lock }),
                 Err(TryLockError::WouldBlock) => number += 1,
                 Err(TryLockError::Error(error)) => return Err(error),
             }
         }
     }
 
+    /// False once the lock's file has been removed, after which another daemon can adopt the subfolder.
+    pub fn is_locked(&self) -> io::Result<bool> {
+        let Some(found) = unless_gone(File::open(self.path.join(LOCK)))? else { return Ok(false) };
+        let found = found.metadata()?;
+        let Some(held) = unless_gone(self.lock.metadata())? else { return Ok(false) };
+        Ok(found.dev() == held.dev() && found.ino() == held.ino())
+    }
+
+    /// Leaves the time on the lock's file, so that the next daemon can tell if its clock is behind.
+    pub fn note_time(&self, now: u64) {
+        _ = self.lock.set_modified(SystemTime::UNIX_EPOCH + Duration::from_millis(now));
+    }
+
+    pub fn noted_time(&self) -> io::Result<u64> {
+        Ok(millis(self.lock.metadata()?.modified()?))
+    }
+
     /// Removes the blocks that this daemon could not use. Files that are not named as blocks are left alone.
     pub fn scan(&self, numerics: &Digest) -> io::Result<Vec<Header>> {
         _ = fs::remove_file(self.path.join(UNFINISHED));
         let mut headers = Vec::new();
-        for entry in fs::read_dir(&self.path)? {
-            let path = entry?.path();
-            if path.extension().is_none_or(|extension| extension != EXTENSION) {
-                continue;
+        let mut has_waited = false;
+        for path in self.block_files()? {
+            let mut outcome = self.header(&path, numerics);
+            if outcome.is_err() && !has_waited {
+                thread::sleep(RESCAN_DELAY);
+                has_waited = true;
             }
-            match self.header(&path, numerics) {
-                Some(header) => headers.push(header),
-                None => _ = fs::remove_file(path),
+            if outcome.is_err() {
+                outcome = self.header(&path, numerics);
+            }
+            match outcome {
+                Ok(Some(header)) => headers.push(header),
+                Err(error) if is_shortage(&error) => return Err(error),
+                // Left in place, a file that stays unreadable would escape the policy.
+                Ok(None) | Err(_) => _ = fs::remove_file(path),
             }
         }
         Ok(headers)
     }
 
-    fn header(&self, path: &Path, numerics: &Digest) -> Option<Header> {
-        let bytes = self.read_up_to(path, HEADER_BYTES)?;
-        let header = Header::parse(&bytes, numerics)?;
-        let has_own_name = self.file(Name(header.name)) == path;
-        has_own_name.then_some(header)
+    fn block_files(&self) -> io::Result<Vec<PathBuf>> {
+        let paths = fs::read_dir(&self.path)?.map(|entry| Ok(entry?.path()));
+        let mut paths = paths.collect::<io::Result<Vec<_>>>()?;
+        paths.retain(|path| path.extension().is_some_and(|extension| extension == EXTENSION));
+        Ok(paths)
     }
 
-    pub fn read(&self, name: Name) -> Option<Vec<u8>> {
+    fn header(&self, path: &Path, numerics: &Digest) -> io::Result<Option<Header>> {
+        let Some(bytes) = self.read_up_to(path, HEADER_BYTES)? else { return Ok(None) };
+        let has_own_name = |header: &Header| self.file(Name(header.name)) == path;
+        Ok(Header::parse(&bytes, numerics).filter(has_own_name))
+    }
+
+    /// `None` if the file is gone or has another length. An error says nothing about the file.
+    pub fn read(&self, name: Name) -> io::Result<Option<Vec<u8>>> {
         self.read_up_to(&self.file(name), self.file_bytes)
     }
 
-    /// Opening a pipe or a device could wait for ever, and neither has a block's length.
-    fn read_up_to(&self, path: &Path, len: usize) -> Option<Vec<u8>> {
-        if fs::metadata(path).ok()?.len() != self.file_bytes as u64 {
-            return None;
+    fn read_up_to(&self, path: &Path, len: usize) -> io::Result<Option<Vec<u8>>> {
+        let Some(metadata) = unless_gone(fs::metadata(path))? else { return Ok(None) };
+        // Opening a pipe or a device could wait for ever.
+        if !metadata.is_file() || metadata.len() != self.file_bytes as u64 {
+            return Ok(None);
         }
+        let Some(mut file) = unless_gone(File::open(path))? else { return Ok(None) };
         let mut bytes = vec![0; len];
-        File::open(path).ok()?.read_exact(&mut bytes).ok()?;
-        Some(bytes)
+        file.read_exact(&mut bytes)?;
+        Ok(Some(bytes))
     }
 
     /// Nothing is synced: a file that a power cut tears fails its tag, and is a miss.
@@ -95,4 +135,17 @@ impl Folder {
     fn file(&self, name: Name) -> PathBuf {
         self.path.join(hex::encode(name.0)).with_extension(EXTENSION)
     }
+}
+
+fn unless_gone<T>(outcome: io::Result<T>) -> io::Result<Option<T>> {
+    match outcome {
+        Ok(found) => Ok(Some(found)),
+        Err(error) if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::StaleNetworkFileHandle) => Ok(None),
+        Err(error) => Err(error),
+    }
+}
+
+/// Of descriptors or memory.
+fn is_shortage(error: &io::Error) -> bool {
+    matches!(Errno::from_io_error(error), Some(Errno::MFILE | Errno::NFILE | Errno::NOMEM))
 }

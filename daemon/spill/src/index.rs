@@ -1,12 +1,15 @@
 //! Which blocks the disk holds, who pays for them, and which goes next. No I/O and no clock.
 
 use std::cmp::Reverse;
-use std::collections::{BTreeSet, HashMap};
+use std::collections::{BTreeSet, HashMap, HashSet};
 
 use kvlodge_backend::Digest;
 use kvlodge_cache::{Name, Policy, Tenant, Terms, Traveller};
 
-use crate::record::{Alias, Header};
+use crate::record::{Alias, Header, NEVER};
+
+/// A time that is further ahead than this shows that the clock has been set back.
+const CLOCK_SLACK_MILLIS: u64 = 1000;
 
 /// The least recently used goes first, and a child before its parent.
 type Place = (u64, Reverse<u32>, Name);
@@ -69,9 +72,15 @@ pub struct Index {
 }
 
 impl Index {
-    pub fn new(capacity: usize, pool_blocks: usize, found: Vec<Header>, now: u64) -> Self {
+    /// `last_seen` is the time by the clock of the daemon that had these blocks last.
+    pub fn new(capacity: usize, pool_blocks: usize, found: Vec<Header>, last_seen: u64, now: u64) -> Self {
         let mut index = Self { capacity, pool_blocks, ..Self::default() };
-        for header in found {
+        for mut header in found {
+            // With a clock that was set back, the time between the daemons is not known, so the longest is assumed.
+            let is_age_known = last_seen.max(header.last_used()) <= now + CLOCK_SLACK_MILLIS;
+            if !is_age_known {
+                header = header.earlier_by(u64::MAX);
+            }
             if now < header.expires() {
                 index.insert(header);
             } else {
@@ -83,6 +92,33 @@ impl Index {
 
     pub fn len(&self) -> usize {
         self.blocks.len()
+    }
+
+    pub fn capacity(&self) -> usize {
+        self.capacity
+    }
+
+    /// Tenants' shares follow it.
+    pub fn set_capacity(&mut self, capacity: usize) {
+        if capacity == self.capacity {
+            return;
+        }
+        self.capacity = capacity;
+        self.budgets = self.divide_capacity();
+        // Before the first policy, nobody's guarantee is known.
+        if !self.budgets.is_empty() {
+            self.remove_excess();
+        }
+    }
+
+    /// Drops the blocks whose files were not found, and dooms the files that are of no block here.
+    pub fn keep_only(&mut self, found: &[Header]) {
+        let found: HashSet<_> = found.iter().map(|header| Name(header.name)).collect();
+        let held: HashSet<_> = self.blocks.keys().copied().collect();
+        self.doomed.extend(found.difference(&held));
+        for name in held.difference(&found) {
+            self.remove(*name);
+        }
     }
 
     pub fn set_policy(&mut self, policy: &Policy, now: u64) {
@@ -184,7 +220,7 @@ impl Index {
         let header = Header::new(numerics, block, alias(terms, &entry), alias(terms, &block.tenant));
         let ttl_millis = self.budgets.get(&header.terms)?.ttl_millis;
         let last_used = now.saturating_sub(block.idle.as_millis() as u64);
-        let expires = ttl_millis.map_or(u64::MAX, |ttl| last_used.saturating_add(ttl));
+        let expires = ttl_millis.map_or(NEVER, |ttl| last_used.saturating_add(ttl));
         Some(header.with_times(last_used, expires))
     }
 

@@ -1,9 +1,12 @@
 //! Evicted blocks on local disk, one file each, under the same policy as the pool.
 
+mod clock;
 mod disk;
 mod folder;
+mod host;
 mod index;
 mod record;
+mod writer;
 
 use std::io;
 use std::path::Path;
@@ -18,9 +21,12 @@ use kvlodge_cache::{Policy, Traveller};
 use kvlodge_engine::{Offer, Supplier, Tier, Wanted};
 use parking_lot::Mutex;
 
-use self::disk::{Chore, Disk, Fetch, Write, wall_millis};
+use self::clock::Clock;
+use self::disk::{Disk, Fetch};
 use self::folder::Folder;
+pub use self::host::{Host, ThisHost};
 use self::index::Index;
+use self::writer::{Chore, Write, Writer};
 
 /// The memory for blocks on their way to the disk, and for each reader's on their way back.
 const WRITE_QUEUE_BYTES: usize = 96 << 20;
@@ -39,6 +45,12 @@ pub struct Config<'a> {
     pub pool_blocks: usize,
 }
 
+impl Config<'_> {
+    fn max_blocks(&self) -> usize {
+        (self.bytes / stored_bytes(self.block_bytes)) as usize
+    }
+}
+
 /// Blocks since the start.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Counts {
@@ -50,6 +62,8 @@ pub struct Counts {
     pub failed: u64,
     /// Not read, because the file was not what had been written.
     pub damaged: u64,
+    /// Not read, because of an error.
+    pub unreadable: u64,
 }
 
 pub struct Spill {
@@ -62,19 +76,24 @@ pub struct Spill {
 impl Spill {
     /// What it finds matches nothing until a policy is set, and stays if that policy has its salt.
     pub fn open(config: &Config) -> io::Result<Self> {
-        let block = stored_bytes(config.block_bytes);
-        let capacity = (config.bytes / block) as usize;
+        Self::open_on(Arc::new(ThisHost), config)
+    }
+
+    pub fn open_on(host: Arc<dyn Host>, config: &Config) -> io::Result<Self> {
+        let capacity = config.max_blocks();
         if capacity == 0 {
+            let block = stored_bytes(config.block_bytes);
             let message = format!("a size of {} bytes is less than one block of {block}", config.bytes);
             return Err(io::Error::other(message));
         }
         let folder = Folder::adopt(config.volume, record::file_bytes(config.block_bytes))?;
         let found = folder.scan(&config.numerics)?;
-        let index = Index::new(capacity, config.pool_blocks, found, wall_millis());
-        let disk = Arc::new(Disk::new(folder, config.numerics, index));
+        let clock = Clock::new(host.clone());
+        let index = Index::new(capacity, config.pool_blocks, found, folder.noted_time()?, clock.now());
+        let disk = Arc::new(Disk::new(folder, clock, config.numerics, index));
 
         let (chores, to_do) = channel();
-        let writer = disk.clone();
+        let writer = Writer::new(disk.clone(), host, config);
         thread::Builder::new().name("spill-writer".into()).spawn(move || writer.do_chores(&to_do))?;
 
         let (fetches, to_fetch) = channel();
@@ -110,7 +129,7 @@ fn stored_bytes(block_bytes: usize) -> u64 {
 impl Supplier for Spill {
     fn offer(&self, wanted: &Wanted) -> Option<Offer> {
         let index = self.disk.index.lock();
-        let now = wall_millis();
+        let now = self.disk.clock.now();
         let names: Vec<_> = wanted.names.iter().take_while(|name| index.holds(name, now)).copied().collect();
         let blocks = names.len();
         if blocks == 0 {
@@ -130,21 +149,21 @@ impl Supplier for Spill {
 
 impl Tier for Spill {
     fn set_policy(&self, policy: &Policy) {
-        self.disk.index.lock().set_policy(policy, wall_millis());
+        self.disk.index.lock().set_policy(policy, self.disk.clock.now());
         _ = self.chores.send(Chore::Tidy(channel().0));
     }
 
     fn has_room(&self) -> bool {
-        let has_room = self.disk.queued_writes.load(Relaxed) * self.block_bytes < WRITE_QUEUE_BYTES;
-        if !has_room {
-            self.disk.counts.lock().skipped += 1;
-        }
-        has_room
+        self.disk.queued_writes.load(Relaxed) * self.block_bytes < WRITE_QUEUE_BYTES
+    }
+
+    fn count_skipped(&self, blocks: usize) {
+        self.disk.counts.lock().skipped += blocks as u64;
     }
 
     fn store(&self, block: Traveller, slots: Vec<u8>) {
         let index = self.disk.index.lock();
-        let Some(header) = index.header(&block, self.disk.numerics, wall_millis()) else { return };
+        let Some(header) = index.header(&block, self.disk.numerics, self.disk.clock.now()) else { return };
         self.disk.queued_writes.fetch_add(1, Relaxed);
         let write = Write { header, owner: block.owner, slots, epoch: index.epoch };
         _ = self.chores.send(Chore::Write(Box::new(write)));

@@ -7,6 +7,8 @@ use kvlodge_cache::Traveller;
 
 const MAGIC: [u8; 8] = *b"kvlodge\n";
 const VERSION: u32 = 1;
+/// The expiry of a block without a `ttl`.
+pub const NEVER: u64 = u64::MAX;
 const TAG_BYTES: usize = 16;
 pub const HEADER_BYTES: usize = size_of::<Header>();
 
@@ -56,6 +58,11 @@ impl Header {
 
     pub fn with_times(self, last_used: u64, expires: u64) -> Self {
         Self { last_used: last_used.to_le_bytes(), expires: expires.to_le_bytes(), ..self }
+    }
+
+    pub fn earlier_by(self, millis: u64) -> Self {
+        let expires = if self.expires() == NEVER { NEVER } else { self.expires().saturating_sub(millis) };
+        self.with_times(self.last_used().saturating_sub(millis), expires)
     }
 
     /// `None` for another format, or other numerics. Nothing in it can be trusted before [`open`].

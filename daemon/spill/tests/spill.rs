@@ -3,16 +3,24 @@
 use std::fs;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
-use std::time::Duration;
+use std::process::Command;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::Relaxed};
+use std::sync::mpsc::channel;
+use std::time::{Duration, SystemTime};
 
 use futures::StreamExt;
+use kvlodge_backend::Shape;
 use kvlodge_cache::{Name, Policy, Tenant, Terms, Traveller};
-use kvlodge_engine::{Supplier, Tier, Wanted};
-use kvlodge_spill::{Config, Spill};
+use kvlodge_engine::{Elsewhere, Engine, Supplier, Tier, Wanted};
+use kvlodge_spill::{Config, Host, Spill};
+use kvlodge_tests::{Blank, engine_request};
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tempfile::tempdir;
 
 const BLOCK_BYTES: usize = 64;
 const OWNER: [u8; 32] = [9; 32];
+const MINUTE: Duration = Duration::from_secs(60);
 
 fn terms() -> Terms {
     Terms { salt: [1; 32], guaranteed_blocks: 0, limit_blocks: 10, ttl: None }
@@ -214,4 +222,197 @@ fn what_expired_while_the_daemon_was_down_stays_gone_under_a_longer_ttl() {
     let copy = copy_of(volume.path());
     std::thread::sleep(Duration::from_millis(500));
     assert_eq!(held(&open(copy.path(), terms())), [254]);
+}
+
+#[test]
+fn a_removed_folder_is_made_again_and_never_shared() {
+    let parent = tempdir().unwrap();
+    let volume = parent.path().join("spill");
+    let spill = open(&volume, terms());
+    store(&spill, "a", 1..3);
+    fs::remove_dir_all(&volume).unwrap();
+    store(&spill, "a", 3..5);
+    assert_eq!((spill.used_bytes(), files(&volume).len()), (2 * 4096, 2));
+    assert_eq!(held(&spill), [3, 4]);
+
+    fs::remove_file(volume.join("replica-0/lock")).unwrap();
+    store(&spill, "a", 5..6);
+    assert_eq!(held(&spill), [3, 4, 5]);
+
+    fs::remove_dir_all(volume.join("replica-0")).unwrap();
+    let newcomer = open(&volume, terms());
+    store(&newcomer, "a", 6..7);
+    store(&spill, "a", 7..8);
+    assert_eq!((held(&newcomer), held(&spill), files(&volume).len()), (vec![6], vec![7], 1));
+    assert_eq!((spill.counts().failed, spill.counts().damaged), (0, 0));
+}
+
+/// It runs again in a process of its own, since the limit is the process's.
+#[test]
+fn good_files_outlast_a_lack_of_descriptors() {
+    const IS_CHILD: &str = "KVLODGE_TEST_IS_CHILD";
+    if std::env::var_os(IS_CHILD).is_none() {
+        let mut child = Command::new(std::env::current_exe().unwrap());
+        let output = child.arg("good_files_outlast_a_lack_of_descriptors").env(IS_CHILD, "1").output().unwrap();
+        let printed = String::from_utf8(output.stdout).unwrap();
+        assert!(printed.contains(" 1 passed"), "{printed}");
+        return;
+    }
+    let usual = getrlimit(Resource::Nofile);
+    let allow = |current| setrlimit(Resource::Nofile, Rlimit { current, ..usual }).unwrap();
+    let volume = tempdir().unwrap();
+    let spill = open(volume.path(), terms());
+    store(&spill, "a", 0..20);
+
+    allow(Some(0));
+    assert!(fetch(&spill, &OWNER, 1..3).is_empty());
+    store(&spill, "a", 15..25);
+    allow(usual.current);
+    assert_eq!(held(&spill), Vec::from_iter(0..20));
+    let counts = spill.counts();
+    assert_eq!((counts.damaged, counts.unreadable, counts.failed), (0, 1, 10));
+
+    let copy = copy_of(volume.path());
+    let mut starts = (0..1000).map(|descriptors| {
+        allow(Some(descriptors));
+        Spill::open(&config(copy.path()))
+    });
+    let restarted = starts.find_map(Result::ok).unwrap();
+    allow(usual.current);
+    restarted.set_policy(&policy(terms()));
+    assert_eq!(held(&restarted), Vec::from_iter(0..20));
+}
+
+#[test]
+#[cfg(target_os = "linux")]
+fn a_volume_that_refuses_writes_though_it_has_free_space_turns_over() {
+    let volume = tempdir().unwrap();
+    let spill = open(volume.path(), terms());
+    store(&spill, "a", 1..4);
+    for number in 4..6 {
+        std::os::unix::fs::symlink("/dev/full", volume.path().join("replica-0/unfinished")).unwrap();
+        store(&spill, "a", number..number + 1);
+    }
+    store(&spill, "a", 6..8);
+    assert_eq!(held(&spill), [3, 6, 7]);
+}
+
+#[test]
+fn every_block_that_is_lost_to_a_slow_disk_is_counted() {
+    let volume = tempdir().unwrap();
+    // By this size, 48 blocks fill the queue.
+    let config = Config { block_bytes: 2 << 20, bytes: 1 << 30, pool_blocks: 200, ..config(volume.path()) };
+    let spill = Arc::new(Spill::open(&config).unwrap());
+    // A pipe that nobody reads in place of the next file holds the writer.
+    assert!(Command::new("mkfifo").arg(volume.path().join("replica-0/unfinished")).status().unwrap().success());
+
+    let backend = Blank::new(Shape { vocabulary: 2, blocks: 200, block_size: 16 });
+    let limits = kvlodge_engine::Config { max_context: 3200, step_tokens: 3200, pressure_window: MINUTE };
+    let engine = Engine::start(backend, limits).unwrap();
+    engine.spill_to(spill.clone());
+    engine.set_policy(Policy { unlisted: Some(Terms { limit_blocks: 200, ..terms() }), ..Policy::default() }).unwrap();
+    // The second prompt evicts the first, which has 199 whole blocks.
+    for token in [0, 1] {
+        let (sender, outcome) = channel();
+        engine.submit(engine_request("anyone", vec![token; 3199], sender), Elsewhere::default()).unwrap();
+        outcome.recv_timeout(MINUTE).unwrap().unwrap();
+    }
+    assert_eq!(spill.counts().skipped, 199 - 48);
+}
+
+/// A machine whose clock can be set, with a volume of so many blocks.
+struct Machine {
+    volume_blocks: AtomicU64,
+    clock_minutes_behind: AtomicU32,
+}
+
+impl Machine {
+    fn new(volume_blocks: u64) -> Arc<Self> {
+        Arc::new(Self { volume_blocks: volume_blocks.into(), clock_minutes_behind: 0.into() })
+    }
+
+    fn open(self: &Arc<Self>, volume: &Path, a: Terms) -> Spill {
+        let spill = Spill::open_on(self.clone(), &config(volume)).unwrap();
+        spill.set_policy(&policy(a));
+        spill
+    }
+
+    fn set_clock_behind(&self, minutes: u32) {
+        self.clock_minutes_behind.store(minutes, Relaxed);
+    }
+}
+
+impl Host for Machine {
+    fn wall_clock(&self) -> SystemTime {
+        SystemTime::now() - MINUTE * self.clock_minutes_behind.load(Relaxed)
+    }
+
+    fn free_bytes(&self, volume: &Path) -> Option<u64> {
+        let entries = fs::read_dir(volume.join("replica-0")).ok()?.flatten();
+        let used_blocks = entries.filter(|entry| entry.file_name() != "lock").count() as u64;
+        Some(self.volume_blocks.load(Relaxed).saturating_sub(used_blocks) * 4096)
+    }
+}
+
+#[test]
+fn a_volume_smaller_than_the_size_turns_over_and_is_shared_by_the_policy() {
+    let volume = tempdir().unwrap();
+    let machine = Machine::new(10);
+    let spill = machine.open(volume.path(), Terms { guaranteed_blocks: 2, limit_blocks: 3, ..terms() });
+    store(&spill, "a", 0..10);
+    assert_eq!(held(&spill), [7, 8, 9]);
+    store(&spill, "b", 100..130);
+    assert_eq!(held(&spill), Vec::from_iter((8..10).chain(122..130)));
+
+    machine.volume_blocks.store(1000, Relaxed);
+    spill.settle();
+    store(&spill, "b", 130..150);
+    assert_eq!(held(&spill), Vec::from_iter((8..10).chain(132..150)));
+    assert_eq!(spill.counts().failed, 0);
+
+    let volume = tempdir().unwrap();
+    let without_room = Machine::new(0).open(volume.path(), terms());
+    store(&without_room, "a", 0..3);
+    assert_eq!(without_room.counts().failed, 3);
+}
+
+#[test]
+fn a_clock_that_is_set_back_prolongs_no_ttl() {
+    let volume = tempdir().unwrap();
+    let machine = Machine::new(1000);
+    let with_ttl = |minutes| Terms { ttl: Some(MINUTE * minutes), ..terms() };
+    let spill = machine.open(volume.path(), with_ttl(10));
+    // Last used 5 minutes and 1 minute ago.
+    store(&spill, "a", 250..251);
+    machine.set_clock_behind(60);
+    store(&spill, "a", 254..255);
+    assert_eq!(held(&spill), [250, 254]);
+    spill.set_policy(&policy(with_ttl(3)));
+    assert_eq!(held(&spill), [254]);
+
+    // A start an hour later.
+    spill.settle();
+    assert!(held(&open(copy_of(volume.path()).path(), with_ttl(10))).is_empty());
+}
+
+#[test]
+fn after_a_clock_was_set_back_a_start_keeps_only_blocks_without_a_ttl() {
+    let volume = tempdir().unwrap();
+    let a = Terms { ttl: Some(MINUTE * 120), ..terms() };
+    let machine = Machine::new(1000);
+    machine.set_clock_behind(600);
+    let spill = machine.open(volume.path(), a.clone());
+    // The first was last used before the time that the clock is set to.
+    store(&spill, "a", 155..156);
+    store(&spill, "a", 254..255);
+    store(&spill, "b", 253..254);
+    let lock = |volume: &Path| volume.join("replica-0/lock");
+    let last_seen = fs::metadata(lock(volume.path())).unwrap().modified().unwrap();
+    for (minutes_behind, kept) in [(600, vec![155, 253, 254]), (660, vec![253])] {
+        let copy = copy_of(volume.path());
+        fs::File::create(lock(copy.path())).unwrap().set_modified(last_seen).unwrap();
+        let machine = Machine::new(1000);
+        machine.set_clock_behind(minutes_behind);
+        assert_eq!(held(&machine.open(copy.path(), a.clone())), kept);
+    }
 }

@@ -99,10 +99,16 @@ impl Exposition {
         )?;
         let blocks =
             self.family("kvlodge_spill_blocks_total", "Blocks on their way to or from the disk.", ["outcome"])?;
-        let Counts { written, read, skipped, failed, damaged } = spill.map(Spill::counts).unwrap_or_default();
-        for (outcome, count) in
-            [("written", written), ("read", read), ("skipped", skipped), ("failed", failed), ("damaged", damaged)]
-        {
+        let Counts { written, read, skipped, failed, damaged, unreadable } =
+            spill.map(Spill::counts).unwrap_or_default();
+        for (outcome, count) in [
+            ("written", written),
+            ("read", read),
+            ("skipped", skipped),
+            ("failed", failed),
+            ("damaged", damaged),
+            ("unreadable", unreadable),
+        ] {
             blocks([outcome], count as f64);
         }
         Ok(())
