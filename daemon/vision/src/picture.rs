@@ -64,7 +64,7 @@ impl Picture {
             1..=MAX_PIXELS if width.max(height) <= MAX_SIDE => {}
             _ => return Err(Error::TooLarge { width, height }),
         }
-        let orientation = decoder.orientation().unwrap_or(Orientation::NoTransforms);
+        let orientation = orientation(&mut decoder).unwrap_or(Orientation::NoTransforms);
         drop(decoder);
         let size = match orientation {
             Orientation::Rotate90
@@ -112,6 +112,12 @@ fn decoder(file: &[u8], format: ImageFormat) -> Result<impl ImageDecoder, ImageE
         reader.limits(limits);
     }
     reader.into_decoder()
+}
+
+fn orientation(decoder: &mut impl ImageDecoder) -> Option<Orientation> {
+    let exif = decoder.exif_metadata().ok()??;
+    // Many programs copy JPEG's header for this data into a WebP or a PNG, where none belongs.
+    Orientation::from_exif_chunk(exif.strip_prefix(b"Exif\0\0").unwrap_or(&exif))
 }
 
 fn on_white(image: DynamicImage) -> RgbImage {

@@ -13,9 +13,10 @@ fn rows_of_file(vision: &Vision, file: &[u8]) -> Vec<f32> {
 }
 
 /// Writes the picture on its side, as a camera that is held upright does.
-fn write_turned(upright: &DynamicImage, mut encoder: impl ImageEncoder) {
+fn write_turned(upright: &DynamicImage, header: &[u8], mut encoder: impl ImageEncoder) {
     // A big-endian TIFF header, and one entry: orientation 6.
-    encoder.set_exif_metadata(b"MM\0*\0\0\0\x08\0\x01\x01\x12\0\x03\0\0\0\x01\0\x06\0\0\0\0\0\0".to_vec()).unwrap();
+    let exif = b"MM\0*\0\0\0\x08\0\x01\x01\x12\0\x03\0\0\0\x01\0\x06\0\0\0\0\0\0";
+    encoder.set_exif_metadata([header, exif].concat()).unwrap();
     upright.rotate270().write_with_encoder(encoder).unwrap();
 }
 
@@ -23,12 +24,15 @@ fn write_turned(upright: &DynamicImage, mut encoder: impl ImageEncoder) {
 fn each_format_is_turned_upright() {
     let (vision, upright) = (tiny::load(), picture(24, 64));
     let expected = rows(&open(&vision, &upright));
-    let [mut png, mut webp, mut jpeg] = [(); 3].map(|()| Vec::new());
-    write_turned(&upright, PngEncoder::new(&mut png));
-    write_turned(&upright, WebPEncoder::new_lossless(&mut webp));
-    write_turned(&upright, JpegEncoder::new_with_quality(&mut jpeg, 100));
-    assert_eq!(rows_of_file(&vision, &png), expected);
-    assert_eq!(rows_of_file(&vision, &webp), expected);
+    for header in [&b""[..], b"Exif\0\0"] {
+        let [mut png, mut webp] = [(); 2].map(|()| Vec::new());
+        write_turned(&upright, header, PngEncoder::new(&mut png));
+        write_turned(&upright, header, WebPEncoder::new_lossless(&mut webp));
+        assert_eq!(rows_of_file(&vision, &png), expected);
+        assert_eq!(rows_of_file(&vision, &webp), expected);
+    }
+    let mut jpeg = Vec::new();
+    write_turned(&upright, b"", JpegEncoder::new_with_quality(&mut jpeg, 100));
     let upside_down = distance(&rows(&open(&vision, &upright.rotate180())), &expected);
     assert!(distance(&rows_of_file(&vision, &jpeg), &expected) < upside_down / 10.0);
 }
