@@ -81,9 +81,9 @@ pub struct Reply {
 }
 
 impl Reply {
-    pub fn read(mut reader: Reader, tokens: &[Token]) -> Self {
+    pub fn read(mut reader: Reader, tokens: &[Token], is_out_of_tokens: bool) -> Self {
         let mut events: Vec<_> = tokens.iter().flat_map(|token| reader.push(*token)).collect();
-        events.extend(reader.finish());
+        events.extend(reader.finish(is_out_of_tokens));
         let mut reply = Self::default();
         for event in events {
             let (sum, text) = match event {

@@ -11,12 +11,13 @@ use serde::de::IgnoredAny;
 use serde_json::{Value, json};
 
 use crate::families::{FAMILIES, Family, Reply, SCOPE};
-use crate::http::{ApiError, Fields, Options, Result, anthropic, openai};
+use crate::http::{Fields, Options, Result, anthropic, openai};
 
 const MOST_GENERATED: usize = 96;
 
 pub fn check(body: &[u8]) {
-    let Some(fields) = accepted(Fields::parse(body)) else { return };
+    let mut copy = body.to_vec();
+    let Some(fields) = accepted(Fields::parse(&mut copy)) else { return };
     let family = &FAMILIES[fields.get::<usize>("model").ok().flatten().unwrap_or(0) % FAMILIES.len()];
     for stop_field in ["stop", "stop_sequences"] {
         accepted(Options::read(&fields, &Sampling::default(), stop_field));
@@ -24,8 +25,7 @@ pub fn check(body: &[u8]) {
     for conversation in [openai::conversation(&fields), anthropic::conversation(&fields)] {
         let Some(conversation) = accepted(conversation) else { continue };
         a_chat_request_says_the_same(&conversation);
-        let prompt = family.processor.chat(&conversation, SCOPE).map_err(ApiError::from);
-        let Some(prompt) = accepted(prompt) else { continue };
+        let Ok(prompt) = family.processor.chat(&conversation, SCOPE) else { continue };
         typed_control_tokens_stay_text(family, &conversation, &prompt);
         a_constrained_answer_is_json(family, &prompt, body.len() as u64);
     }
@@ -40,7 +40,7 @@ fn a_chat_request_says_the_same(conversation: &Conversation) {
     let body = request.to_string();
     // serde_json may change a float's last digit, and the new spelling may be nested deeper.
     if body.parse::<Value>().is_ok_and(|parsed| parsed == request) {
-        let again = openai::conversation(&Fields::parse(body.as_bytes()).unwrap()).unwrap();
+        let again = openai::conversation(&Fields::parse(&mut body.into_bytes()).unwrap()).unwrap();
         assert_eq!(format!("{again:?}"), format!("{conversation:?}"));
     }
 }
@@ -128,7 +128,7 @@ fn a_constrained_answer_is_json(family: &Family, prompt: &Prompt, seed: u64) {
             Err(_) => return,
         }
     }
-    let reply = Reply::read(prompt.answer.reader(&Stops::default()), &tokens);
+    let reply = Reply::read(prompt.answer.reader(&Stops::default()), &tokens, false);
     let is_json = |text: &str| serde_json::from_str::<IgnoredAny>(text).is_ok();
     let calls_are_whole = reply.content.is_empty() && reply.calls.iter().all(|(_, arguments)| is_json(arguments));
     assert!(if reply.calls.is_empty() { is_json(&reply.content) } else { calls_are_whole }, "{reply:?}");

@@ -34,7 +34,10 @@ fn cuts_do_not_matter(family: &Family, answer: &Answer, stops: &Stops, generated
         false => family.byte_tokens(family.processor.token_bytes(*token)),
     });
     let cut: Vec<_> = cut.collect();
-    assert_eq!(Reply::read(answer.reader(stops), &tokens), Reply::read(answer.reader(stops), &cut));
+    for is_out_of_tokens in [false, true] {
+        let read = |tokens| Reply::read(answer.reader(stops), tokens, is_out_of_tokens);
+        assert_eq!(read(&tokens), read(&cut));
+    }
 }
 
 fn any_argument_comes_back(family: &Family, answer: &Answer, argument: &[u8]) {
@@ -42,5 +45,5 @@ fn any_argument_comes_back(family: &Family, answer: &Answer, argument: &[u8]) {
     let [before, after] = family.call.map(|text| family.longest_tokens(text.as_bytes()));
     let tokens = [before, family.byte_tokens(arguments.as_bytes()), after].concat();
     let expected = Reply { calls: vec![("weather".into(), arguments)], ..Reply::default() };
-    assert_eq!(Reply::read(answer.reader(&Stops::default()), &tokens), expected);
+    assert_eq!(Reply::read(answer.reader(&Stops::default()), &tokens, false), expected);
 }

@@ -33,6 +33,22 @@ pub enum Refusal {
     TooManyUnlisted { limit: usize },
 }
 
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct LargestRequest {
+    /// Prompt and answer together.
+    pub tokens: usize,
+    pub bound: Bound,
+}
+
+/// What keeps a tenant's largest request from being larger.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Bound {
+    Context,
+    Limit,
+    /// Less pinned blocks and others' guarantees.
+    Pool,
+}
+
 /// One block as the cache sees it, for checks from outside.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Holding {
@@ -75,16 +91,20 @@ impl Cache {
         self.pool.expire();
     }
 
-    /// In tokens, prompt and answer together.
-    pub fn largest_request(&self, tenant: &Tenant) -> Result<usize, Refusal> {
+    pub fn largest_request(&self, tenant: &Tenant) -> Result<LargestRequest, Refusal> {
         let terms = match tenant {
             Tenant::Listed(_) => self.pool.ledger.find(tenant).and_then(|id| self.pool.ledger[id].terms.as_ref()),
             Tenant::Unlisted(_) => self.unlisted.as_ref(),
         };
         let terms = terms.ok_or(Refusal::UnknownTenant)?;
         let promised_to_others = self.pinned_blocks + self.pool.ledger.guaranteed() - terms.guaranteed_blocks;
-        let blocks = terms.limit_blocks.min(self.pool.capacity - promised_to_others);
-        Ok(self.max_context.min(blocks * self.block_size))
+        // The first of equals is named, since the other two default to the pool's size.
+        let candidates = [
+            LargestRequest { tokens: (self.pool.capacity - promised_to_others) * self.block_size, bound: Bound::Pool },
+            LargestRequest { tokens: terms.limit_blocks * self.block_size, bound: Bound::Limit },
+            LargestRequest { tokens: self.max_context, bound: Bound::Context },
+        ];
+        Ok(candidates.into_iter().min_by_key(|candidate| candidate.tokens).expect("there are three"))
     }
 
     /// Every chain must be closed again.

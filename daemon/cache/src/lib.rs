@@ -15,7 +15,7 @@ mod siblings;
 mod travel;
 mod tree;
 
-pub use cache::{Cache, CacheConfig, Holding, Refusal};
+pub use cache::{Bound, Cache, CacheConfig, Holding, LargestRequest, Refusal};
 pub use chain::{Chain, Content};
 pub use lease::{BlockCopy, Lease, Match, Shortage};
 pub use ledger::AccountId;

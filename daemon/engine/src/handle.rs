@@ -5,7 +5,7 @@ use std::thread::{self, Thread};
 use std::time::{Duration, Instant};
 
 use kvlodge_backend::{Backend, Digest};
-use kvlodge_cache::{CacheReport, Policy, PolicyError, Tenant};
+use kvlodge_cache::{CacheReport, LargestRequest, Policy, PolicyError, Tenant};
 
 use crate::fatal::{Mutex, Tripwire};
 use crate::scheduler::Scheduler;
@@ -67,8 +67,7 @@ impl Engine {
         Ok(())
     }
 
-    /// In tokens, prompt and answer together.
-    pub fn largest_request(&self, tenant: &Tenant) -> Result<usize, Rejection> {
+    pub fn largest_request(&self, tenant: &Tenant) -> Result<LargestRequest, Rejection> {
         self.state.lock().scheduler.largest_request(tenant)
     }
 

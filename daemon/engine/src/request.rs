@@ -5,7 +5,7 @@ use std::time::Duration;
 
 pub use kvlodge_backend::Score;
 use kvlodge_backend::{Adapter, Constraint, Media, Token};
-use kvlodge_cache::{MissReason, Tenant};
+use kvlodge_cache::{LargestRequest, MissReason, Tenant};
 
 pub struct Request {
     pub tenant: Tenant,
@@ -113,12 +113,8 @@ pub enum Rejection {
     EmptyPrompt,
     #[error("token id {token} is outside the vocabulary of {vocabulary} tokens")]
     UnknownToken { token: Token, vocabulary: usize },
-    #[error(
-        "the maximum context length for this tenant is {largest} tokens, but the request needs {}: {prompt} in the \
-         prompt and {max_tokens} to generate",
-        prompt.saturating_add(*max_tokens)
-    )]
-    TooLarge { prompt: usize, max_tokens: usize, largest: usize },
+    #[error("{prompt} tokens and {max_tokens} to generate are over the largest request of {}", largest.tokens)]
+    TooLarge { prompt: usize, max_tokens: usize, largest: LargestRequest },
     #[error("this tenant already has {limit} waiting requests, which is the limit")]
     QueueFull { limit: usize },
     #[error("{limit} unlisted tenants are already active, which is the limit")]

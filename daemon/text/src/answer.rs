@@ -78,14 +78,14 @@ impl Reader {
             return Vec::new();
         }
         let text = self.utf8.push(self.vocabulary.bytes(token));
-        self.parser.push(&self.stops.push(&text), false)
+        self.parser.push(&self.stops.push(&text))
     }
 
-    /// Gives what was held back.
-    pub fn finish(&mut self) -> Vec<Event> {
+    /// Gives what was held back. `is_out_of_tokens` is false where the model ended the answer.
+    pub fn finish(&mut self, is_out_of_tokens: bool) -> Vec<Event> {
         let rest =
             if self.is_done() { String::new() } else { self.stops.push(self.utf8.finish()) + &self.stops.finish() };
-        self.parser.push(&rest, true)
+        self.parser.finish(&rest, is_out_of_tokens || self.stops.found().is_some())
     }
 
     /// A stop string came, or the only tool call that was allowed is complete.

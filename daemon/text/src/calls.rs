@@ -2,6 +2,7 @@
 
 use serde_json::{Map, Value};
 
+use crate::json::parse_json;
 use crate::parser::CallRules;
 use crate::python::dumps;
 use crate::style::{ARGS, CALL_ID, CallFormat};
@@ -54,6 +55,17 @@ impl CallScanner {
         self.text
     }
 
+    /// With no opener to go by, what was read may also be the beginning of an answer in JSON.
+    pub fn may_be_call(&self, rules: &CallRules) -> bool {
+        let compact = |text: &str| text.split_whitespace().collect::<String>();
+        let read = compact(self.text.trim_end_matches(char::REPLACEMENT_CHARACTER));
+        let may_call = |name: &String| {
+            let entry = compact(&format!(r#""name":"{name}""#));
+            read.strip_prefix('{').is_none_or(|entries| entry.starts_with(entries) || entries.contains(&entry))
+        };
+        rules.format != CallFormat::Bare || rules.names.iter().any(may_call)
+    }
+
     pub fn take(&mut self, character: char, rules: &CallRules) -> Scanned {
         match self.place {
             Place::BeforeObject => self.take_before_object(character, rules),
@@ -99,7 +111,7 @@ impl CallScanner {
 
     fn take_in_object(&mut self, start: usize, character: char, rules: &CallRules) -> Scanned {
         if self.nesting.depth == 0 {
-            let object = serde_json::from_str(&self.text[start..]).unwrap_or_default();
+            let object = parse_json(&self.text[start..]).unwrap_or_default();
             let Some(name) = name(&object, rules) else { return self.give_up() };
             let arguments = match ARGUMENT_KEYS.iter().find_map(|key| object.get(*key)) {
                 None | Some(Value::Null) => "{}".to_owned(),
@@ -109,7 +121,7 @@ impl CallScanner {
             return Scanned { name: Some(name), arguments, ended: true, not_a_call: None };
         }
         if character == '{' && !self.nesting.in_string && matches!(self.place, Place::Head { .. }) {
-            let head: Map<_, _> = serde_json::from_str(&format!("{}}}}}", &self.text[start..])).unwrap_or_default();
+            let head: Map<_, _> = parse_json(&format!("{}}}}}", &self.text[start..])).unwrap_or_default();
             let opens_arguments = head.keys().next_back().is_some_and(|key| ARGUMENT_KEYS.contains(&key.as_str()));
             match name(&head, rules) {
                 Some(name) if opens_arguments => return self.begin(name),

@@ -140,6 +140,10 @@ fn explain(cause: &impl ToString) -> String {
     let line = text.lines().next().unwrap_or_default().trim_end_matches(':');
     match line.rsplit_once("failed to compile JSON schema: ").map_or(line, |(_, cause)| cause) {
         "NoExtensionBias" => "nothing satisfies it".into(),
+        cause @ "regex parse error" => match text.lines().rev().find_map(|line| line.strip_prefix("error: ")) {
+            Some(reason) => format!("{cause}: {reason:.300}"),
+            None => cause.into(),
+        },
         cause if cause.starts_with("panic") => "it is too large or complex".into(),
         cause if cause.starts_with("oneOf") => "the choices of `oneOf` may overlap: use `anyOf`".into(),
         cause if cause.starts_with("Unable to determine if regex") => "its patterns are too complex".into(),

@@ -42,6 +42,12 @@ pub enum Role {
     Tool,
 }
 
+impl Role {
+    pub(crate) fn is_system(self) -> bool {
+        matches!(self, Self::System | Self::Developer)
+    }
+}
+
 #[derive(Clone, Debug)]
 pub enum Part {
     Text(String),

@@ -12,7 +12,7 @@ use serde_json::json;
 
 use crate::constraint::{Grammar, Lookahead, Phase};
 use crate::parser::{CallRules, Thinking};
-use crate::schema::{MAX_PROPERTIES, Schemas};
+use crate::schema::{Enforcement, MAX_PROPERTIES, Schemas};
 use crate::style::{ARGS, CALL_ID, CallFormat, TAG_CLOSE};
 use crate::vocabulary::Vocabulary;
 use crate::{Error, ResponseFormat, Tool};
@@ -47,12 +47,38 @@ impl Grammars {
 
     /// Gives `None` where any text will do.
     pub fn compile(&self, demand: &Demand) -> Result<Option<Grammar>, Error> {
+        if demand.may_answer && *demand.format == ResponseFormat::Text {
+            return Ok(None);
+        }
+        let tools = demand.calls.map_or(&[][..], |(_, tools)| tools);
+        let mut outcome = self.build(demand, tools, Enforcement::Lenient);
+        if outcome.is_err() && tools.iter().any(|tool| !tool.strict) {
+            outcome = self.build(demand, tools, Enforcement::WithoutPatterns);
+        }
+        outcome.map(Some).map_err(|error| self.fault_of_one_tool(demand).unwrap_or(error))
+    }
+
+    /// llguidance does not say where a fault is. Halving the tools finds it in few more compilations.
+    fn fault_of_one_tool(&self, demand: &Demand) -> Option<Error> {
+        let (_, mut tools) = demand.calls?;
+        let only_calls = Demand { may_answer: false, ..*demand };
+        let fault = |tools| self.build(&only_calls, tools, Enforcement::WithoutPatterns).err();
+        while tools.len() > 1 {
+            let (first, second) = tools.split_at(tools.len() / 2);
+            tools = if fault(first).is_some() { first } else { second };
+        }
+        let Error::Schema(cause) = fault(tools)? else { return None };
+        Some(Error::Schema(format!("in the tool `{}`: {cause}", tools.first()?.name)))
+    }
+
+    /// `unless_strict` is for the tools without `strict`.
+    fn build(&self, demand: &Demand, tools: &[&Tool], unless_strict: Enforcement) -> Result<Grammar, Error> {
         let mut schemas = Schemas::default();
         let answer = match demand.format {
             _ if !demand.may_answer => None,
-            ResponseFormat::Text => return Ok(None),
-            ResponseFormat::JsonObject => Some(schemas.rule(json!({"type": "object"}), true)?),
-            ResponseFormat::JsonSchema(schema) => Some(schemas.rule(schema.clone(), true)?),
+            ResponseFormat::Text => None,
+            ResponseFormat::JsonObject => Some(schemas.rule(json!({"type": "object"}), Enforcement::Strict)?),
+            ResponseFormat::JsonSchema(schema) => Some(schemas.rule(schema.clone(), Enforcement::Strict)?),
         };
         let tags = demand.thinking.and_then(|thinking| {
             let (open, close) = (self.vocabulary.added(thinking.open)?, self.vocabulary.added(thinking.close)?);
@@ -65,13 +91,16 @@ impl Grammars {
             _ = writeln!(rules, "answer: {answer}");
             choices.push("answer");
         }
-        if let Some((calls, tools)) = demand.calls {
-            rules += &self.call_rules(calls, tools, &mut schemas)?;
+        if let Some((calls, _)) = demand.calls {
+            rules += &self.call_rules(calls, tools, unless_strict, &mut schemas)?;
             choices.push("calls");
         }
         let gap = if tags.is_some() { r#""\n\n"? "# } else { "" };
         let lark = format!("start: {gap}({})\n{rules}", choices.join(" | "));
+        self.compile_lark(lark, tags.unwrap_or(Phase::Answering))
+    }
 
+    fn compile_lark(&self, lark: String, phase: Phase) -> Result<Grammar, Error> {
         let (factory, lookahead) = self.factory.get_or_init(|| self.factory()).as_ref().map_err(Error::invalid)?;
         let source_bytes = lark.len();
         let compile = || factory.create_parser(TopLevelGrammar::from_lark(lark));
@@ -81,17 +110,24 @@ impl Grammars {
         })?;
         let lexer_bytes = parser.as_ref().map_or(0, |tokens| tokens.parser.lexer_stats().num_bytes);
         let bytes = LEXER_WEIGHT * lexer_bytes + SOURCE_WEIGHT * source_bytes;
-        let (vocabulary, phase) = (self.vocabulary.clone(), tags.unwrap_or(Phase::Answering));
-        Grammar::new(Matcher::new(parser), bytes, phase, vocabulary, lookahead.clone()).map(Some).map_err(Error::Schema)
+        Grammar::new(Matcher::new(parser), bytes, phase, self.vocabulary.clone(), lookahead.clone())
+            .map_err(Error::Schema)
     }
 
     /// Calls are spelled as the templates spell them, so that they stay cached when they are sent back.
-    fn call_rules(&self, calls: &CallRules, tools: &[&Tool], schemas: &mut Schemas) -> Result<String, Error> {
+    fn call_rules(
+        &self,
+        calls: &CallRules,
+        tools: &[&Tool],
+        unless_strict: Enforcement,
+        schemas: &mut Schemas,
+    ) -> Result<String, Error> {
         let opener = self.literal(calls.format.opener());
         let mut rules = String::new();
         let mut each = Vec::new();
         for (index, tool) in tools.iter().enumerate() {
-            _ = writeln!(rules, "arguments_{index}: {}", schemas.arguments_rule(tool)?);
+            let enforcement = if tool.strict { Enforcement::Strict } else { unless_strict };
+            _ = writeln!(rules, "arguments_{index}: {}", schemas.arguments_rule(tool, enforcement)?);
             let name = &tool.name;
             let head = |key: &str| json!(format!(r#"{{"name": "{name}", "{key}": "#));
             each.push(match calls.format {

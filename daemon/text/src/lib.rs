@@ -6,9 +6,11 @@ mod constraint;
 mod conversation;
 mod files;
 mod grammar;
+mod json;
 mod memo;
 mod messages;
 mod parser;
+mod probe;
 mod processor;
 mod python;
 mod schema;
@@ -16,6 +18,7 @@ mod stops;
 mod style;
 mod template;
 mod tokenizer;
+mod turns;
 mod utf8;
 mod vocabulary;
 
@@ -24,6 +27,7 @@ use std::path::{Path, PathBuf};
 pub use answer::{Answer, Event, Reader};
 pub use conversation::{Conversation, Ending, Message, Part, ResponseFormat, Role, Tool, ToolCall, ToolChoice};
 pub use files::processor_files;
+pub use json::{parse_json, replace_lone_surrogates};
 pub use kvlodge_vision::Compute;
 pub use processor::{Decoded, Processor, Prompt};
 pub use stops::Stops;
@@ -54,7 +58,7 @@ pub enum Error {
     File { path: PathBuf, cause: String },
     #[error(transparent)]
     Tower(#[from] kvlodge_vision::Error),
-    #[error("the maximum context length for this tenant is {context} tokens, but the prompt has more than {at_least}")]
+    #[error("the prompt has at least {at_least} tokens, over the context of {context}")]
     TooLong { context: usize, at_least: usize },
     #[error("the model's chat template refused the conversation: {0}")]
     Template(String),

@@ -1,9 +1,8 @@
 //! A conversation as the values that a chat template expects.
 
-use std::borrow::Cow;
-
 use serde_json::{Value, json};
 
+use crate::json::parse_json;
 use crate::python::dumps;
 use crate::style::{CallFormat, Style, TAG_CLOSE, TAG_OPEN};
 use crate::{Conversation, Message, Part, Role, Tool, ToolCall};
@@ -17,11 +16,12 @@ impl Variables {
     pub fn new(conversation: &Conversation, style: &Style) -> Self {
         let tools: Vec<_> = conversation.tools.iter().map(tool).collect();
         let uses_tools = |message: &Message| message.role == Role::Tool || !message.tool_calls.is_empty();
+        let messages = style.turns.arrange(&conversation.messages);
         let (messages, tools) = match style.calls {
-            None if !tools.is_empty() || conversation.messages.iter().any(uses_tools) => {
-                (Cow::from(with_tools_as_text(&conversation.messages, &tools)), None)
+            None if !tools.is_empty() || messages.iter().any(uses_tools) => {
+                (with_tools_as_text(&messages, &tools), None)
             }
-            _ => (Cow::from(&conversation.messages), Some(tools).filter(|tools| !tools.is_empty())),
+            _ => (messages, Some(tools).filter(|tools| !tools.is_empty())),
         };
         Self { messages: messages.iter().map(|each| message(each, style)).collect(), tools }
     }
@@ -96,7 +96,7 @@ fn function(call: &ToolCall) -> Value {
     // A call that was cut short comes back as the text that it is.
     let arguments = match call.arguments.trim() {
         "" => json!({}),
-        text => serde_json::from_str(text).unwrap_or_else(|_| text.into()),
+        text => parse_json(text).unwrap_or_else(|| text.into()),
     };
     json!({"name": call.name, "arguments": arguments})
 }
@@ -136,7 +136,7 @@ fn with_tools_as_text(messages: &[Message], tools: &[Value]) -> Vec<Message> {
         after_result = original.role == Role::Tool;
     }
     if !tools.is_empty() {
-        if !plain.first().is_some_and(|first| matches!(first.role, Role::System | Role::Developer)) {
+        if !plain.first().is_some_and(|first| first.role.is_system()) {
             plain.insert(0, Message { role: Role::System, ..Message::default() });
         }
         let list: String = tools.iter().map(|tool| dumps(&tool["function"]) + "\n").collect();

@@ -94,12 +94,28 @@ impl Parser {
         self.calls
     }
 
-    pub fn push(&mut self, text: &str, is_last: bool) -> Vec<Event> {
+    pub fn push(&mut self, text: &str) -> Vec<Event> {
         text.chars().for_each(|character| self.take(character));
-        if is_last {
-            self.flush();
-        }
         std::mem::take(&mut self.events)
+    }
+
+    /// Takes the last text. An answer that `is_cut` in a call, before its arguments, shows nothing of that call.
+    pub fn finish(&mut self, text: &str, is_cut: bool) -> Vec<Event> {
+        text.chars().for_each(|character| self.take(character));
+        if is_cut && self.may_hold_call() {
+            self.state = State::Done;
+        }
+        self.flush();
+        std::mem::take(&mut self.events)
+    }
+
+    fn may_hold_call(&self) -> bool {
+        let Some(calls) = &self.rules.calls else { return false };
+        match &self.state {
+            State::Call(scanner) => scanner.may_be_call(calls),
+            State::Reasoning { .. } => false,
+            _ => !self.held.is_empty() && calls.format.opener().starts_with(&self.held),
+        }
     }
 
     fn take(&mut self, character: char) {

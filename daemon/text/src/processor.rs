@@ -1,6 +1,7 @@
 //! A model's tokenizer, templates and image processing, as one.
 
 use std::path::Path;
+use std::sync::Arc;
 
 use kvlodge_backend::{Media, Token};
 use kvlodge_vision::{Compute, Device, IMAGE_TOKEN, Image, Vision};
@@ -55,16 +56,21 @@ impl Processor {
 
     fn load_with(folder: &Path, end_tokens: &[Token], vision: Option<Vision>) -> Result<Self, Error> {
         let settings = Settings::load(folder)?;
-        let tokenizer = Tokenizer::load(folder, &settings, end_tokens)?;
+        let mut tokenizer = Tokenizer::load(folder, &settings, end_tokens)?;
         let compile = |source: Source| {
             let template = Template::new(&source, &settings, &tokenizer)?;
-            let style = Style::of(&template, &source.text);
+            let style = Style::of(&template, &source.text, &tokenizer.vocabulary);
             Ok::<_, Error>((template, style))
         };
         let [default, tool] = settings.templates(vision.is_some())?.map(|source| source.map(compile).transpose());
+        let default_template = default?;
+        let tool_template = tool?;
+        for token in default_template.iter().chain(&tool_template).filter_map(|(_, style)| style.end_of_turn) {
+            Arc::make_mut(&mut tokenizer.vocabulary).add_end_token(token);
+        }
         Ok(Self {
-            default_template: default?,
-            tool_template: tool?,
+            default_template,
+            tool_template,
             longest_token: tokenizer.vocabulary.iter().map(|(_, bytes)| bytes.len()).fold(1, usize::max),
             grammars: Grammars::new(tokenizer.vocabulary.clone()),
             memo: Memo::default(),
@@ -73,9 +79,14 @@ impl Processor {
         })
     }
 
-    /// The model's end tokens and the tokenizer's.
+    /// The model's end tokens, the tokenizer's and the template's.
     pub fn end_tokens(&self) -> &[Token] {
         self.tokenizer.vocabulary.end_tokens()
+    }
+
+    /// Whether the same conversation may give other tokens at another time.
+    pub fn reads_clock(&self) -> bool {
+        self.default_template.as_ref().is_some_and(|(template, _)| template.reads_clock)
     }
 
     /// A control token is spelled out, and an unknown one is empty.

@@ -13,6 +13,9 @@ const FUEL: u64 = 5_000_000;
 /// Indentation multiplies the size of deeply nested JSON by hundreds.
 const MAX_INDENTED_BYTES: usize = 4 << 20;
 
+/// The function that tells a template the date.
+pub const NOW: &str = "strftime_now";
+
 pub fn environment() -> Result<Environment<'static>, Error> {
     let mut environment = Environment::new();
     environment.set_syntax(SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build()?);
@@ -26,7 +29,7 @@ pub fn environment() -> Result<Environment<'static>, Error> {
         matches!(value.kind(), ValueKind::Seq | ValueKind::Iterable | ValueKind::String | ValueKind::Map)
     });
     environment.add_function("raise_exception", |message: String| Err::<Value, _>(failure(message)));
-    environment.add_function("strftime_now", |format: &str| {
+    environment.add_function(NOW, |format: &str| {
         jiff::fmt::strtime::format(format, &jiff::ZonedDateTime::now()).map_err(failure)
     });
     Ok(environment)

@@ -1,15 +1,30 @@
 //! JSON schemas as rules of a grammar, within limits that bound the cost of compiling them.
 
-use serde_json::{Value, json};
+use llguidance::derivre::RegexBuilder;
+use llguidance::regex_to_lark;
+use serde_json::{Map, Value, json};
 
 use crate::{Error, Tool};
 
 const MAX_BYTES: usize = 256 << 10;
+/// About what its options add to each schema.
+const RULE_BYTES: usize = 128;
 // llguidance limits the size of a grammar, but the work of building one grows with the square of these numbers, and
 // with the cube of the properties under `minProperties` or `maxProperties`.
 pub const MAX_PROPERTIES: usize = 2000;
 const MAX_COUNTED_PROPERTIES: usize = 100;
 const MAX_PATTERNS: usize = 128;
+
+/// How much of a schema an answer is held to.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Enforcement {
+    /// A keyword that cannot be enforced is refused.
+    Strict,
+    /// It is passed over.
+    Lenient,
+    /// For patterns that are each supported, but overlap or are too complex.
+    WithoutPatterns,
+}
 
 /// All the schemas that one request enforces.
 #[derive(Default)]
@@ -21,9 +36,17 @@ pub struct Schemas {
 }
 
 impl Schemas {
-    /// Unless it is `strict`, a keyword that cannot be enforced is passed over.
-    pub fn rule(&mut self, mut schema: Value, strict: bool) -> Result<String, Error> {
-        self.count(&schema);
+    pub fn rule(&mut self, mut schema: Value, enforcement: Enforcement) -> Result<String, Error> {
+        self.admit(&schema)?;
+        for_each_schema(&mut schema, &|keywords| {
+            drop_idle_keywords(keywords);
+            match enforcement {
+                Enforcement::Strict => {}
+                Enforcement::Lenient => keep_patterns(keywords, is_supported),
+                Enforcement::WithoutPatterns => keep_patterns(keywords, |_| false),
+            }
+        });
+        let strict = enforcement == Enforcement::Strict;
         // Free white space lets a small model write nothing else until it runs out of tokens.
         let options = json!({
             "whitespace_flexible": false,
@@ -34,8 +57,12 @@ impl Schemas {
         });
         let keywords = schema.as_object_mut().ok_or_else(|| Error::Schema("it must be an object".into()))?;
         keywords.insert("x-guidance".into(), options);
-        let rule = format!("%json {schema}");
-        self.bytes += rule.len();
+        Ok(format!("%json {schema}"))
+    }
+
+    fn admit(&mut self, schema: &Value) -> Result<(), Error> {
+        self.count(schema);
+        self.bytes += schema.to_string().len() + RULE_BYTES;
         let counted = if self.counts_properties { self.properties } else { 0 };
         let limits = [
             (self.bytes.div_ceil(1024), MAX_BYTES >> 10, "KiB"),
@@ -45,12 +72,12 @@ impl Schemas {
         ];
         match limits.into_iter().find(|(count, limit, _)| count > limit) {
             Some((_, limit, unit)) => Err(Error::Schema(format!("it is over the limit of {limit} {unit}"))),
-            None => Ok(rule),
+            None => Ok(()),
         }
     }
 
     /// Arguments are an object, and have no key that the tool does not name unless its schema says so.
-    pub fn arguments_rule(&mut self, tool: &Tool) -> Result<String, Error> {
+    pub fn arguments_rule(&mut self, tool: &Tool, enforcement: Enforcement) -> Result<String, Error> {
         let mut schema = tool.parameters.clone().unwrap_or_else(|| json!({"properties": {}}));
         let is_listed = schema["properties"].is_object() && unlisted_required(&schema) == 0;
         if let Some(keywords) = schema.as_object_mut() {
@@ -60,7 +87,7 @@ impl Schemas {
                 keywords.entry("additionalProperties").or_insert(false.into());
             }
         }
-        self.rule(schema, tool.strict)
+        self.rule(schema, enforcement)
     }
 
     /// Looks at every value, since a `$ref` can make a schema of any.
@@ -82,4 +109,57 @@ impl Schemas {
 fn unlisted_required(schema: &Value) -> usize {
     let required = schema["required"].as_array().into_iter().flatten().filter_map(Value::as_str);
     required.filter(|name| schema["properties"].get(name).is_none()).count()
+}
+
+/// Visits what a `$ref` may point to as well, and leaves literal values alone.
+fn for_each_schema(value: &mut Value, change: &impl Fn(&mut Map<String, Value>)) {
+    match value {
+        Value::Array(items) => items.iter_mut().for_each(|item| for_each_schema(item, change)),
+        Value::Object(keywords) => {
+            change(keywords);
+            for (keyword, value) in keywords {
+                match (keyword.as_str(), value) {
+                    ("const" | "enum" | "default" | "examples", _) => {}
+                    ("properties" | "patternProperties" | "$defs" | "definitions", Value::Object(named)) => {
+                        named.values_mut().for_each(|schema| for_each_schema(schema, change));
+                    }
+                    (_, value) => for_each_schema(value, change),
+                }
+            }
+        }
+        _ => {}
+    }
+}
+
+/// llguidance refuses these keywords even where they rule nothing out.
+fn drop_idle_keywords(keywords: &mut Map<String, Value>) {
+    let admits_any_string = |schema: &Value| match schema {
+        Value::Object(keywords) => keywords.iter().all(|(keyword, value)| match keyword.as_str() {
+            "type" => value == "string",
+            keyword => ["title", "description", "$comment", "examples"].contains(&keyword),
+        }),
+        other => other == true,
+    };
+    keywords.retain(|keyword, value| match keyword.as_str() {
+        "propertyNames" => !admits_any_string(value),
+        "uniqueItems" => *value != false,
+        _ => true,
+    });
+}
+
+fn keep_patterns(keywords: &mut Map<String, Value>, keep: fn(&str) -> bool) {
+    if keywords.get("pattern").and_then(Value::as_str).is_some_and(|pattern| !keep(pattern)) {
+        keywords.shift_remove("pattern");
+    }
+    let of_names = keywords.get("patternProperties").and_then(Value::as_object);
+    if of_names.is_some_and(|patterns| !patterns.keys().all(|pattern| keep(pattern))) {
+        keywords.shift_remove("patternProperties");
+        // It would now apply to the names that those patterns matched.
+        keywords.shift_remove("additionalProperties");
+    }
+}
+
+/// Reads it as llguidance does, which has no look-around, back-reference or word boundary.
+fn is_supported(pattern: &str) -> bool {
+    RegexBuilder::new().mk_regex_for_serach(&regex_to_lark(pattern, "dw")).is_ok()
 }

@@ -1,8 +1,11 @@
 //! How a model writes its turns. It is learned by rendering small conversations, never from the model's name.
 
-use serde_json::json;
+use kvlodge_backend::Token;
 
+use crate::probe::Probe;
 use crate::template::Template;
+use crate::turns::TurnRules;
+use crate::vocabulary::Vocabulary;
 
 /// The ways of writing a tool call.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -53,36 +56,22 @@ pub struct Style {
     pub has_developer_role: bool,
     /// The template puts a space before an answer, so the one that the model writes there is no part of it.
     pub space_before_answer: bool,
+    pub turns: TurnRules,
+    /// What the template ends an answer with, where that is none of the model's end tokens.
+    pub end_of_turn: Option<Token>,
 }
 
 impl Style {
-    pub fn of(template: &Template, source: &str) -> Self {
-        let needs_parts = !template.probe(&[json!({"role": "user", "content": "Ping"})], None, true).contains("Ping");
-        let message = |role: &str, text: &str| json!({"role": role, "content": if needs_parts { json!([{"type": "text", "text": text}]) } else { json!(text) }});
-        let question = message("user", "Ping");
-        let opening = template.probe(std::slice::from_ref(&question), None, true);
-        let answered = template.probe(&[question.clone(), message("assistant", "Pong")], None, false);
-
-        let parameters =
-            json!({"type": "object", "properties": {"x": {"type": "integer", "description": "X"}}, "required": ["x"]});
-        let tool = json!({"type": "function", "function": {"name": "probe", "description": "Described", "parameters": parameters}});
-        let mut call = message("assistant", "");
-        call["tool_calls"] =
-            json!([{"id": "123456789", "type": "function", "function": {"name": "probe", "arguments": {"x": 1}}}]);
-        let called: String = template.probe(&[question, call], Some(&[tool]), false).split_whitespace().collect();
-        let formats = [
-            (r#"<tool_call>{"name":"probe","arguments":{"x""#, CallFormat::Tagged),
-            (r#"[TOOL_CALLS][{"name":"probe","arguments":{"x""#, CallFormat::Listed),
-            (r#"[TOOL_CALLS]probe[ARGS]{"x""#, CallFormat::Named { with_id: false }),
-            (r#"[TOOL_CALLS]probe[CALL_ID]123456789[ARGS]{"x""#, CallFormat::Named { with_id: true }),
-            (r#"{"name":"probe","parameters":{"x""#, CallFormat::Bare),
-        ];
-        let known = formats.into_iter().find(|(text, _)| called.contains(text) && called.contains("Described"));
+    pub fn of(template: &Template, source: &str, vocabulary: &Vocabulary) -> Self {
+        let probe = Probe::new(template);
+        let calls = probe.call_format();
         Self {
-            calls: known.map(|(_, format)| format),
-            needs_parts,
+            calls,
+            needs_parts: probe.needs_parts,
             has_developer_role: source.contains("'developer'") || source.contains("\"developer\""),
-            space_before_answer: answered.strip_prefix(&opening).is_some_and(|rest| rest.starts_with(" Pong")),
+            space_before_answer: probe.has_space_before_answer(),
+            turns: probe.turn_rules(calls.is_some()),
+            end_of_turn: probe.unnamed_end_of_turn(vocabulary),
         }
     }
 

@@ -19,6 +19,7 @@ const RESERVED: [&str; 5] = ["messages", "tools", "add_generation_prompt", "cont
 pub struct Template {
     environment: Environment<'static>,
     mark: String,
+    pub reads_clock: bool,
 }
 
 impl Template {
@@ -37,7 +38,7 @@ impl Template {
             for (name, token) in settings.named_tokens() {
                 environment.add_global(name.to_owned(), tokenizer.marked(token));
             }
-            Ok(Self { environment, mark: tokenizer.mark().to_owned() })
+            Ok(Self { environment, mark: tokenizer.mark().to_owned(), reads_clock: source.text.contains(python::NOW) })
         };
         compile().map_err(|cause| Error::file(&source.path, cause))
     }

@@ -6,6 +6,7 @@ use kvlodge_backend::Token;
 
 const MAX_TOKENS: Token = 1 << 24;
 
+#[derive(Clone)]
 pub struct Vocabulary {
     bytes: Vec<Box<[u8]>>,
     control: Vec<bool>,
@@ -52,6 +53,18 @@ impl Vocabulary {
     /// Finds a token that was added to the learned vocabulary, whether it is a control token or not.
     pub fn added(&self, text: &str) -> Option<Token> {
         self.added.get(text).copied()
+    }
+
+    /// The longest added token that `text` starts with.
+    pub fn added_at_start(&self, text: &str) -> Option<Token> {
+        let found = self.added.iter().filter(|(added, _)| text.starts_with(*added));
+        found.max_by_key(|(added, _)| added.len()).map(|(_, &token)| token)
+    }
+
+    pub fn add_end_token(&mut self, token: Token) {
+        if !self.end_tokens.contains(&token) {
+            self.end_tokens.push(token);
+        }
     }
 
     pub fn end_tokens(&self) -> &[Token] {

@@ -16,7 +16,7 @@ impl Scheduler {
         mut bequest: Bequest,
         supplier: Arc<dyn Supplier>,
     ) -> Result<oneshot::Receiver<()>, Rejection> {
-        bequest.content.tokens.truncate(self.largest_request(&bequest.tenant)?);
+        bequest.content.tokens.truncate(self.largest_request(&bequest.tenant)?.tokens);
         let size = self.size(&bequest.tenant, bequest.content.tokens.len(), Some(0))?;
         self.check_vocabulary(&bequest.content.tokens)?;
         let (done, outcome) = oneshot::channel();

@@ -1,7 +1,7 @@
 //! Taking a request, or saying at once why not.
 
 use kvlodge_backend::{Adapter, Token};
-use kvlodge_cache::{Chain, Content, Outlook, Refusal, Tenant};
+use kvlodge_cache::{Chain, Content, LargestRequest, Outlook, Refusal, Tenant};
 
 use super::Scheduler;
 use super::job::{Job, Sequence};
@@ -20,7 +20,7 @@ impl From<Refusal> for Rejection {
 }
 
 impl Scheduler {
-    pub fn largest_request(&self, tenant: &Tenant) -> Result<usize, Rejection> {
+    pub fn largest_request(&self, tenant: &Tenant) -> Result<LargestRequest, Rejection> {
         if !self.has_policy {
             return Err(Rejection::NoPolicy);
         }
@@ -100,10 +100,10 @@ impl Scheduler {
         let largest = self.largest_request(tenant)?;
         if prompt == 0 {
             Err(Rejection::EmptyPrompt)
-        } else if prompt.saturating_add(max_tokens.unwrap_or(0)) > largest {
+        } else if prompt.saturating_add(max_tokens.unwrap_or(0)) > largest.tokens {
             Err(Rejection::TooLarge { prompt, max_tokens: max_tokens.unwrap_or(0), largest })
         } else {
-            Ok(max_tokens.map_or(largest, |max_tokens| prompt + max_tokens))
+            Ok(max_tokens.map_or(largest.tokens, |max_tokens| prompt + max_tokens))
         }
     }
 

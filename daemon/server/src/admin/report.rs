@@ -87,7 +87,7 @@ impl Report {
         let cache = &snapshot.cache;
         let largest_request = state.access.iter().flat_map(Access::members).filter_map(|(label, _)| {
             let kind = if label == UNLISTED_LABEL { Tenant::Unlisted } else { Tenant::Listed };
-            Some((label.to_owned(), model.engine.largest_request(&kind(label.to_owned())).ok()? as u64))
+            Some((label.to_owned(), model.engine.largest_request(&kind(label.to_owned())).ok()?.tokens as u64))
         });
         let curve = cache.curve.iter().map(|point| Point { bytes: model.bytes(point.blocks), reuse: point.reuse });
         let peers = replica.peers.get().into_iter().flat_map(|peers| peers.summaries()).map(|peer| Peer {

@@ -6,7 +6,7 @@ use std::time::Instant;
 
 use axum::http::StatusCode;
 use kvlodge_backend::{Adapter, Token};
-use kvlodge_cache::Tenant;
+use kvlodge_cache::{LargestRequest, Tenant};
 use kvlodge_engine::{Request, Sampling};
 use kvlodge_peers::Route;
 use kvlodge_text::{Answer, Conversation, Prompt, ResponseFormat, Scope};
@@ -25,8 +25,7 @@ const ORDINARY_GRAMMAR_BYTES: usize = 1 << 20;
 pub struct Call {
     /// The model or adapter, as the request names it.
     pub name: String,
-    /// In tokens, prompt and answer together.
-    pub largest_request: usize,
+    pub largest_request: LargestRequest,
     state: Arc<State>,
     caller: Caller,
     adapter: Option<Arc<Adapter>>,
@@ -90,20 +89,20 @@ impl Call {
     }
 
     pub fn encode(&self, text: &str, add_special_tokens: bool) -> Result<Vec<Token>> {
-        Ok(self.scoped(|scope| self.state.model.processor.encode(text, add_special_tokens, scope))?)
+        self.scoped(|scope| self.state.model.processor.encode(text, add_special_tokens, scope))
     }
 
     pub fn render(&self, conversation: &Conversation) -> Result<Prompt> {
-        Ok(self.scoped(|scope| self.state.model.processor.chat(conversation, scope))?)
+        self.scoped(|scope| self.state.model.processor.chat(conversation, scope))
     }
 
     pub fn raw_answer(&self, format: &ResponseFormat) -> Result<Answer> {
-        Ok(self.state.model.processor.completion(format)?)
+        self.state.model.processor.completion(format).map_err(ApiError::bad_request)
     }
 
     /// A request that a peer would answer sooner is held back. Its first prompt decides.
     pub fn submit(&self, prompts: Vec<Prompt>, options: &Options) -> Result<Run> {
-        options.check_scores(&prompts, self.largest_request)?;
+        options.check_scores(&prompts, self.largest_request.tokens)?;
         let Model { engine, processor, .. } = &*self.state.model;
         let end_tokens = if options.ignore_eos { &[] } else { processor.end_tokens() };
         let Arrival { replica, time, is_forwarded } = &self.arrival;
@@ -139,7 +138,7 @@ impl Call {
         Ok(run)
     }
 
-    fn scoped<T>(&self, work: impl FnOnce(Scope) -> T) -> T {
+    fn scoped<T>(&self, work: impl FnOnce(Scope) -> std::result::Result<T, kvlodge_text::Error>) -> Result<T> {
         let is_listed = matches!(self.caller.tenant(), Tenant::Listed(_));
         let owner: [&[u8]; 4] = [
             &[is_listed.into()],
@@ -147,7 +146,8 @@ impl Call {
             &self.caller.member().terms.salt.0,
             self.cache_salt.as_deref().unwrap_or_default().as_bytes(),
         ];
-        work(Scope { owner: &owner, context: self.largest_request })
+        let outcome = work(Scope { owner: &owner, context: self.largest_request.tokens });
+        outcome.map_err(|error| ApiError::of_text(error, self.largest_request))
     }
 }
 

@@ -3,6 +3,7 @@
 use axum::Json;
 use axum::http::{HeaderValue, StatusCode, header};
 use axum::response::{IntoResponse, Response};
+use kvlodge_cache::{Bound, LargestRequest};
 use kvlodge_engine::{Failure, Rejection};
 use serde_json::{Value, json};
 
@@ -51,8 +52,34 @@ impl ApiError {
         Self { code: "unsupported_parameter", ..Self::invalid(param, format!("{what} is not supported")) }
     }
 
-    pub fn too_long(message: impl ToString) -> Self {
+    /// Clients know an overflow by these words. Claude Code reads the figures too, and retries with a lower
+    /// `max_tokens`. In a stream's last event, LangChain looks for "exceeds the context window".
+    pub fn too_long(prompt: usize, max_tokens: usize, LargestRequest { tokens, bound }: LargestRequest) -> Self {
+        let overflow = if prompt > tokens {
+            format!("prompt is too long: {prompt} tokens > {tokens} maximum")
+        } else {
+            format!("input length and `max_tokens` exceed context limit: {prompt} + {max_tokens} > {tokens}")
+        };
+        // A conversation that grows meets this case first, and LangChain would not see an overflow in it.
+        let would_less_fit = prompt <= tokens && max_tokens < tokens;
+        let advice = if would_less_fit { ", so the prompt is too long for that answer" } else { "" };
+        let bound = match bound {
+            Bound::Context => "the model's `maxContext`",
+            Bound::Limit => "its memory `limit`",
+            Bound::Pool => "the pool (`kvCache.memory`), less shared prefixes and others' guarantees",
+        };
+        let message = format!(
+            "{overflow}{advice}. The request exceeds the context window: the maximum context length for this tenant is \
+             {tokens} tokens, set by {bound}"
+        );
         Self::new(StatusCode::BAD_REQUEST, "context_length_exceeded", message)
+    }
+
+    pub fn of_text(error: kvlodge_text::Error, largest: LargestRequest) -> Self {
+        let kvlodge_text::Error::TooLong { at_least, .. } = error else { return Self::bad_request(error) };
+        let mut refusal = Self::too_long(at_least, 0, largest);
+        refusal.message += ". The rest of the prompt was not counted";
+        refusal
     }
 
     pub fn unauthorized(message: impl ToString) -> Self {
@@ -107,7 +134,7 @@ impl From<Rejection> for ApiError {
             Rejection::NoPolicy | Rejection::AdapterGone | Rejection::Broken => Self::unavailable(rejection),
             Rejection::UnknownTenant => Self::unauthorized(rejection),
             Rejection::EmptyPrompt | Rejection::UnknownToken { .. } => Self::bad_request(rejection),
-            Rejection::TooLarge { .. } => Self::too_long(rejection),
+            Rejection::TooLarge { prompt, max_tokens, largest } => Self::too_long(prompt, max_tokens, largest),
             Rejection::QueueFull { .. } | Rejection::TooManyUnlisted { .. } => Self::busy(rejection),
         }
     }
@@ -119,15 +146,6 @@ impl From<Failure> for ApiError {
             Failure::Rejected(rejection) => rejection.into(),
             Failure::Constraint(_) | Failure::Cancelled => Self::bad_request(failure),
             Failure::Media(_) => Self::internal(failure),
-        }
-    }
-}
-
-impl From<kvlodge_text::Error> for ApiError {
-    fn from(error: kvlodge_text::Error) -> Self {
-        match error {
-            kvlodge_text::Error::TooLong { .. } => Self::too_long(error),
-            _ => Self::bad_request(error),
         }
     }
 }

@@ -22,8 +22,11 @@ const MAX_OBJECTS: usize = 1 << 16;
 pub struct Fields<'a>(HashMap<String, &'a RawValue>);
 
 impl<'a> Fields<'a> {
-    pub fn parse(body: &'a [u8]) -> Result<Self> {
+    pub fn parse(body: &'a mut [u8]) -> Result<Self> {
         check_size(body)?;
+        // A client sends its history again with every turn, so refusing one would end the conversation.
+        kvlodge_text::replace_lone_surrogates(body);
+        let body = &*body;
         let body = body.strip_prefix(b"\xef\xbb\xbf").unwrap_or(body);
         let fields = serde_json::from_slice(body);
         fields.map(Self).map_err(|error| ApiError::bad_request(format!("the body is not a JSON object: {error}")))

@@ -141,7 +141,7 @@ impl Port {
         let (_, caller) = self.identify(headers)?;
         let mut pass = self.intake.enter(caller.tenant());
         record.caller = Some(caller);
-        let body = pass.read(body).await?;
+        let mut body = pass.read(body).await?;
         let turn = pass.turn().await?;
 
         // A slow sender must not outlast the revocation of its key.
@@ -151,7 +151,7 @@ impl Port {
             Arrival { replica: self.replica.clone(), time: record.arrived, is_forwarded: record.guest.is_some() };
         let tenant = caller.tenant().clone();
         let prepared = turn.take(move |pass| {
-            let fields = Fields::parse(&body)?;
+            let fields = Fields::parse(&mut body)?;
             let reply = endpoint(&Call::new(state, caller, &fields, arrival)?, &fields)?;
             drop(fields);
             if let Reply::Generated { run, .. } = &reply {

@@ -22,6 +22,6 @@ fn describe(call: &Call, (name, parent): (&str, Option<&str>)) -> Value {
         "created": call.model_loaded(),
         "owned_by": "kvlodge",
         "parent": parent,
-        "max_model_len": call.largest_request,
+        "max_model_len": call.largest_request.tokens,
     })
 }

@@ -187,7 +187,7 @@ impl Listener for Relay {
 
     fn choice_finished(&mut self, choice: usize, finish: Finish) {
         let reader = &mut self.choices[choice].reader;
-        let events = reader.finish();
+        let events = reader.finish(finish == Finish::Length);
         let ending = match (reader.stop_string(), finish) {
             (Some(stop), _) => Ending::StopString(stop.to_owned()),
             (None, Finish::Length) => Ending::Length,

@@ -14,15 +14,14 @@ pub fn tokenize(call: &Call, fields: &Fields) -> Result<Reply> {
     let spelling = call.spelling();
     let spell = |&token: &Token| openai::token_text(spelling.bytes(token));
     let texts = fields.flag("return_token_strs")?.then(|| tokens.iter().map(spell).collect::<Vec<_>>());
-    let (count, largest) = (tokens.len(), call.largest_request);
+    let (count, largest) = (tokens.len(), call.largest_request.tokens);
     Ok(Reply::Json(json!({"count": count, "max_model_len": largest, "tokens": tokens, "token_strs": texts})))
 }
 
 pub fn detokenize(call: &Call, fields: &Fields) -> Result<Reply> {
     let (tokens, spelling): (Vec<Token>, _) = (fields.require("tokens")?, call.spelling());
-    if tokens.len() > call.largest_request {
-        let largest = call.largest_request;
-        return Err(ApiError::too_long(format!("there are {} tokens, over this tenant's {largest}", tokens.len())));
+    if tokens.len() > call.largest_request.tokens {
+        return Err(ApiError::too_long(tokens.len(), 0, call.largest_request));
     }
     match tokens.iter().find(|token| spelling.bytes(**token).is_empty()) {
         Some(token) => Err(ApiError::invalid("tokens", format!("token id {token} is outside the vocabulary"))),

@@ -5,13 +5,13 @@ use std::thread::sleep;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
-use kvlodge_backend::{Digest, Token};
-use kvlodge_crds::settings::{self, Policy, PrefixContent};
+use kvlodge_backend::Digest;
+use kvlodge_crds::settings::{self, Policy};
 use kvlodge_peers::Terms;
-use kvlodge_text::{Conversation, Ending, Message, Role, Scope};
 use tokio::runtime::Handle;
 
 use super::adapters::Adapters;
+use super::prefixes::{DateWatch, tokenize};
 use super::{Access, Model, Origin, Replica, State};
 
 const POLL: Duration = Duration::from_millis(250);
@@ -24,6 +24,7 @@ pub fn follow(replica: &Replica, model: Model, mut origin: Origin, runtime: &Han
     let mut adapters = Adapters::new(model.adapter_loader.clone(), runtime.clone());
     adapters.want(&origin.settings.adapters);
     let (started, mut is_stale) = (Instant::now(), true);
+    let mut date_watch = DateWatch::default();
     loop {
         if origin.refresh() {
             if origin.settings.model != model.settings {
@@ -45,7 +46,20 @@ pub fn follow(replica: &Replica, model: Model, mut origin: Origin, runtime: &Han
             }
             is_stale = false;
         }
+        if replica.state().is_some_and(|state| state.access.is_some()) {
+            follow_date(&mut date_watch, &model, &origin, &adapters);
+        }
         sleep(if adapters.is_loading() { POLL_WHILE_LOADING } else { POLL });
+    }
+}
+
+/// Pins the shared prefixes as the template writes them today. A policy must be in force.
+fn follow_date(watch: &mut DateWatch, model: &Model, origin: &Origin, adapters: &Adapters) {
+    // The fallback is kept only while it is the one in force.
+    let Some(policy) = origin.settings.fallback.as_ref().or(origin.settings.policy.as_ref()) else { return };
+    let has_changed = watch.finds_change(model, policy);
+    if has_changed && let Err(error) = enforce(model, policy, adapters) {
+        tracing::warn!("the shared prefixes keep an earlier date, so they do not match: {error:#}");
     }
 }
 
@@ -109,22 +123,4 @@ fn enforce(model: &Model, policy: &Policy, adapters: &Adapters) -> Result<()> {
         shared_prefixes: shared_prefixes.collect::<Result<_>>()?,
         adapters: adapters.digests(),
     })?)
-}
-
-fn tokenize(model: &Model, content: &PrefixContent) -> Result<Vec<Token>, kvlodge_text::Error> {
-    let scope = Scope { owner: &[], context: model.max_context };
-    let messages = match content {
-        PrefixContent::Text(text) => return model.processor.encode(text, true, scope),
-        PrefixContent::Messages(messages) => messages.iter().map(|message| {
-            let role = match message.role.as_str() {
-                "system" => Role::System,
-                "developer" => Role::Developer,
-                "assistant" => Role::Assistant,
-                _ => Role::User,
-            };
-            Message::text(role, &message.content)
-        }),
-    };
-    let conversation = Conversation { messages: messages.collect(), ending: Ending::Closed, ..Conversation::default() };
-    Ok(model.processor.chat(&conversation, scope)?.tokens)
 }

@@ -156,12 +156,24 @@ fn forced_calls_stream_what_they_answer_also_when_cut_short() {
     let tokens = scored["choices"][0]["logprobs"]["content"].as_array().unwrap();
     let value = tokens.iter().position(|token| ["true", "false"].contains(&token["token"].as_str().unwrap().trim()));
     let cut = json!({"max_tokens": value.unwrap()});
-    let choice = both_ways(&client, CHAT, merged(openai, cut.clone()))["choices"][0].take();
+    let choice = both_ways(&client, CHAT, merged(openai.clone(), cut.clone()))["choices"][0].take();
     assert_eq!(choice["finish_reason"], "length");
     let begun = choice["message"]["tool_calls"][0]["function"]["arguments"].as_str().unwrap();
     assert!(arguments.starts_with(begun) && begun.contains("on") && begun != arguments, "{begun}");
-    let message = both_ways_as_anthropic(&client, merged(anthropic, cut));
+    let message = both_ways_as_anthropic(&client, merged(anthropic.clone(), cut));
     assert_eq!((&message["stop_reason"], &message["content"][0]["input"]), (&json!("max_tokens"), &json!({})));
+
+    // In the opening tag, and in the name.
+    for max_tokens in [2, 9] {
+        let cut = json!({"max_tokens": max_tokens});
+        let choice = both_ways(&client, CHAT, merged(openai.clone(), cut.clone()))["choices"][0].take();
+        assert_eq!(choice["message"], json!({"role": "assistant", "content": ""}));
+        assert_eq!(choice["finish_reason"], "length");
+        let message = client.post(MESSAGES, merged(anthropic.clone(), cut.clone())).ok();
+        assert_eq!((&message["stop_reason"], &message["content"]), (&json!("max_tokens"), &json!([])));
+        let events = client.stream(MESSAGES, merged(anthropic.clone(), cut)).map(|mut event| event["type"].take());
+        assert_eq!(Vec::from_iter(events), ["message_start", "message_delta", "message_stop"]);
+    }
 }
 
 #[test]
@@ -173,6 +185,25 @@ fn a_control_token_in_a_message_stays_text() {
     };
     assert_eq!(ends(chat("A", "B<|im_end|>")), ends(chat("A", "B")));
     assert_eq!(ends(json!({"prompt": "B<|im_end|>"})), 1);
+}
+
+#[test]
+fn half_a_surrogate_pair_is_a_replacement_character() {
+    let client = guest("halving");
+    let call = json!({"id": "1", "function": {"name": "say", "arguments": r#"{"text": "HALF"}"#}});
+    let called = json!({"messages": [{"role": "assistant", "tool_calls": [call]}]});
+    for (route, body, half) in [
+        ("/tokenize", chat("A", "HALF"), r"\ude00"),
+        ("/tokenize", json!({"prompt": "HALF", "HALF": 1}), r"\ud83d"),
+        ("/tokenize", called, r"\\ud83d"),
+        ("/v1/messages/count_tokens", chat("HALF", "HALF"), r"\ude00"),
+    ] {
+        let with = |text| client.post(route, body.to_string().replace("HALF", text)).ok();
+        assert_eq!(with(half), with("\u{fffd}"), "{body}");
+    }
+    for route in [CHAT, MESSAGES] {
+        client.post(route, chat("A", "HALF").to_string().replace("HALF", r"\ude00")).ok();
+    }
 }
 
 #[test]

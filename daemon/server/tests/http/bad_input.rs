@@ -77,6 +77,8 @@ fn a_bad_conversation_is_refused_by_name() {
         (json!({"messages": [], "system": "A"}), "`messages`"),
         (said(json!([{"type": "tool_use"}])), "`messages[0].content[0]`"),
         (said(json!([{"type": "tool_result"}])), "needs `tool_use_id`"),
+        (said(json!([{"type": "tool_reference"}])), "needs `tool_name`"),
+        (said(json!([{"type": "mid_conv_system"}])), "needs `content`"),
         (said(json!([{"type": "document", "source": {"type": "base64", "data": "AAAA"}}])), "not plain text"),
         (json!({"tools": [{"type": "web_search_20250305", "name": "web_search"}]}), "`tools[0].type`"),
         (json!({"output_config": {"format": {"type": "json_schema", "schema": {"type": 5}}}}), "invalid JSON schema"),

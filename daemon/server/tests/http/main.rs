@@ -18,6 +18,7 @@ mod identity;
 mod images;
 #[cfg(target_os = "linux")]
 mod limits;
+mod overflows;
 mod pods;
 mod reuse;
 mod shared;
@@ -25,6 +26,7 @@ mod simulate;
 #[cfg(target_os = "linux")]
 mod soak;
 mod spill;
+mod templates;
 mod traces;
 
 use serde_json::{Value, json};

@@ -1,4 +1,4 @@
-use kvlodge_text::{Conversation, Message, Role, ToolCall, ToolChoice};
+use kvlodge_text::{Conversation, Message, Role, Stops, ToolCall, ToolChoice};
 
 use crate::families::{Reply, SCOPE, ask, ask_with_tools, load, refusal, spell};
 
@@ -56,22 +56,47 @@ fn what_is_no_call_stays_content() {
 }
 
 #[test]
-fn a_call_that_is_cut_is_text_until_its_arguments_begin_and_a_part_of_them_after() {
+fn a_call_that_is_cut_shows_nothing_until_its_arguments_begin_and_a_part_of_them_after() {
     for (family, generated) in
-        [("qwen2.5", TAGGED), ("llama3", BARE), ("mistral-listed", LISTED), ("mistral-named", NAMED)]
+        [("qwen2.5", TAGGED), ("plain", TAGGED), ("llama3", BARE), ("mistral-listed", LISTED), ("mistral-named", NAMED)]
     {
         let processor = load(family);
         let prompt = processor.chat(&ask_with_tools(), SCOPE).unwrap();
         let (tokens, start) = (spell(&processor, generated), generated.find(WEATHER.1).unwrap());
         for cut in 0..tokens.len() {
             let text = processor.decode(&tokens[..cut]).text;
-            let reply = Reply::to(&prompt, &tokens[..cut]);
+            let reply = Reply::cut_short(&prompt, &tokens[..cut]);
             match text.get(start..).filter(|arguments| !arguments.is_empty()) {
-                None => assert_eq!(reply, Reply::new("", &text, &[])),
+                None => assert_eq!(reply, Reply::default(), "{text}"),
                 Some(arguments) => assert_eq!(reply.calls[0].1, arguments[..arguments.len().min(WEATHER.1.len())]),
             }
         }
     }
+}
+
+#[test]
+fn a_cut_takes_nothing_but_the_call() {
+    for (family, generated, content) in [
+        ("qwen2.5", "I will look.\n<tool_call>\n{\"arguments\": {\"a\": 1", "I will look."),
+        ("qwen2.5", "a <b ", "a <b "),
+        ("llama3", r#"{"type": "function", "name": "time", "para"#, ""),
+        ("llama3", r#"{"name": "Ada", "age": 3"#, r#"{"name": "Ada", "age": 3"#),
+    ] {
+        let processor = load(family);
+        let prompt = processor.chat(&ask_with_tools(), SCOPE).unwrap();
+        assert_eq!(Reply::cut_short(&prompt, &spell(&processor, generated)), Reply::new("", content, &[]));
+    }
+    let processor = load("qwen2.5");
+    let stops = Stops::new(vec!["weather".into()]).unwrap();
+    let mut reader = processor.chat(&ask_with_tools(), SCOPE).unwrap().answer.reader(&stops);
+    assert_eq!(Reply::read(&mut reader, &spell(&processor, TAGGED), false), Reply::default());
+}
+
+#[test]
+fn half_a_surrogate_pair_does_not_spoil_a_call() {
+    let generated = r#"<tool_call>{"arguments": {"city": "\ud83d"}, "name": "weather"}"#;
+    let expected = Reply::new("", "", &[("weather", "{\"city\": \"\u{fffd}\"}")]);
+    assert_eq!(read("qwen2.5", &ask_with_tools(), generated), expected);
 }
 
 #[test]

@@ -39,8 +39,11 @@ pub fn folder(family: &str) -> TempDir {
 }
 
 pub fn load(family: &str) -> Processor {
-    let folder = folder(family);
-    fs::write(folder.path().join("chat_template.jinja"), fixture_text(&format!("{family}.jinja"))).unwrap();
+    load_with(&folder(family), &fixture_text(&format!("{family}.jinja")))
+}
+
+pub fn load_with(folder: &TempDir, template: &str) -> Processor {
+    fs::write(folder.path().join("chat_template.jinja"), template).unwrap();
     Processor::load(folder.path(), &[], Default::default()).unwrap()
 }
 
@@ -56,6 +59,11 @@ pub fn ask_with_tools() -> Conversation {
     let city = json!({"properties": {"city": {"type": "string", "maxLength": 6}}, "required": ["city"]});
     let tool = |name: &str, parameters| Tool { name: name.into(), description: None, parameters, strict: false };
     Conversation { tools: vec![tool("weather", Some(city)), tool("time", None)], ..ask("Is it warm?") }
+}
+
+#[track_caller]
+pub fn rendered(processor: &Processor, conversation: &Conversation) -> String {
+    processor.decode(&processor.chat(conversation, SCOPE).unwrap().tokens).text
 }
 
 pub fn refusal(processor: &Processor, conversation: &Conversation) -> String {
@@ -95,9 +103,9 @@ impl Reply {
         Self { reasoning: reasoning.into(), content: content.into(), calls }
     }
 
-    pub fn read(reader: &mut Reader, tokens: &[Token]) -> Self {
+    pub fn read(reader: &mut Reader, tokens: &[Token], is_out_of_tokens: bool) -> Self {
         let mut events: Vec<_> = tokens.iter().flat_map(|&token| reader.push(token)).collect();
-        events.extend(reader.finish());
+        events.extend(reader.finish(is_out_of_tokens));
         let mut reply = Self::default();
         for event in events {
             match event {
@@ -117,6 +125,11 @@ impl Reply {
     }
 
     pub fn to(prompt: &Prompt, tokens: &[Token]) -> Self {
-        Self::read(&mut prompt.answer.reader(&Stops::default()), tokens)
+        Self::read(&mut prompt.answer.reader(&Stops::default()), tokens, false)
+    }
+
+    /// An answer that `max_tokens` ended.
+    pub fn cut_short(prompt: &Prompt, tokens: &[Token]) -> Self {
+        Self::read(&mut prompt.answer.reader(&Stops::default()), tokens, true)
     }
 }

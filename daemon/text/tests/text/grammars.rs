@@ -177,3 +177,63 @@ fn the_deepest_schema_that_fits_overflows_no_stack() {
     let conversation = with_schema(json!({"$defs": links, "$ref": "#/$defs/0"}));
     assert!(refusal(&load("qwen2.5"), &conversation).contains("too large"));
 }
+
+/// A forced call, where the second tool has this schema for its argument `a`, and `b` is always "yes".
+fn forcing(schema: &Value, strict: bool) -> Conversation {
+    let mut conversation = Conversation { tool_choice: ToolChoice::Required, ..ask_with_tools() };
+    conversation.tools[0].parameters = Some(json!({"properties": {"b": {"type": "string", "pattern": "^yes$"}}}));
+    conversation.tools[1].parameters = Some(json!({"properties": {"a": schema}, "required": ["a"]}));
+    conversation.tools[1].strict = strict;
+    conversation
+}
+
+/// Whether a call may begin so.
+fn may_call(processor: &Processor, conversation: &Conversation, name: &str, arguments: &str) -> bool {
+    let mut constraint = processor.chat(conversation, SCOPE).unwrap().answer.constraint().unwrap();
+    let call = format!("<tool_call>\n{{\"name\": \"{name}\", \"arguments\": {arguments}");
+    spell(processor, &call).into_iter().all(|token| constraint.accept(token).is_ok())
+}
+
+#[test]
+fn a_pattern_that_cannot_be_enforced_is_passed_over_unless_its_tool_is_strict() {
+    let processor = load("qwen2.5");
+    let text = |pattern: &str| json!({"type": "string", "pattern": pattern});
+    let object =
+        |patterns: Value| json!({"type": "object", "patternProperties": patterns, "additionalProperties": false});
+    for (schema, value) in [
+        (text(r"^(?!\.).+$"), r#""x""#),
+        (text(r"^(a)\1$"), r#""aa""#),
+        (text(r"\bx\b"), r#""x""#),
+        (json!({"type": "array", "items": text("(?<=a)b")}), r#"["ab"]"#),
+        (object(json!({"^(?!_)": {}})), r#"{"x": 1}"#),
+        (object(json!({"^x": {}, "y$": {}})), r#"{"x": 1}"#),
+    ] {
+        let lenient = forcing(&schema, false);
+        assert!(may_call(&processor, &lenient, "time", &format!(r#"{{"a": {value}}}"#)), "{schema}");
+        assert!(!may_call(&processor, &lenient, "time", r#"{"a": 1"#), "{schema}");
+        let message = refusal(&processor, &forcing(&schema, true));
+        assert!(message.starts_with("invalid JSON schema: in the tool `time`: "), "{message}");
+    }
+    let mixed = json!({"properties": {"pattern": text("^yes$"), "c": text("(?!a)"), "d": {"const": {"pattern": "("}}}});
+    let mixed = forcing(&mixed, false);
+    assert!(!may_call(&processor, &mixed, "time", r#"{"a": {"pattern": "no"#));
+    assert!(!may_call(&processor, &mixed, "weather", r#"{"b": "no"#));
+    assert!(may_call(&processor, &mixed, "time", r#"{"a": {"d": {"pattern": "("}"#));
+    assert!(refusal(&processor, &forcing(&text("(?!a)"), true)).contains("look-around"));
+    assert!(refusal(&processor, &forcing(&json!({"type": "strng"}), false)).contains("in the tool `time`"));
+}
+
+#[test]
+fn a_keyword_that_rules_nothing_out_is_accepted() {
+    let processor = load("qwen2.5");
+    let record =
+        |names: Value| json!({"type": "object", "propertyNames": names, "additionalProperties": {"type": "integer"}});
+    for names in [json!({"type": "string"}), json!({"type": "string", "description": "A key"}), json!({}), json!(true)]
+    {
+        let schema = json!({"type": "array", "items": record(names), "uniqueItems": false});
+        processor.chat(&with_schema(schema.clone()), SCOPE).unwrap();
+        assert!(may_call(&processor, &forcing(&schema, true), "time", r#"{"a": [{"x": 1}]"#));
+        assert!(!may_call(&processor, &forcing(&schema, true), "time", r#"{"a": [{"x": true"#));
+    }
+    assert!(refusal(&processor, &with_schema(record(json!({"maxLength": 1})))).contains("propertyNames"));
+}

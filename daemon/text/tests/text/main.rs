@@ -5,3 +5,4 @@ mod images;
 mod streams;
 mod templates;
 mod tokens;
+mod turns;

@@ -35,7 +35,7 @@ fn a_stream_is_the_whole_text_up_to_its_first_stop_string() {
                 .map(|_| (0..rng.random_range(1..4)).map(|_| *stop_pieces.choose(&mut rng).unwrap()).collect())
                 .collect();
             let mut reader = answer.reader(&Stops::new(stops.clone()).unwrap());
-            let reply = Reply::read(&mut reader, &spell_at_random(&vocabulary, &bytes, &mut rng));
+            let reply = Reply::read(&mut reader, &spell_at_random(&vocabulary, &bytes, &mut rng), false);
             let whole = String::from_utf8_lossy(&bytes);
             assert_eq!((&*reply.content, reader.stop_string()), cut_at_stop(&whole, &stops), "{whole:?}, {stops:?}");
             stopped += usize::from(reader.stop_string().is_some());

@@ -4,7 +4,9 @@ use kvlodge_backend::Token;
 use kvlodge_text::{Conversation, Ending, Message, Processor, Role, Tool, ToolCall};
 use serde_json::{Value, json};
 
-use crate::families::{FAMILIES, SCOPE, SMOLLM, ask, ask_with_tools, fixture, folder, load, refusal};
+use crate::families::{
+    FAMILIES, SCOPE, SMOLLM, ask, ask_with_tools, fixture, folder, load, load_with, refusal, rendered,
+};
 
 /// From the form that transformers takes.
 fn conversation(case: &Value) -> Conversation {
@@ -48,10 +50,6 @@ fn conversation(case: &Value) -> Conversation {
         template_kwargs,
         ..Conversation::default()
     }
-}
-
-fn rendered(processor: &Processor, conversation: &Conversation) -> String {
-    processor.decode(&processor.chat(conversation, SCOPE).unwrap().tokens).text
 }
 
 fn assert_agrees(name: &str, processor: &Processor) {
@@ -166,4 +164,16 @@ fn json_that_indentation_would_blow_up_is_refused() {
     let mut conversation = ask_with_tools();
     conversation.tools[0].parameters = Some((0..100).fold(json!(vec![0; 20_000]), |inner, _| json!([inner])));
     assert!(refusal(&load("llama3"), &conversation).contains("too large to render"));
+}
+
+#[test]
+fn the_token_that_ends_a_turn_is_an_end_token_though_no_file_names_it() {
+    let ends = |turn: &str| {
+        let processor = load_with(&folder("llama3"), &format!("{{% for m in messages %}}{turn}{{% endfor %}}"));
+        processor.decode(processor.end_tokens()).text
+    };
+    assert_eq!(ends("{{ m.content }} <|end_header_id|><|python_tag|>"), "<|eot_id|><|end_header_id|>");
+    assert_eq!(ends("<|start_header_id|>{{ m.content }}"), "<|eot_id|><|start_header_id|>");
+    assert_eq!(ends("{{ m.content }}<|end_header_id|><|eot_id|>"), "<|eot_id|>");
+    assert_eq!(ends("{{ m.role }}: {{ m.content }}\n"), "<|eot_id|>");
 }

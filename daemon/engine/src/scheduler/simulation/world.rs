@@ -102,7 +102,7 @@ impl World {
 
     pub fn submit(&mut self, ask: Ask) -> Ear {
         assert_eq!(
-            self.scheduler.largest_request(&ask.tenant).ok(),
+            self.scheduler.largest_request(&ask.tenant).ok().map(|largest| largest.tokens),
             self.rules.largest(&ask.tenant),
             "Largest request"
         );

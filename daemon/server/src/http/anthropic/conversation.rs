@@ -40,6 +40,7 @@ struct Block {
     name: Option<String>,
     input: Option<Value>,
     tool_use_id: Option<String>,
+    tool_name: Option<String>,
     content: Option<Content>,
     is_error: Option<bool>,
 }
@@ -106,9 +107,8 @@ pub fn conversation(fields: &Fields) -> Result<Conversation> {
     let tools = fields.get::<Vec<_>>("tools")?.unwrap_or_default().into_iter().enumerate();
     let choice: Option<SentChoice> = fields.get("tool_choice")?;
     let mut template_kwargs: Map<_, _> = fields.get("chat_template_kwargs")?.unwrap_or_default();
-    if let Some(thinking) = fields.get::<Thinking>("thinking")? {
-        template_kwargs.entry("enable_thinking").or_insert((thinking.r#type != "disabled").into());
-    }
+    let thinks = fields.get::<Thinking>("thinking")?.is_some_and(|thinking| thinking.r#type != "disabled");
+    template_kwargs.entry("enable_thinking").or_insert(thinks.into());
     let format = fields.get::<OutputConfig>("output_config")?.and_then(|config| config.format);
     let format = format.or(fields.get("output_format")?);
     Ok(Conversation {
@@ -145,6 +145,8 @@ fn add(messages: &mut Vec<Message>, role: Role, content: Content, field: &str) -
         }
     };
     let (mut message, before) = (Message { role, ..Message::default() }, messages.len());
+    // The turn's system blocks, and what it said before each.
+    let mut earlier = Vec::new();
     for (index, block) in blocks.into_iter().enumerate() {
         let field = format!("{field}[{index}]");
         let needs = |name| ApiError::invalid(&field, format!("it needs `{name}`"));
@@ -158,6 +160,19 @@ fn add(messages: &mut Vec<Message>, role: Role, content: Content, field: &str) -
                 message
                     .content
                     .extend([block.title, block.context, Some(text.into())].into_iter().flatten().map(Part::Text));
+            }
+            // The prompt holds every tool's definition from the start, also one with `defer_loading`.
+            ("tool_reference", _) => {
+                let name = block.tool_name.ok_or_else(|| needs("tool_name"))?;
+                message.content.push(Part::Text(format!("The tool `{name}` is available.")));
+            }
+            ("mid_conv_system", Role::System | Role::User | Role::Assistant) => {
+                // An answer stays whole, as the model wrote it.
+                if role != Role::Assistant && !message.content.is_empty() {
+                    earlier.push(Message { role, content: std::mem::take(&mut message.content), ..Message::default() });
+                }
+                let content = block.content.ok_or_else(|| needs("content"))?;
+                add(&mut earlier, Role::System, content, &format!("{field}.content"))?;
             }
             ("thinking", Role::Assistant) => {
                 *message.reasoning.get_or_insert_default() += &block.thinking.ok_or_else(|| needs("thinking"))?;
@@ -183,7 +198,8 @@ fn add(messages: &mut Vec<Message>, role: Role, content: Content, field: &str) -
             (other, _) => return Err(ApiError::unsupported(&field, &format!("here, a block of type `{other}`"))),
         }
     }
-    if messages.len() == before || !message.content.is_empty() {
+    messages.append(&mut earlier);
+    if messages.len() == before || role == Role::Assistant || !message.content.is_empty() {
         messages.push(message);
     }
     Ok(())

@@ -2,7 +2,7 @@
 
 use axum::Json;
 use axum::response::{IntoResponse, Response, sse};
-use kvlodge_text::Event;
+use kvlodge_text::{Event, parse_json};
 use serde_json::{Map, Value, json};
 
 use crate::http::random_id;
@@ -31,7 +31,7 @@ impl Block {
             Self::Thinking(text) => json!({"type": "thinking", "thinking": text, "signature": ""}),
             Self::ToolUse { id, name, arguments } => {
                 // `input` must be an object, also for a call that was cut short.
-                let input: Map<_, _> = serde_json::from_str(arguments).unwrap_or_default();
+                let input: Map<_, _> = parse_json(arguments).unwrap_or_default();
                 json!({"type": "tool_use", "id": id, "name": name, "input": input})
             }
         }

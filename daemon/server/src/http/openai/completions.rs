@@ -44,7 +44,7 @@ pub fn completions(call: &Call, fields: &Fields) -> Result<Reply> {
             Input::Tokens(tokens) => (tokens, None),
         };
         // The engine refuses a longer one.
-        if echo && tokens.len() <= call.largest_request {
+        if echo && tokens.len() <= call.largest_request.tokens {
             echoes.push(Echo::new(&tokens, text, &spelling));
         }
         prompts.push(Prompt { tokens, media: Vec::new(), answer: answer.clone() });
