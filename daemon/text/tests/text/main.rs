@@ -2,6 +2,7 @@ mod calls;
 mod families;
 mod grammars;
 mod images;
+mod published;
 mod streams;
 mod templates;
 mod tokens;

@@ -1,0 +1,126 @@
+//! The chat templates that models are published with. `.ci/templates` downloads them, and runs these tests.
+
+use std::collections::BTreeSet;
+use std::fs;
+use std::path::Path;
+
+use kvlodge_text::{Conversation, Message, Processor, Role, ToolCall};
+use regex::Regex;
+use serde_json::json;
+
+use crate::families::{Reply, SCOPE, ask, fixture, folder, load_with, rendered, spell};
+use crate::turns::{assert_in_order, assert_serves_agents, talk};
+
+const NEMO: &str = "llama.cpp/mistralai-Mistral-Nemo-Instruct-2407";
+
+/// `name` is such as `trl/qwen3`. The tokenizer has a control token for whatever looks like one in the template, and
+/// its end token is `</s>`.
+pub fn published(name: &str) -> Processor {
+    let path = Path::new(env!("CARGO_MANIFEST_DIR")).join(format!("../../target/templates/{name}.jinja"));
+    let template = fs::read_to_string(&path).unwrap_or_else(|cause| panic!("{}: {cause}", path.display()));
+    let control = Regex::new(r"<[|｜][\w▁/]+[|｜]>|<\w+_of_turn>|\[/?[A-Z_]{4,}\]").unwrap();
+    let controls: BTreeSet<_> = control.find_iter(&template).map(|found| found.as_str()).collect();
+    let mut tokenizer: tokenizers::Tokenizer = fixture("qwen3")["tokenizer"].to_string().parse().unwrap();
+    let special = controls.into_iter().chain(["<s>", "</s>"]).map(|text| tokenizers::AddedToken::from(text, true));
+    tokenizer.add_special_tokens(special).unwrap();
+
+    let folder = folder("qwen3");
+    tokenizer.save(folder.path().join("tokenizer.json"), false).unwrap();
+    let config = json!({"bos_token": "<s>", "eos_token": "</s>"});
+    fs::write(folder.path().join("tokenizer_config.json"), config.to_string()).unwrap();
+    load_with(&folder, &template)
+}
+
+#[test]
+#[ignore = "needs .ci/templates"]
+fn each_serves_what_agents_send() {
+    for name in [
+        "trl/cohere2",
+        "trl/llama3",
+        "trl/llama3_1",
+        "trl/llama3_2",
+        "trl/mistral",
+        "trl/mistral_v2",
+        "trl/mistral_medium_3_5",
+        "trl/qwen2",
+        "trl/qwen2_5",
+        "trl/qwen3",
+        "trl/qwen3_instruct_2507",
+        "trl/qwen3_thinking_2507",
+        "trl/qwen3_5_think",
+        "trl/smollm2",
+        "trl/smolvlm",
+        "llama.cpp/Mistral-Small-3.2-24B-Instruct-2506",
+        "llama.cpp/mistralai-Ministral-3-14B-Reasoning-2512",
+        NEMO,
+    ] {
+        assert_serves_agents(name, &published(name));
+    }
+}
+
+#[test]
+#[ignore = "needs .ci/templates"]
+fn nemo_keeps_the_system_prompt_where_it_was_while_it_uses_tools() {
+    let processor = published(NEMO);
+    let asked = rendered(&processor, &talk("system1 user1"));
+    assert!(asked.ends_with("[INST]system1\n\nuser1[/INST]"), "{asked}");
+    for more in ["call1 result1", "call1 result1 user2", "answer1"] {
+        let text = rendered(&processor, &talk(&format!("system1 user1 {more}")));
+        assert!(text.starts_with(&asked), "{text}");
+        assert_in_order(&text, more);
+    }
+}
+
+#[test]
+#[ignore = "needs .ci/templates"]
+fn llama_takes_back_the_two_calls_that_it_returned() {
+    let call = |city: &str| format!(r#"{{"name": "weather", "parameters": {{"city": "{city}"}}}}"#);
+    for name in ["trl/llama3_1", "trl/llama3_2"] {
+        let (processor, mut conversation) = (published(name), talk("user1"));
+        let generated = spell(&processor, &format!("{}; {}", call("Bern"), call("Oslo")));
+        let reply = Reply::to(&processor.chat(&conversation, SCOPE).unwrap(), &generated);
+        let asked = rendered(&processor, &conversation);
+
+        let calls = reply.calls.into_iter().zip(["id1", "id2"]);
+        let tool_calls = calls.map(|((name, arguments), id)| ToolCall { id: id.into(), name, arguments }).collect();
+        conversation.messages.push(Message { tool_calls, ..Message::text(Role::Assistant, reply.content) });
+        conversation.messages.extend(talk("result1 result2").messages);
+        let text = rendered(&processor, &conversation);
+        assert!(text.starts_with(&(asked + &call("Bern"))), "{text}");
+        assert_in_order(&text, "Bern result1 Oslo result2");
+    }
+}
+
+#[test]
+#[ignore = "needs .ci/templates"]
+fn qwen3_does_not_think_where_that_is_turned_off() {
+    let template_kwargs = [("enable_thinking".to_owned(), false.into())].into_iter().collect();
+    let text = rendered(&published("trl/qwen3"), &Conversation { template_kwargs, ..ask("Hi") });
+    assert!(text.ends_with("assistant\n<think>\n\n</think>\n\n"), "{text}");
+}
+
+#[test]
+#[ignore = "needs .ci/templates"]
+fn each_ends_an_answer_at_its_own_token() {
+    for (name, end) in [
+        ("trl/llama3", "<|eot_id|>"),
+        ("trl/llama3_1", "<|eot_id|>"),
+        ("trl/qwen2_5_base", "<|im_end|>"),
+        ("trl/qwen3", "<|im_end|>"),
+        ("trl/gemma", "<end_of_turn>"),
+        ("trl/phi3", "<|end|>"),
+        ("trl/glm4moe", "<|user|>"),
+        ("trl/gptoss", "<|return|>"),
+        (NEMO, ""),
+    ] {
+        let processor = published(name);
+        assert_eq!(processor.decode(processor.end_tokens()).text, format!("</s>{end}"), "{name}");
+    }
+}
+
+#[test]
+#[ignore = "needs .ci/templates"]
+fn llama_3_2_reads_the_clock_and_3_1_does_not() {
+    assert!(published("trl/llama3_2").reads_clock());
+    assert!(!published("trl/llama3_1").reads_clock());
+}
