@@ -7,7 +7,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, anyhow, bail};
 use reqwest::{Response, StatusCode};
 use tokio::fs;
-use tokio::io::AsyncWriteExt;
+use tokio::io::{AsyncWriteExt, BufWriter};
 
 use crate::client::{Client, header};
 use crate::listing::File;
@@ -19,6 +19,10 @@ const MAX_ANSWER_BYTES: u64 = 50_000_000_000;
 const PIECE_BYTES: u64 = 10_000_000_000;
 /// How often a file may arrive with the wrong hash.
 const ATTEMPTS: usize = 3;
+/// Each write is handed to another thread, which costs more than copying a TLS record.
+const BUFFER_BYTES: usize = 1 << 20;
+/// After this much silence the buffer is written, so that a restart finds all that has arrived.
+const PAUSE: Duration = Duration::from_millis(100);
 
 /// Puts the file at `blob`, once it is whole and has its hash.
 pub async fn download(client: &Client, commit: &str, file: &File, blob: &Path, progress: &Progress) -> Result<()> {
@@ -27,6 +31,7 @@ pub async fn download(client: &Client, commit: &str, file: &File, blob: &Path, p
     let partial = fs::File::options().create(true).append(true).open(&path).await;
     let partial = partial.with_context(|| format!("cannot write {}", path.display()))?;
     let received = partial.metadata().await?.len();
+    let partial = BufWriter::with_capacity(BUFFER_BYTES, partial);
     let mut transfer = Transfer { client, commit, file, progress, partial, received };
     if received > file.size {
         transfer.truncate(0).await?;
@@ -39,7 +44,7 @@ pub async fn download(client: &Client, commit: &str, file: &File, blob: &Path, p
         };
         if is_intact {
             // A large file is not hashed again, so a power cut must not leave holes in it.
-            transfer.partial.sync_all().await?;
+            transfer.partial.get_ref().sync_all().await?;
             return Ok(fs::rename(&path, blob).await?);
         }
         tracing::warn!(file = file.name, "the file arrived damaged");
@@ -54,7 +59,7 @@ struct Transfer<'a> {
     commit: &'a str,
     file: &'a File,
     progress: &'a Progress,
-    partial: fs::File,
+    partial: BufWriter<fs::File>,
     received: u64,
 }
 
@@ -98,7 +103,14 @@ impl Transfer<'_> {
 
         self.truncate(start).await?;
         while self.received <= end {
-            let Some(chunk) = self.unless_stalled(response.chunk()).await?? else { break };
+            let chunk = match tokio::time::timeout(PAUSE, response.chunk()).await {
+                Ok(chunk) => chunk?,
+                Err(_) => {
+                    self.partial.flush().await?;
+                    self.unless_stalled(response.chunk()).await??
+                }
+            };
+            let Some(chunk) = chunk else { break };
             self.partial.write_all(&chunk).await?;
             self.received += chunk.len() as u64;
             self.progress.set(self.file, self.received);
@@ -113,7 +125,8 @@ impl Transfer<'_> {
 
     async fn truncate(&mut self, len: u64) -> std::io::Result<()> {
         self.received = len;
-        self.partial.set_len(len).await
+        self.partial.flush().await?;
+        self.partial.get_ref().set_len(len).await
     }
 
     async fn unless_stalled<T>(&self, arrival: impl Future<Output = T>) -> Result<T, Failure> {
