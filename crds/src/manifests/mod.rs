@@ -4,6 +4,7 @@ mod documents;
 mod objects;
 mod revocations;
 mod schema;
+mod warnings;
 
 use std::path::{Path, PathBuf};
 
@@ -23,11 +24,24 @@ pub struct ManifestFiles {
     texts: Vec<(PathBuf, Result<String, String>)>,
     /// The last readable form of each object, as an API server keeps it when it refuses an edit.
     objects: Objects,
+    warnings: Vec<Problem>,
+}
+
+#[derive(Default)]
+struct Findings {
+    faults: Vec<Problem>,
+    warnings: Vec<Problem>,
 }
 
 impl ManifestFiles {
     pub fn new(paths: Vec<PathBuf>) -> Self {
-        Self { paths, random_root: new_root_secret(), texts: Vec::new(), objects: Objects::default() }
+        Self {
+            paths,
+            random_root: new_root_secret(),
+            texts: Vec::new(),
+            objects: Objects::default(),
+            warnings: Vec::new(),
+        }
     }
 
     /// Whether the files differ from what [`load`](Self::load) last read. Cheap enough to poll.
@@ -40,7 +54,7 @@ impl ManifestFiles {
         self.texts = self.read();
         let mut checker = Checker::default();
         let mut fresh = Objects::default();
-        let faults = self.parse_into(&mut fresh, &mut checker);
+        let Findings { faults, warnings } = self.parse_into(&mut fresh, &mut checker);
         let refusal = faults.first().cloned().or_else(|| self.only_model(&fresh).err());
         if refusal.is_some() {
             fresh = self.objects.in_doubt(&fresh, &faults);
@@ -49,7 +63,16 @@ impl ManifestFiles {
             fresh.0.retain(|id, _| id.kind != MODEL_KIND || self.objects.0.contains_key(id));
         }
         self.objects = fresh;
+        self.warnings = warnings;
+        if let Ok(model) = self.only_model(&self.objects) {
+            self.warnings.extend(warnings::unused_policies(&self.objects, model));
+        }
         self.resolve(refusal, previous)
+    }
+
+    /// What had no effect on the last [`load`](Self::load), and was probably meant to. It may explain a failure.
+    pub fn warnings(&self) -> &[Problem] {
+        &self.warnings
     }
 
     fn read(&self) -> Vec<(PathBuf, Result<String, String>)> {
@@ -57,19 +80,25 @@ impl ManifestFiles {
         files.map(|file| (file.clone(), documents::read_text(&file))).collect()
     }
 
-    /// Adds every object that can be read, and returns the faults.
-    fn parse_into(&self, objects: &mut Objects, checker: &mut Checker) -> Vec<Problem> {
-        let mut faults = Vec::new();
+    /// Adds every object that can be read.
+    fn parse_into(&self, objects: &mut Objects, checker: &mut Checker) -> Findings {
+        let mut findings = Findings::default();
         for (file, text) in &self.texts {
+            let in_file = |problem: Problem| Problem { file: Some(file.clone()), ..problem };
             let (documents, unreadable) = match text {
                 Ok(text) => documents::objects(text),
                 Err(message) => (Vec::new(), Some(message.clone())),
             };
-            let refused = documents.into_iter().filter_map(|document| objects.add(file, document, checker).err());
-            let found = unreadable.map(|message| Problem::at("", message)).into_iter().chain(refused);
-            faults.extend(found.map(|problem| Problem { file: Some(file.clone()), ..problem }));
+            findings.faults.extend(unreadable.map(|message| in_file(Problem::at("", message))));
+            for document in documents {
+                if objects::is_skipped(&document) {
+                    findings.warnings.extend(warnings::near_miss(&document).map(in_file));
+                }
+                let added = objects.add(file, document, checker);
+                findings.faults.extend(added.err().map(in_file));
+            }
         }
-        faults
+        findings
     }
 
     fn only_model<'a>(&self, objects: &'a Objects) -> Result<&'a InferenceModel, Problem> {

@@ -15,9 +15,9 @@ use crate::Problem;
 use crate::definitions::{SCHEMA, definitions};
 use crate::resources::{CachePolicy, InferenceModel, MODEL_KIND, OBJECT_NAME, POLICY_KIND};
 
-const API_VERSION: &str = "kvlodge.dev/v1alpha1";
+pub(super) const API_VERSION: &str = "kvlodge.dev/v1alpha1";
 const UNNAMED: &str = "(unnamed)";
-const SECRET_KIND: &str = "Secret";
+pub(super) const SECRET_KIND: &str = "Secret";
 const KINDS: [&str; 3] = [MODEL_KIND, POLICY_KIND, SECRET_KIND];
 
 /// The whole schema of each of [`KINDS`].
@@ -110,6 +110,11 @@ impl Objects {
         }
         Ok(())
     }
+}
+
+/// Whether a document is of a kind that does not matter here.
+pub(super) fn is_skipped(document: &Value) -> bool {
+    kind_of(document) == Ok(None)
 }
 
 /// An index into [`KINDS`].

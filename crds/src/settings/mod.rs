@@ -2,6 +2,7 @@
 
 mod encoding;
 mod policy;
+mod warnings;
 
 use std::path::{Path, PathBuf};
 use std::time::Duration;
@@ -10,6 +11,7 @@ use serde::{Deserialize, Serialize};
 
 pub use self::encoding::{MODEL_VARIABLE, SettingsError};
 pub use self::policy::*;
+pub use self::warnings::{OPEN_TO_ANYONE, PoolShape};
 use crate::resources::main_branch;
 pub use crate::resources::{Device, Message, Quantization};
 

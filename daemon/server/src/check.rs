@@ -4,7 +4,7 @@ use std::io::Write;
 use std::path::PathBuf;
 
 use anyhow::Result;
-use kvlodge_crds::{ManifestFiles, Resolved};
+use kvlodge_crds::{ManifestFiles, Problem, Resolved};
 
 #[derive(clap::Args)]
 #[command(after_help = "Examples:\n  kvlodge check -f model.yaml -f policy.yaml\n  kvlodge check -f manifests/")]
@@ -15,12 +15,20 @@ pub struct Args {
 }
 
 pub fn run(args: Args) -> Result<()> {
-    let Resolved { settings, invalid, degraded } = ManifestFiles::new(args.files).load(None)?;
+    let mut files = ManifestFiles::new(args.files);
+    let loaded = files.load(None);
+    warn_of(files.warnings());
+    let Resolved { settings, invalid, degraded } = loaded?;
     if let Some(problem) = invalid {
         return Err(problem.into());
     }
-    for problem in degraded {
+    warn_of(&degraded);
+    warn_of(&settings.empty_budgets(None));
+    Ok(writeln!(std::io::stdout(), "{:#}", settings.redacted())?)
+}
+
+fn warn_of(problems: &[Problem]) {
+    for problem in problems {
         eprintln!("warning: {problem}");
     }
-    Ok(writeln!(std::io::stdout(), "{:#}", settings.redacted())?)
 }

@@ -71,6 +71,7 @@ fn agreement(state: &State, adapters: &Adapters) -> Digest {
 }
 
 fn apply(replica: &Replica, model: &Arc<Model>, origin: &mut Origin, adapters: &Adapters) -> State {
+    origin.warn_of_empty_budgets(model.blocks, model.block_bytes);
     let settings = &mut origin.settings;
     let verdict = settings.policy.as_ref().map(|policy| enforce(model, policy, adapters));
     let in_force = match verdict {

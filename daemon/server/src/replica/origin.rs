@@ -4,6 +4,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
+use kvlodge_crds::settings::{OPEN_TO_ANYONE, PoolShape};
 use kvlodge_crds::{ManifestFiles, Problem, Resolved, Settings};
 
 /// An editor that writes in place has finished by then. Half a file could read as a removed tenant.
@@ -29,7 +30,9 @@ impl Origin {
 
     pub fn manifests(paths: Vec<PathBuf>) -> Result<Self> {
         let mut files = ManifestFiles::new(paths);
-        let Resolved { settings, invalid, degraded } = files.load(None)?;
+        let loaded = files.load(None);
+        warn_of(files.warnings());
+        let Resolved { settings, invalid, degraded } = loaded?;
         if let Some(problem) = invalid {
             return Err(problem.into());
         }
@@ -40,11 +43,15 @@ impl Origin {
     pub fn mounted(path: PathBuf) -> Result<Self> {
         let bytes = std::fs::read(&path).ok();
         let settings = Settings::read_mounted(&path).with_context(|| path.display().to_string())?;
+        if settings.is_open() {
+            tracing::warn!("the model has no cachePolicyRef, so {OPEN_TO_ANYONE}");
+        }
         Ok(Self { settings, refusal: None, files: Files::Mounted { path, bytes } })
     }
 
     /// Reads the files again if they have changed, and says whether they had.
     pub fn refresh(&mut self) -> bool {
+        let was_open = self.settings.is_open();
         match &mut self.files {
             Files::None => return false,
             Files::Manifests(files) => {
@@ -52,10 +59,13 @@ impl Origin {
                     return false;
                 }
                 std::thread::sleep(SETTLING);
-                match files.load(Some(&self.settings)) {
+                let loaded = files.load(Some(&self.settings));
+                warn_of(files.warnings());
+                match loaded {
                     Ok(Resolved { settings, invalid, degraded }) => {
                         warn_of(&degraded);
-                        (self.settings, self.refusal) = (settings, invalid.map(|problem| problem.to_string()));
+                        self.settings = settings;
+                        self.refusal = invalid.map(|problem| problem.to_string());
                     }
                     Err(problem) => self.refusal = Some(problem.to_string()),
                 }
@@ -67,17 +77,27 @@ impl Origin {
                 }
                 *bytes = found;
                 match Settings::read_mounted(path) {
-                    Ok(settings) => (self.settings, self.refusal) = (settings, None),
+                    Ok(settings) => {
+                        self.settings = settings;
+                        self.refusal = None;
+                    }
                     Err(error) => self.refusal = Some(error.to_string()),
                 }
             }
         }
+        if self.settings.is_open() && !was_open {
+            tracing::warn!("cachePolicyRef was removed, so {OPEN_TO_ANYONE}");
+        }
         true
+    }
+
+    pub fn warn_of_empty_budgets(&self, blocks: usize, block_bytes: u64) {
+        warn_of(&self.settings.empty_budgets(Some(PoolShape { blocks: blocks as u64, block_bytes })));
     }
 }
 
-fn warn_of(degraded: &[Problem]) {
-    for problem in degraded {
+fn warn_of(problems: &[Problem]) {
+    for problem in problems {
         tracing::warn!("{problem}");
     }
 }

@@ -8,7 +8,7 @@ use crate::PROGRAM;
 
 const SERVE: [&str; 5] = ["serve", "--listen", "127.0.0.1:0", "--admin-listen", "127.0.0.1:0"];
 
-fn run(arguments: &[&str], manifests: &Manifests) -> Output {
+fn run(arguments: &[&str], manifests: &impl ToString) -> Output {
     let file = tempfile::Builder::new().suffix("-teams.json").tempfile().unwrap();
     fs::write(&file, manifests.to_string()).unwrap();
     Command::new(PROGRAM).args(arguments).arg("-f").arg(file.path()).output().unwrap()
@@ -39,6 +39,24 @@ fn check_prints_the_settings_without_secrets_or_names_the_fault() {
     for command in [&["check"][..], &SERVE] {
         fails(run(command, &manifests), &["-teams.json", "memroy", "memory"]);
     }
+}
+
+#[test]
+fn check_warns_of_what_was_probably_not_meant() {
+    let warnings = |text: String| {
+        let output = run(&["check"], &text);
+        assert!(output.status.success());
+        String::from_utf8(output.stderr).unwrap()
+    };
+    let mut manifests = Manifests::new(8, json!({"acme": {}}));
+    assert_eq!(warnings(manifests.to_string()), "");
+    assert!(
+        warnings(manifests.to_string().replace("\"Secret\"", "\"SECRET\"")).contains("SECRET keys of v1 is skipped")
+    );
+    manifests.tenant("acme")["memory"] = json!({"limit": 50});
+    assert!(warnings(manifests.to_string()).starts_with("warning: spec.tenants[0].memory.limit: "));
+    manifests.model["cachePolicyRef"] = Value::Null;
+    assert!(warnings(manifests.to_string()).contains("CachePolicy teams: no model names it"));
 }
 
 #[test]

@@ -25,6 +25,20 @@ fn edits_apply_to_a_running_daemon() {
     daemon.edit(&manifests);
     daemon.tenant("bystander").get("/v1/models").refused(503, "no cache policy");
     assert_eq!(["/readyz", "/healthz"].map(|probe| daemon.admin().get(probe).status), [503, 200]);
+
+    an_empty_budget_and_a_lost_policy_are_logged(&daemon, &mut manifests);
+}
+
+fn an_empty_budget_and_a_lost_policy_are_logged(daemon: &Daemon, manifests: &mut Manifests) {
+    let warnings = ["for tenant bystander, limit is", "cachePolicyRef was removed", "no model names it: smol has no"];
+    let logged = || warnings.map(|words| daemon.log().contains(words));
+    assert_eq!(logged(), [false; 3]);
+    manifests.model["cachePolicyRef"]["name"] = "teams".into();
+    manifests.tenant("bystander")["memory"] = json!({"limit": BLOCK_BYTES - 1});
+    daemon.edit(manifests);
+    manifests.model["cachePolicyRef"] = Value::Null;
+    daemon.edit(manifests);
+    eventually("the warnings", || (logged() == [true; 3]).then_some(()));
 }
 
 fn a_running_request_outlives_its_tenant(daemon: &Daemon, manifests: &mut Manifests) {
