@@ -1,5 +1,16 @@
-# For the Gateway API Inference Extension, whose endpoint picker chooses the replica. Deploy the picker as the Service
-# smol-epp, and have it scrape port 8001 (`--model-server-metrics-port`), where the `vllm:` metrics are.
+# For the Gateway API Inference Extension, whose endpoint picker chooses the replica. Deploy llm-d-router's picker as the
+# Service smol-epp. The `vllm:` metrics are on port 8001, so its EndpointPickerConfig needs:
+#
+#   plugins:
+#     - type: metrics-data-source
+#       parameters: {port: 8001}
+#     - type: core-metrics-extractor
+#   dataLayer:
+#     sources:
+#       - pluginRef: metrics-data-source
+#         extractors: [{pluginRef: core-metrics-extractor}]
+#
+# With the chart's NetworkPolicy, add the picker to `networkPolicy.adminFrom`.
 apiVersion: kvlodge.dev/v1alpha1
 kind: InferenceModel
 metadata:
@@ -8,7 +19,7 @@ spec:
   source:
     huggingFace:
       repo: HuggingFaceTB/SmolLM2-135M-Instruct
-  replicas: 3
+  replicas: 2
   routing:
     forwarding: Disabled
 ---

@@ -2,9 +2,10 @@
 
 use std::os::unix::fs::PermissionsExt;
 
+use regex::Regex;
 use serde_json::{Value, json};
 
-use crate::harness::{ACME, GLOBEX, SNAPSHOT, Site, example, examples, until};
+use crate::harness::{ACME, GLOBEX, SNAPSHOT, Site, example, examples, read, until};
 
 #[test]
 #[ignore = "needs a cluster"]
@@ -75,11 +76,13 @@ fn hpa(site: &Site) {
 fn inference_pool(site: &Site) {
     site.ready();
     let pods = site.serving_pods();
-    assert_eq!(pods.len(), 3);
+    assert_eq!(pods.len(), 2);
+    let plugin = Regex::new(r"type: metrics-data-source\n#\s+parameters: \{port: (\d+)\}").unwrap();
+    let metrics_port = plugin.captures(&read("examples/inference-pool.yaml")).unwrap()[1].parse().unwrap();
     for pod in &pods {
         assert_eq!(pod["metadata"]["labels"]["kvlodge.dev/model"], "smol");
         assert_eq!(site.pod(pod, 8000).reused("", 0, 32), 0, "no replica forwards to the one that holds the prompt");
-        assert!(site.pod(pod, 8001).get("/metrics").unwrap().contains("vllm:kv_cache_usage_perc"));
+        assert!(site.pod(pod, metrics_port).get("/metrics").unwrap().contains("vllm:kv_cache_usage_perc"));
     }
 }
 
