@@ -2,9 +2,13 @@
 
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{Condition, Time};
 use k8s_openapi::jiff::Timestamp;
+use kube::api::DynamicObject;
+use serde_json::Value;
 
 use crate::cluster::Event;
 
+pub const UNSCHEDULABLE: &str = "Unschedulable";
+pub const PODS_REFUSED: &str = "PodsRefused";
 const LONGEST_MESSAGE: usize = 2000;
 const MOST_LISTED: usize = 8;
 
@@ -73,17 +77,31 @@ pub fn listed(items: &[String]) -> String {
     }
 }
 
-/// An event for becoming ready, and for each new way of being stalled or degraded.
+/// An event for becoming ready or unschedulable, and for each new way of being stalled or degraded.
 pub fn events(before: &[Condition], after: &[Condition]) -> Vec<Event> {
-    let changes = after.iter().filter(|new| new.status == "True").filter_map(|new| {
+    let event = |new: &Condition| {
         let old = before.iter().find(|old| old.type_ == new.type_ && old.status == new.status);
-        match new.type_.as_str() {
-            "Ready" => old.is_none().then(|| Event::normal("Ready", new.message.clone())),
-            _ if old.is_some_and(|old| old.message == new.message) => None,
-            "Stalled" => Some(Event::warning(&new.reason, new.message.clone())),
-            "Degraded" => Some(Event::warning("Degraded", new.message.clone())),
+        let has_new_reason = old.is_none_or(|old| old.reason != new.reason);
+        let has_new_message = old.is_none_or(|old| old.message != new.message);
+        let note = new.message.clone();
+        match (new.type_.as_str(), new.status.as_str()) {
+            ("Ready", "True") if old.is_none() => Some(Event::normal("Ready", note)),
+            ("Ready", "False") if new.reason == UNSCHEDULABLE && has_new_reason => {
+                Some(Event::warning(UNSCHEDULABLE, note))
+            }
+            ("Stalled", "True") if has_new_message => Some(Event::warning(&new.reason, note)),
+            ("Degraded", "True") if has_new_message => Some(Event::warning("Degraded", note)),
             _ => None,
         }
-    });
-    changes.collect()
+    };
+    after.iter().filter_map(event).collect()
+}
+
+/// A condition in the status of an untyped resource.
+pub fn of_object<'a>(object: &'a DynamicObject, kind: &str) -> Option<&'a Value> {
+    object.data["status"]["conditions"].as_array()?.iter().find(|condition| condition["type"] == kind)
+}
+
+pub fn holds(object: &DynamicObject, kind: &str) -> bool {
+    of_object(object, kind).is_some_and(|condition| condition["status"] == "True")
 }

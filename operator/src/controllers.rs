@@ -11,14 +11,13 @@ use kube::runtime::controller::{Action, Config, Controller};
 use kube::{Client, ResourceExt};
 use parking_lot::Mutex;
 
-use crate::cluster::{Cluster, Key, Kind, Object, Watches};
+use crate::cluster::{Cluster, Key, Kind, Object, Watches, key};
 use crate::hub::Hub;
 use crate::metrics::Metrics;
 use crate::model::{Memories, UpgradeTurn};
 use crate::options::Options;
 use crate::{model, policy};
 
-const RETRY: Duration = Duration::from_secs(3);
 /// Gathers the burst of events that one `kubectl apply` or one rollout step makes.
 const DEBOUNCE: Duration = Duration::from_millis(50);
 const CONCURRENCY: u16 = 32;
@@ -74,8 +73,8 @@ async fn control(operator: Arc<Operator>, cluster: Arc<Cluster>, kind: Kind, que
     let reconcile = move |object, operator| reconcile(operator, cluster.clone(), kind, object).map(Ok);
     let controller =
         controller.reconcile_on(queue).with_config(Config::default().debounce(DEBOUNCE).concurrency(CONCURRENCY));
-    let retry = |_, _: &std::convert::Infallible, _| Action::requeue(RETRY);
-    controller.run(reconcile, retry, operator).for_each(|_| std::future::ready(())).await;
+    let on_error = |_, never: &std::convert::Infallible, _| match *never {};
+    controller.run(reconcile, on_error, operator).for_each(|_| std::future::ready(())).await;
 }
 
 async fn reconcile(operator: Arc<Operator>, cluster: Arc<Cluster>, kind: Kind, object: Object) -> Action {
@@ -88,9 +87,19 @@ async fn reconcile(operator: Arc<Operator>, cluster: Arc<Cluster>, kind: Kind, o
         _ => policy::reconcile(&operator, &cluster, &object).await,
     };
     operator.metrics.reconciled(kind, outcome.is_ok(), started.elapsed());
-    Action::requeue(outcome.unwrap_or_else(|error| {
-        let (namespace, name) = (object.namespace(), object.name_any());
-        tracing::warn!(?kind, namespace, name, error = format!("{error:#}"), "cannot reconcile, and will try again");
-        RETRY
-    }))
+    let namespace = object.namespace().unwrap_or_default();
+    let name = object.name_any();
+    let key = key(kind, &namespace, &name);
+    match outcome {
+        Ok(delay) => {
+            cluster.retries.forget(&key);
+            Action::requeue(delay)
+        }
+        Err(error) => {
+            let delay = cluster.retries.after_failure(key);
+            let error = format!("{error:#}");
+            tracing::warn!(?kind, namespace, name, error, ?delay, "cannot reconcile, and will try again");
+            Action::requeue(delay)
+        }
+    }
 }

@@ -9,6 +9,7 @@ mod metrics;
 mod model;
 mod options;
 mod policy;
+mod retry;
 
 use std::sync::Arc;
 

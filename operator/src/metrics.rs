@@ -7,11 +7,14 @@ use axum::Router;
 use axum::extract::State;
 use axum::routing::get;
 use kube::ResourceExt;
+use kube::api::DynamicObject;
 use prometheus::core::Collector;
 use prometheus::{GaugeVec, HistogramOpts, HistogramVec, IntCounterVec, IntGauge, Opts, Registry, TextEncoder};
 
 use crate::cluster::Kind;
+use crate::conditions;
 use crate::controllers::Operator;
+use crate::model::upgrading_model;
 
 pub struct Metrics {
     pub leader: IntGauge,
@@ -59,29 +62,35 @@ fn render(operator: &Operator) -> prometheus::Result<String> {
     let ready = gauge("kvlodge_model_ready_replicas", "Replicas that serve.", "model_name")?;
     let desired = gauge("kvlodge_model_desired_replicas", "Replicas that are wanted.", "model_name")?;
     let enforced = gauge("kvlodge_policy_ready", "1 when every replica enforces the policy as written.", "policy")?;
+    let upgrading =
+        gauge("kvlodge_model_upgrading", "1 on the model that is taking a new default image.", "model_name")?;
+    let locked_out = gauge("kvlodge_policy_locked_out_tenants", "Tenants that no credential admits.", "policy")?;
+    let upgrading_uid = upgrading_model(&operator.clusters).and_then(|model| model.uid());
+    let count = |object: &DynamicObject, field: &str| object.data["status"][field].as_f64().unwrap_or_default();
     for cluster in &operator.clusters {
         for model in cluster.store(Kind::InferenceModel).state() {
             let labels = [model.namespace().unwrap_or_default(), model.name_any()];
-            for (gauge, field) in [(&ready, "readyReplicas"), (&desired, "desiredReplicas")] {
-                gauge.with_label_values(&labels).set(model.data["status"][field].as_f64().unwrap_or_default());
-            }
+            ready.with_label_values(&labels).set(count(&model, "readyReplicas"));
+            desired.with_label_values(&labels).set(count(&model, "desiredReplicas"));
+            upgrading.with_label_values(&labels).set((model.uid() == upgrading_uid).into());
         }
         for policy in cluster.store(Kind::CachePolicy).state() {
-            let mut conditions = policy.data["status"]["conditions"].as_array().into_iter().flatten();
-            let is_ready = conditions.any(|condition| condition["type"] == "Ready" && condition["status"] == "True");
             let labels = [policy.namespace().unwrap_or_default(), policy.name_any()];
-            enforced.with_label_values(&labels).set(u8::from(is_ready).into());
+            enforced.with_label_values(&labels).set(conditions::holds(&policy, "Ready").into());
+            locked_out.with_label_values(&labels).set(count(&policy, "lockedOutTenants"));
         }
     }
     let Metrics { leader, reconciles, seconds, writes } = &operator.metrics;
-    let collectors: [Box<dyn Collector>; 7] = [
+    let collectors: [Box<dyn Collector>; 9] = [
         Box::new(leader.clone()),
         Box::new(reconciles.clone()),
         Box::new(seconds.clone()),
         Box::new(writes.clone()),
         Box::new(ready),
         Box::new(desired),
+        Box::new(upgrading),
         Box::new(enforced),
+        Box::new(locked_out),
     ];
     let registry = Registry::new();
     collectors.into_iter().try_for_each(|collector| registry.register(collector))?;

@@ -34,3 +34,10 @@ pub struct Options {
     #[arg(long, value_name = "ADDRESS", default_value = "127.0.0.1:8080")]
     pub listen: SocketAddr,
 }
+
+impl Options {
+    /// Whether models that name no image get this one.
+    pub fn is_default(&self, image: &str) -> bool {
+        self.daemon_image == image || self.cuda_image.as_deref() == Some(image)
+    }
+}

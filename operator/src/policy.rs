@@ -5,8 +5,8 @@ use std::time::Duration;
 use anyhow::Result;
 use k8s_openapi::jiff::Timestamp;
 use kube::ResourceExt;
-use kvlodge_crds::check_policy;
 use kvlodge_crds::resources::{CachePolicy, CachePolicyStatus};
+use kvlodge_crds::{PolicyCheck, check_policy};
 use serde_json::json;
 
 use crate::cluster::{Cluster, Kind, Object, SecretSet, fingerprint, key, parse};
@@ -60,7 +60,7 @@ fn status(
     models: Vec<(String, Enforcement)>,
     now: i64,
 ) -> CachePolicyStatus {
-    let (invalid, degraded) = check_policy(policy, &secrets.values);
+    let PolicyCheck { invalid, degraded, locked_out_tenants } = check_policy(policy, &secrets.values);
     let edition = edition(policy, secrets);
     let current = || models.iter().filter(|(_, model)| model.edition == edition);
     let replicas = models.iter().map(|(_, model)| model.replicas).sum();
@@ -87,6 +87,7 @@ fn status(
         observed_generation: policy.metadata.generation,
         conditions: Conditions { previous, generation: policy.metadata.generation, now }.of(&health),
         tenants: policy.spec.tenants.len() as i32,
+        locked_out_tenants: locked_out_tenants as i32,
         models: models.into_iter().map(|(name, _)| name).collect(),
         replicas,
         enforcing_replicas,

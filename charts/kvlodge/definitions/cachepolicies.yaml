@@ -31,6 +31,9 @@ spec:
     - jsonPath: .status.replicas
       name: Replicas
       type: integer
+    - jsonPath: .status.lockedOutTenants
+      name: Locked-Out
+      type: integer
     - jsonPath: .metadata.creationTimestamp
       name: Age
       type: date
@@ -325,6 +328,13 @@ spec:
               enforcingReplicas:
                 default: 0
                 description: The replicas that enforce this generation.
+                format: int32
+                type: integer
+              lockedOutTenants:
+                default: 0
+                description: >-
+                  Tenants that no credential admits, as when a Secret is missing. All unlisted
+                  tenants count as one.
                 format: int32
                 type: integer
               models:

@@ -1420,7 +1420,8 @@ spec:
                   resources:
                     description: >-
                       The container's resources. Without a memory request or limit, a CPU pod
-                      requests the pool plus 2Gi, and a CUDA pod 4Gi.
+                      requests the pool plus 2Gi, and a CUDA pod 4Gi. Without a CPU request or limit, the CPU
+                      pods of a new workload request one CPU.
                     properties:
                       claims:
                         items:

@@ -58,6 +58,13 @@ groups:
         annotations:
           summary: 'The policy in force is not the one written: {{ or $labels.policy $labels.model_name }}.'
 
+      - alert: KvlodgeTenantLockedOut
+        expr: max by (namespace, policy) (kvlodge_policy_locked_out_tenants) > 0
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: 'No credential admits {{ $value }} of the tenants of {{ $labels.policy }}.'
+
       - alert: KvlodgeSlowColdFirstToken
         expr: |
           histogram_quantile(0.95, sum by (namespace, model_name, le) (
@@ -114,6 +121,23 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: 'No replica of {{ $labels.model_name }} serves.'
+
+      - alert: KvlodgeReplicasMissing
+        expr: |
+          max by (namespace, model_name) (kvlodge_model_desired_replicas)
+            - (max by (namespace, model_name) (kvlodge_model_ready_replicas) > 0)
+          > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: '{{ $labels.model_name }} lacks {{ $value }} of the replicas that it wants.'
+
+      - alert: KvlodgeUpgradeStuck
+        expr: max by (namespace, model_name) (kvlodge_model_upgrading) == 1
+        for: 45m
+        labels: {severity: warning}
+        annotations:
+          summary: '{{ $labels.model_name }} does not finish taking the new default image, and other models wait for it.'
 
       - alert: KvlodgeOperatorDown
         expr: absent(kvlodge_operator_leader == 1)

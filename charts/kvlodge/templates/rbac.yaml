@@ -19,6 +19,10 @@ rules:
   - apiGroups: [policy]
     resources: [poddisruptionbudgets]
     verbs: [get, list, watch, create, patch, delete]
+  # Only a pod's events say why its volumes are not mounted.
+  - apiGroups: [""]
+    resources: [events]
+    verbs: [list]
   - apiGroups: [events.k8s.io]
     resources: [events]
     verbs: [create]

@@ -101,6 +101,20 @@ tests:
             exp_annotations: {summary: "The policy in force is not the one written: smol."}
       - {eval_time: 25m, alertname: KvlodgePolicyNotEnforced}
 
+  - name: a tenant whose Secret is missing for a while
+    interval: 1m
+    input_series:
+      - series: 'kvlodge_policy_locked_out_tenants{namespace="team", policy="teams"}'
+        values: 0x9 1x9 0x10
+    alert_rule_test:
+      - {eval_time: 10m, alertname: KvlodgeTenantLockedOut}
+      - eval_time: 15m
+        alertname: KvlodgeTenantLockedOut
+        exp_alerts:
+          - exp_labels: {namespace: team, policy: teams, severity: critical}
+            exp_annotations: {summary: "No credential admits 1 of the tenants of teams."}
+      - {eval_time: 25m, alertname: KvlodgeTenantLockedOut}
+
   - name: slow cold requests
     interval: 1m
     input_series:
@@ -209,6 +223,40 @@ tests:
             exp_annotations: {summary: "No replica of smol serves."}
       - {eval_time: 25m, alertname: KvlodgeNoReadyReplica}
 
+  - name: a scale-up that finds no node and is taken back, beside a model that has no replica at all
+    interval: 1m
+    input_series:
+      - series: 'kvlodge_model_ready_replicas{namespace="team", model_name="smol"}'
+        values: 2x40
+      - series: 'kvlodge_model_desired_replicas{namespace="team", model_name="smol"}'
+        values: 2x9 4x19 2x10
+      - series: 'kvlodge_model_ready_replicas{namespace="team", model_name="down"}'
+        values: 0x40
+      - series: 'kvlodge_model_desired_replicas{namespace="team", model_name="down"}'
+        values: 1x40
+    alert_rule_test:
+      - {eval_time: 15m, alertname: KvlodgeReplicasMissing}
+      - eval_time: 20m
+        alertname: KvlodgeReplicasMissing
+        exp_alerts:
+          - exp_labels: {namespace: team, model_name: smol, severity: warning}
+            exp_annotations: {summary: "smol lacks 2 of the replicas that it wants."}
+      - {eval_time: 35m, alertname: KvlodgeReplicasMissing}
+
+  - name: an upgrade that takes an hour
+    interval: 1m
+    input_series:
+      - series: 'kvlodge_model_upgrading{namespace="team", model_name="smol"}'
+        values: 1x59 0x10
+    alert_rule_test:
+      - {eval_time: 40m, alertname: KvlodgeUpgradeStuck}
+      - eval_time: 50m
+        alertname: KvlodgeUpgradeStuck
+        exp_alerts:
+          - exp_labels: {namespace: team, model_name: smol, severity: warning}
+            exp_annotations: {summary: "smol does not finish taking the new default image, and other models wait for it."}
+      - {eval_time: 65m, alertname: KvlodgeUpgradeStuck}
+
   - name: no leader
     interval: 1m
     input_series:
@@ -268,6 +316,10 @@ tests:
         values: 1x90
       - series: 'kvlodge_model_desired_replicas{namespace="team", model_name="smol"}'
         values: 1x90
+      - series: 'kvlodge_model_upgrading{namespace="team", model_name="smol"}'
+        values: 0x90
+      - series: 'kvlodge_policy_locked_out_tenants{namespace="team", policy="teams"}'
+        values: 0x90
       - series: 'kvlodge_operator_leader'
         values: 1x90
     promql_expr_test:

@@ -117,10 +117,18 @@ pub(crate) fn resolve_unless(
     Ok(Resolved { settings, invalid, degraded })
 }
 
-/// What is wrong with a policy whatever model uses it: why it is invalid, and what in it is degraded.
-pub fn check_policy(policy: &CachePolicy, secrets: &Secrets) -> (Option<Problem>, Vec<Problem>) {
+/// What is wrong with a policy, whatever model uses it.
+pub struct PolicyCheck {
+    pub invalid: Option<Problem>,
+    pub degraded: Vec<Problem>,
+    /// Those that no credential admits. All unlisted tenants count as one.
+    pub locked_out_tenants: usize,
+}
+
+pub fn check_policy(policy: &CachePolicy, secrets: &Secrets) -> PolicyCheck {
     let reading = policy::read(policy, secrets, &[]);
-    (reading.invalid, reading.degraded)
+    let locked_out_tenants = reading.policy.locked_out_tenants();
+    PolicyCheck { invalid: reading.invalid, degraded: reading.degraded, locked_out_tenants }
 }
 
 fn require(holds: bool, field: &str, message: &str) -> Result<(), Problem> {

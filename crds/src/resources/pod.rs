@@ -15,7 +15,7 @@ pub struct PodOptions {
     /// The daemon's image. Default: the chart's `daemon.image`, or `daemon.cudaImage` on `cuda`.
     pub image: Option<String>,
     /// The container's resources. Without a memory request or limit, a CPU pod requests the pool plus 2Gi, and a CUDA
-    /// pod 4Gi.
+    /// pod 4Gi. Without a CPU request or limit, the CPU pods of a new workload request one CPU.
     pub resources: Option<ResourceRequirements>,
     /// More volumes.
     pub volumes: Option<Vec<Volume>>,

@@ -17,6 +17,7 @@ InferenceModel that names it, and an edit restarts nothing.")]
 #[kube(printcolumn(name = "Tenants", type_ = "integer", json_path = ".status.tenants"))]
 #[kube(printcolumn(name = "Enforcing", type_ = "integer", json_path = ".status.enforcingReplicas"))]
 #[kube(printcolumn(name = "Replicas", type_ = "integer", json_path = ".status.replicas"))]
+#[kube(printcolumn(name = "Locked-Out", type_ = "integer", json_path = ".status.lockedOutTenants"))]
 #[kube(printcolumn(name = "Age", type_ = "date", json_path = ".metadata.creationTimestamp"))]
 #[kube(printcolumn(
     name = "Message",

@@ -90,6 +90,9 @@ pub struct CachePolicyStatus {
     /// Listed tenants.
     #[serde(default)]
     pub tenants: i32,
+    /// Tenants that no credential admits, as when a Secret is missing. All unlisted tenants count as one.
+    #[serde(default)]
+    pub locked_out_tenants: i32,
     /// The models that name this policy.
     #[serde(default, skip_serializing_if = "is_default")]
     pub models: Vec<String>,

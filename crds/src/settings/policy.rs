@@ -157,6 +157,15 @@ impl Policy {
         Self { open: true, tenants: vec![tenant], trusted_header: None, unlisted: None, shared_prefixes: Vec::new() }
     }
 
+    /// How many tenants no credential admits. All unlisted ones count as one.
+    pub(crate) fn locked_out_tenants(&self) -> usize {
+        let header = self.trusted_header.as_ref();
+        let header_works = header.is_some_and(|header| header.allow_unauthenticated || !header.gateway_keys.is_empty());
+        let is_admitted = |tenant: &Tenant| !tenant.locked_out && (header_works || !tenant.keys.is_empty());
+        let listed = self.tenants.iter().filter(|tenant| !is_admitted(tenant)).count();
+        listed + usize::from(self.unlisted.is_some() && !header_works)
+    }
+
     /// This policy, admitting nobody whom `edit` does not admit too.
     pub(crate) fn restricted_to(&self, edit: &Self) -> Option<Self> {
         match (self.open, edit.open) {

@@ -1,7 +1,9 @@
 //! What is valid, and gets a warning.
 
-use kvlodge_crds::ManifestFiles;
+use kvlodge_crds::resources::CachePolicy;
 use kvlodge_crds::settings::PoolShape;
+use kvlodge_crds::{ManifestFiles, Secrets, check_policy};
+use serde_json::{Value, json};
 
 use crate::{load, repository};
 
@@ -77,4 +79,18 @@ fn a_budget_under_one_block_gets_a_warning() {
     let pool = Some(PoolShape { blocks: 1456, block_bytes: 360 << 10 });
     assert!(of("limit: 100Ki", pool).contains("102400 bytes") && of("limit: 0.05%", pool).contains("0.05%"));
     assert_eq!(of("limit: 360Ki", pool), "");
+}
+
+#[test]
+fn every_tenant_that_no_credential_admits_counts_as_locked_out() {
+    let entries = [("a", "one"), ("b", "two")].map(|(name, key)| (name.into(), key.into()));
+    let secrets = Secrets([("keys".into(), entries.into())].into());
+    let key = |entry: &str| json!({"name": "keys", "key": entry});
+    let count = |spec: Value| {
+        check_policy(&CachePolicy::new("teams", serde_json::from_value(spec).unwrap()), &secrets).locked_out_tenants
+    };
+    let with_keys = |entries: [&str; 2]| json!({"tenants": [{"name": "x", "apiKeySecretRef": key(entries[0])}, {"name": "y", "apiKeySecretRef": key(entries[1])}]});
+    assert_eq!([["a", "b"], ["a", "absent"], ["a", "a"]].map(with_keys).map(count), [0, 1, 2]);
+    let behind_gateway = |entry| json!({"tenants": [{"name": "x"}], "trustedHeader": {"gatewayKeySecretRef": key(entry)}, "unlistedTenants": {}});
+    assert_eq!(["a", "absent"].map(behind_gateway).map(count), [0, 2]);
 }

@@ -85,7 +85,8 @@ impl Autoscaler {
         Self { status, ..Self::default() }
     }
 
-    pub fn decide(&mut self, goal: &Goal, current: i32, samples: &[Sample], now: i64) -> Decision {
+    /// Of the `current` replicas, `stuck` find no node or cannot start.
+    pub fn decide(&mut self, goal: &Goal, current: i32, stuck: i32, samples: &[Sample], now: i64) -> Decision {
         if current < goal.min {
             return self.scale(goal.min, format!("minReplicas is {}", goal.min), now);
         }
@@ -111,9 +112,13 @@ impl Autoscaler {
             }
             return decision;
         }
-        let is_settled = samples.len() >= current as usize && samples.iter().all(|s| s.uptime >= goal.window);
+        let started = current - stuck;
+        let is_settled = samples.len() >= started as usize && samples.iter().all(|s| s.uptime >= goal.window);
         if is_settled && load.waiting < QUEUE {
             self.status.last_scale_up = None;
+        }
+        if stuck > 0 {
+            return self.consider_dropping_stuck(goal, current, stuck, is_settled, load, now);
         }
         self.consider_down(goal, current, is_settled, load, now)
     }
@@ -207,6 +212,29 @@ impl Autoscaler {
         let (pressure, target) = (load.pressure, goal.target);
         let why = format!("cache pressure is {pressure:.2}, and would be {after:.2}, under the target of {target}");
         self.scale(current - 1, why, now)
+    }
+
+    /// Replicas that never served hold no cache, so they go together once the others have been enough.
+    fn consider_dropping_stuck(
+        &mut self,
+        goal: &Goal,
+        current: i32,
+        stuck: i32,
+        is_settled: bool,
+        load: Load,
+        now: i64,
+    ) -> Decision {
+        let fits = load.pressure <= HEADROOM * goal.target && load.waiting < QUEUE;
+        if current == goal.min || !is_settled || !fits {
+            self.spare = None;
+            return Decision::Hold;
+        }
+        let (since, _) = self.spare.get_or_insert((now, load));
+        if now - *since < goal.down_delay {
+            return Decision::Hold;
+        }
+        let why = format!("{stuck} cannot start, and cache pressure is {:.2} without them", load.pressure);
+        self.scale((current - stuck).max(goal.min), why, now)
     }
 
     fn scale(&mut self, to: i32, why: String, now: i64) -> Decision {

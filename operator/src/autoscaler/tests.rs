@@ -45,7 +45,7 @@ fn simulate(seconds: i64, seed: u64, demand: impl Fn(i64, f64) -> Sample) -> His
             Sample { pressure: *shown * random.random_range(1.0 - NOISE..1.0 + NOISE), uptime: now - *start, ..truth }
         });
         let (samples, current) = (samples.collect::<Vec<_>>(), fleet.len() as i32);
-        if let Decision::Scale { to, .. } = autoscaler.decide(&GOAL, current, &samples, now) {
+        if let Decision::Scale { to, .. } = autoscaler.decide(&GOAL, current, 0, &samples, now) {
             assert!(to >= current - 1 && (GOAL.min..=GOAL.max).contains(&to), "{current} to {to} with seed {seed}");
             history.changes.push((now, current, to));
             fleet.resize(to as usize, (now + START_UP, 0.0));
@@ -116,7 +116,7 @@ fn a_short_burst_is_no_standing_queue() {
 fn an_unreadable_or_new_replica_never_causes_a_scale_down() {
     let scales_down = |samples: &[Sample]| {
         let mut autoscaler = Autoscaler::default();
-        (0..HOUR).any(|now| autoscaler.decide(&GOAL, 2, samples, now) != Decision::Hold)
+        (0..HOUR).any(|now| autoscaler.decide(&GOAL, 2, 0, samples, now) != Decision::Hold)
     };
     assert!(scales_down(&[pressure(0.0), pressure(0.0)]));
     assert!(!scales_down(&[pressure(0.0)]));
@@ -127,7 +127,22 @@ fn an_unreadable_or_new_replica_never_causes_a_scale_down() {
 #[test]
 fn a_lowered_maximum_is_reached_one_step_at_a_time() {
     let (mut autoscaler, goal) = (Autoscaler::default(), Goal { max: 2, ..GOAL });
-    assert!(matches!(autoscaler.decide(&goal, 5, &[], 0), Decision::Scale { to: 4, .. }));
-    assert_eq!(autoscaler.decide(&goal, 4, &[], GENTLE_STEP - 1), Decision::Hold);
-    assert!(matches!(autoscaler.decide(&goal, 4, &[], GENTLE_STEP), Decision::Scale { to: 3, .. }));
+    assert!(matches!(autoscaler.decide(&goal, 5, 0, &[], 0), Decision::Scale { to: 4, .. }));
+    assert_eq!(autoscaler.decide(&goal, 4, 0, &[], GENTLE_STEP - 1), Decision::Hold);
+    assert!(matches!(autoscaler.decide(&goal, 4, 0, &[], GENTLE_STEP), Decision::Scale { to: 3, .. }));
+}
+
+#[test]
+fn replicas_that_cannot_start_go_once_the_others_have_been_enough() {
+    let first_step = |goal: Goal, samples: &[Sample]| {
+        let mut autoscaler = Autoscaler::default();
+        (0..HOUR).find_map(|now| match autoscaler.decide(&goal, 4, 2, samples, now) {
+            Decision::Scale { to, .. } => Some((now, to)),
+            _ => None,
+        })
+    };
+    assert_eq!(first_step(GOAL, &[pressure(0.7); 2]), Some((GOAL.down_delay, 2)));
+    assert_eq!(first_step(Goal { min: 3, ..GOAL }, &[pressure(0.0); 2]), Some((GOAL.down_delay, 3)));
+    assert_eq!(first_step(GOAL, &[pressure(0.9); 2]), None, "while they are needed, they ask for a node");
+    assert_eq!(first_step(GOAL, &[pressure(0.0)]), None, "one of the others is unreadable");
 }

@@ -10,8 +10,9 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use anyhow::Result;
+use k8s_openapi::api::core::v1 as core;
 use k8s_openapi::jiff::Timestamp;
-use kube::api::{ApiResource, DynamicObject, GroupVersionKind, Patch, PatchParams, PostParams};
+use kube::api::{ApiResource, DynamicObject, GroupVersionKind, ListParams, Patch, PatchParams, PostParams};
 use kube::runtime::reflector::{ObjectRef, Store};
 use kube::{Api, Client, ResourceExt};
 use serde::de::DeserializeOwned;
@@ -20,6 +21,7 @@ use serde_json::{Value, json};
 pub use self::kinds::Kind;
 pub use self::secrets::SecretSet;
 pub use self::watch::{Queue, Watches};
+use crate::retry::Retries;
 
 pub const MANAGER: &str = "kvlodge-operator";
 pub const MODEL_LABEL: &str = "kvlodge.dev/model";
@@ -35,6 +37,7 @@ pub struct Cluster {
     secrets: secrets::SecretCache,
     pub model_queue: Queue,
     pub policy_queue: Queue,
+    pub retries: Retries,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -109,6 +112,12 @@ impl Cluster {
         let api = self.api(kind, &object.namespace().unwrap_or_default());
         api.patch_status(&object.name_any(), &PatchParams::apply(MANAGER).force(), &Patch::Apply(&patch)).await?;
         Ok(true)
+    }
+
+    /// The events that others have recorded about the object with this uid.
+    pub async fn events_about(&self, namespace: &str, uid: &str) -> Result<Vec<core::Event>> {
+        let params = ListParams::default().fields(&format!("involvedObject.uid={uid}"));
+        Ok(Api::<core::Event>::namespaced(self.client.clone(), namespace).list(&params).await?.items)
     }
 
     /// Each event is its own object: kube's recorder folds events of one reason together and loses their figures.

@@ -1,7 +1,6 @@
 //! Keeps the stores current, and says which resources each change concerns.
 
 use std::sync::Arc;
-use std::time::Duration;
 
 use futures::channel::mpsc::{UnboundedReceiver, UnboundedSender, unbounded};
 use futures::future::join_all;
@@ -15,9 +14,7 @@ use kube::{Api, Client, ResourceExt};
 use serde_json::json;
 
 use super::{Cluster, Key, Kind, MODEL_LABEL, key, policy_name};
-
-/// kube's own back-off grows to a minute, for which a revoked key would work after an outage of the API server.
-const RETRY: Duration = Duration::from_secs(3);
+use crate::retry::{Backoff, LONGEST_FOR_WATCH};
 
 pub struct Queue(UnboundedSender<Key>);
 
@@ -45,6 +42,7 @@ impl Cluster {
             secrets: Default::default(),
             model_queue: Queue(model_queue),
             policy_queue: Queue(policy_queue),
+            retries: Default::default(),
         });
         let watches = join_all(writers.map(|(kind, writer)| {
             let events = cluster.events(kind, namespace);
@@ -86,15 +84,20 @@ impl Cluster {
         mut events: BoxStream<'static, watcher::Result<Event<DynamicObject>>>,
         mut writer: Writer<DynamicObject>,
     ) {
+        let mut backoff = Backoff::up_to(LONGEST_FOR_WATCH);
         while let Some(event) = events.next().await {
             let event = match event {
                 Ok(event) => event.modify(|object| object.metadata.managed_fields = None),
                 Err(error) => {
                     tracing::warn!(?kind, %error, "a watch failed, and will be tried again");
-                    tokio::time::sleep(RETRY).await;
+                    tokio::time::sleep(backoff.next_delay()).await;
                     continue;
                 }
             };
+            // `Init` comes before each attempt to list, so it shows no success.
+            if !matches!(event, Event::Init) {
+                backoff = Backoff::up_to(LONGEST_FOR_WATCH);
+            }
             writer.apply_watcher_event(&event);
             match event {
                 Event::Apply(object) => self.notice(kind, &object, false),
@@ -111,6 +114,7 @@ impl Cluster {
         let own = key(kind, &namespace, &name);
         if deleted {
             self.secrets.forget(&own);
+            self.retries.forget(&own);
         }
         if let Some(model) = object.labels().get(MODEL_LABEL) {
             self.model_queue.push(key(Kind::InferenceModel, &namespace, model));

@@ -6,6 +6,7 @@ use kube::{Resource, ResourceExt};
 use kvlodge_crds::resources::{InferenceModel, Placement};
 use serde_json::{Value, json};
 
+use super::disruption::{DisruptionBudget, MOST_SCHEDULED};
 use super::rollout::Plan;
 use super::template::{ADMIN_PORT, HTTP_PORT};
 use crate::cluster::{Kind, MANAGER, MODEL_LABEL, drop_nulls};
@@ -73,18 +74,24 @@ pub fn peers_service(model: &InferenceModel) -> Value {
     }})
 }
 
-pub fn budget(model: &InferenceModel) -> Value {
-    let selector = json!({"matchLabels": pod_selector(model)});
-    json!({"spec": {"selector": selector, "maxUnavailable": 1, "unhealthyPodEvictionPolicy": "AlwaysAllow"}})
+pub fn budget(model: &InferenceModel, budget: &DisruptionBudget) -> Value {
+    json!({
+        "metadata": {"annotations": {MOST_SCHEDULED: budget.most_scheduled.to_string()}},
+        "spec": {
+            "selector": {"matchLabels": pod_selector(model)},
+            "maxUnavailable": budget.max_unavailable,
+            "unhealthyPodEvictionPolicy": "AlwaysAllow",
+        },
+    })
 }
 
 pub fn workload(model: &InferenceModel, plan: &Plan, replicas: i32) -> Value {
     let strategy = |surge: bool| {
-        let limits = json!({"maxSurge": u8::from(surge), "maxUnavailable": u8::from(plan.stop_first)});
+        let limits = json!({"maxSurge": u8::from(surge), "maxUnavailable": plan.max_unavailable(replicas)});
         json!({"type": "RollingUpdate", "rollingUpdate": limits})
     };
     let mut spec = match model.spec.placement {
-        // With both limits at 1, an old pod stops and no second one does until a new pod is ready.
+        // With both limits, an old pod stops and no second one does until a new pod is ready.
         Placement::Replicated => json!({"replicas": replicas, "paused": false, "strategy": strategy(true)}),
         // A DaemonSet takes only one of the two limits.
         Placement::PerNode => json!({"updateStrategy": strategy(!plan.stop_first)}),

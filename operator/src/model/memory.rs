@@ -10,7 +10,9 @@ use kvlodge_crds::{ReplicaReport, Settings};
 use parking_lot::Mutex;
 
 use super::apply::Applied;
+use super::pod_events::SetupFailures;
 use super::replicas::Replica;
+use super::warnings::Announced;
 use crate::autoscaler::Autoscaler;
 use crate::cluster::{Cluster, Event, Kind};
 use crate::conditions::listed;
@@ -34,6 +36,9 @@ pub struct Memory {
     pub reports: HashMap<String, (i64, ReplicaReport)>,
     /// When and why the hub last failed for each source.
     pub hub_failures: HashMap<String, (i64, String)>,
+    pub setup_failures: SetupFailures,
+    pub settings_warnings: Announced,
+    pub upgrade_warnings: Announced,
     /// The settings that a shrunken request size was last announced for.
     announced: String,
 }

@@ -2,9 +2,11 @@
 
 mod apply;
 mod build;
+mod disruption;
 mod drift;
 mod memory;
 mod pins;
+mod pod_events;
 mod replicas;
 mod rollout;
 mod scaling;
@@ -14,6 +16,8 @@ mod switch;
 mod template;
 #[cfg(test)]
 mod tests;
+mod upgrade;
+mod warnings;
 mod workload;
 
 use std::time::Duration;
@@ -25,15 +29,16 @@ use kvlodge_crds::resources::{CachePolicy, InferenceModel};
 use serde_json::json;
 
 use self::apply::Writer;
+use self::disruption::DisruptionBudget;
 pub use self::memory::Memories;
 use self::memory::Memory;
 use self::replicas::Replica;
 use self::rollout::Situation;
-pub use self::rollout::UpgradeTurn;
 use self::settings::Configuration;
 use self::status::Observed;
 use self::switch::GiveWay;
 use self::template::Template;
+pub use self::upgrade::{UpgradeTurn, upgrading_model};
 use self::workload::Workload;
 use crate::cluster::{Cluster, Event, Kind, Object, key, parse};
 use crate::conditions::{self, Cause};
@@ -67,14 +72,27 @@ pub async fn reconcile(operator: &Operator, cluster: &Cluster, object: &Object) 
     let policy_object = policy_object.and_then(|policy| cluster.get(Kind::CachePolicy, &pass.namespace, &policy.name));
     let policy: Option<CachePolicy> = policy_object.as_deref().map(parse).transpose()?;
 
-    let replicas = replicas::read(&pass, &mut memory.reports).await?;
+    let mut replicas = replicas::read(&pass, &mut memory.reports).await?;
+    memory.setup_failures.explain(&pass, &mut replicas).await;
     let shrunk = memory.shrunk_requests(&replicas);
     let configuration = settings::configure(&pass, policy.as_ref(), &replicas, memory).await?;
+    // The settings are in force now, whether or not the rest succeeds.
+    for warning in memory.settings_warnings.news(configuration.warnings.clone()) {
+        cluster.publish(Kind::InferenceModel, object, &warning).await;
+    }
     let mut events = Vec::from_iter(scaling::decide(&pass.model, &replicas, memory, pass.now));
-    let (workload, blocked) = serve(&pass, &configuration, &replicas, memory, &mut events).await?;
+    let served = serve(&pass, &configuration, &replicas, memory, &mut events).await?;
+    let held_back = if served.waits_for_turn { upgrade::held_back(&operator.clusters) } else { None };
+    let warnings = held_back.iter().map(|why| Event::warning("UpgradeHeldBack", why.clone()));
+    events.extend(memory.upgrade_warnings.news(warnings.collect()));
 
-    let observed =
-        Observed { configuration: &configuration, replicas: &replicas, workload: workload.as_ref(), blocked };
+    let observed = Observed {
+        configuration: &configuration,
+        replicas: &replicas,
+        workload: served.workload.as_ref(),
+        blocked: served.blocked,
+        held_back: held_back.as_deref(),
+    };
     let status = status::status(&pass.model, &observed, memory, pass.now);
     events.extend(conditions::events(&memory.status.conditions, &status.conditions));
     events.extend(shrunk.clone());
@@ -103,14 +121,21 @@ pub async fn reconcile(operator: &Operator, cluster: &Cluster, object: &Object) 
     })
 }
 
-/// Applies the Services, the workload and its budget. Gives the workload, and what keeps it from being as specified.
+struct Served {
+    workload: Option<Workload>,
+    /// What keeps the objects from being as specified.
+    blocked: Option<Cause>,
+    waits_for_turn: bool,
+}
+
+/// Applies the Services, the workload and its budget.
 async fn serve(
     pass: &Pass<'_>,
     configuration: &Configuration,
     replicas: &[Replica],
     memory: &mut Memory,
     events: &mut Vec<Event>,
-) -> Result<(Option<Workload>, Option<Cause>)> {
+) -> Result<Served> {
     let (model, name) = (&pass.model, pass.model.name_any());
     let mut writer = Writer::new(pass, &mut memory.applied);
     let (kind, other_kind) = rollout::kinds(model);
@@ -119,17 +144,19 @@ async fn serve(
     let live = writer.owned(kind, &name).await?.ok().flatten().map(Workload);
     let retiring = pass.cluster.get(other_kind, &pass.namespace, &name).filter(|old| writer.owns(old));
 
+    let options = &pass.operator.options;
+    let gets_default_cpu = rollout::gets_default_cpu(live.as_ref());
     let template = match (&configuration.unusable, &configuration.settings) {
-        (None, Some(settings)) => Ok(Template::new(model, &settings.model, &pass.operator.options)),
+        (None, Some(settings)) => Ok(Template::new(model, &settings.model, options, gets_default_cpu)),
         (cause, _) => Err(cause.clone().unwrap_or(Cause::new("Invalid", "the model has no settings"))),
     };
     let situation = Situation { model, live: live.as_ref(), retiring: retiring.is_some(), replicas, now: pass.now };
     let take_turn = || pass.operator.upgrade_turn.take(&pass.operator.clusters, pass.now);
     let (plan, mut blocked) = match template {
         Ok(template) => (Some(rollout::plan(template, &situation, take_turn)), service.and(peers).err()),
-        Err(cause) => (live.as_ref().map(rollout::hold), Some(cause)),
+        Err(cause) => (live.as_ref().map(|live| rollout::hold(&situation, live, options)), Some(cause)),
     };
-    let Some(plan) = plan else { return Ok((None, blocked)) };
+    let Some(plan) = plan else { return Ok(Served { workload: None, blocked, waits_for_turn: false }) };
 
     if kind == Kind::Deployment && live.as_ref().is_some_and(|live| memory.desired < live.desired()) {
         replicas::annotate(pass, DELETION_COST, scaling::deletion_costs(replicas)).await;
@@ -157,9 +184,12 @@ async fn serve(
         }
     };
     if kind == Kind::Deployment && memory.desired > 1 {
-        blocked = blocked.or(writer.apply(Kind::PodDisruptionBudget, &name, build::budget(model)).await?.err());
+        let live_budget = writer.owned(Kind::PodDisruptionBudget, &name).await?.ok().flatten();
+        let budget = DisruptionBudget::new(memory.desired, replicas, live_budget.as_deref());
+        let applied = writer.apply(Kind::PodDisruptionBudget, &name, build::budget(model, &budget)).await?;
+        blocked = blocked.or(applied.err());
     } else {
         writer.delete(Kind::PodDisruptionBudget, &name).await?;
     }
-    Ok((workload, blocked))
+    Ok(Served { workload, blocked, waits_for_turn: plan.waits_for_turn })
 }

@@ -32,6 +32,8 @@ pub struct Replica {
     pub is_fresh: bool,
     /// The report before this one, if the settings changed between them.
     pub report_before_edit: Option<ReplicaReport>,
+    /// Why the kubelet cannot mount the pod's volumes or make its sandbox.
+    pub setup_failure: Option<String>,
 }
 
 pub async fn read(pass: &Pass<'_>, reports: &mut HashMap<String, (i64, ReplicaReport)>) -> Result<Vec<Replica>> {
@@ -53,7 +55,7 @@ pub async fn read(pass: &Pass<'_>, reports: &mut HashMap<String, (i64, ReplicaRe
         let (is_fresh, report_before_edit) = (answer.is_some(), edited.map(|((_, old), _)| old.clone()));
         let latest = answer.map(|report| (pass.now, report)).or(last);
         reports.extend(latest.clone().map(|latest| (uid, latest)));
-        Replica { pod, report: latest.map(|(_, report)| report), is_fresh, report_before_edit }
+        Replica { pod, report: latest.map(|(_, report)| report), is_fresh, report_before_edit, setup_failure: None }
     });
     Ok(replicas.collect())
 }
@@ -117,6 +119,19 @@ impl Replica {
         self.pod.spec.as_ref()?.node_name.as_deref()
     }
 
+    pub fn is_scheduled(&self) -> bool {
+        self.is_ready() || self.node().is_some()
+    }
+
+    /// Since when the pod has had a node, if the kubelet has made none of its containers yet.
+    pub fn creating_since(&self) -> Option<i64> {
+        let status = self.pod.status.as_ref()?;
+        let first = status.init_container_statuses.iter().chain(&status.container_statuses).flatten().next()?;
+        let reason = first.state.as_ref()?.waiting.as_ref()?.reason.as_deref()?;
+        let is_creating = matches!(reason, "ContainerCreating" | "PodInitializing");
+        is_creating.then_some(status.start_time.as_ref()?.0.as_second())
+    }
+
     /// The report of a daemon that has acted on these settings.
     pub fn report_on(&self, settings_hash: &str) -> Option<&ReplicaReport> {
         self.report.as_ref().filter(|report| report.settings_hash == settings_hash)
@@ -131,6 +146,9 @@ impl Replica {
 
     /// Why the pod fails to start.
     pub fn failure(&self) -> Option<Cause> {
+        if let Some(message) = &self.setup_failure {
+            return Some(Cause::new("CannotStart", message));
+        }
         let status = self.pod.status.as_ref().filter(|_| !self.is_ready())?;
         status.init_container_statuses.iter().chain(&status.container_statuses).flatten().find_map(container_failure)
     }

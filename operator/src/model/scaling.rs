@@ -1,11 +1,12 @@
 //! Decides how many replicas a Deployment should have.
 
-use kvlodge_crds::resources::{InferenceModel, Period, Placement};
+use kvlodge_crds::resources::{InferenceModel, InferenceModelStatus, Period, Placement};
 
 use super::memory::Memory;
 use super::replicas::Replica;
 use crate::autoscaler::{Decision, Goal, Sample};
 use crate::cluster::Event;
+use crate::conditions::PODS_REFUSED;
 
 const DEFAULT_DOWN_DELAY: i64 = 300;
 
@@ -23,7 +24,8 @@ pub fn decide(model: &InferenceModel, replicas: &[Replica], memory: &mut Memory,
                 window,
             };
             let samples: Vec<_> = replicas.iter().filter_map(sample).collect();
-            autoscaler.get_or_insert_default().decide(&goal, current, &samples, now)
+            let stuck = stuck_replicas(current, replicas, &memory.status);
+            autoscaler.get_or_insert_default().decide(&goal, current, stuck, &samples, now)
         }
         (None, Some(autoscaler)) if current > spec.replicas && spec.placement == Placement::Replicated => {
             autoscaler.step_down(current, &format!("autoscaling is off, and replicas is {}", spec.replicas), now)
@@ -49,6 +51,17 @@ pub fn decide(model: &InferenceModel, replicas: &[Replica], memory: &mut Memory,
             (!is_new).then(|| Event::normal(reason, format!("from {current} to {to} replicas: {why}")))
         }
     }
+}
+
+/// How many of the wanted replicas find no node, fail to start, or are refused by the API server.
+fn stuck_replicas(wanted: i32, replicas: &[Replica], status: &InferenceModelStatus) -> i32 {
+    let is_stuck = |replica: &&Replica| replica.unschedulable().is_some() || replica.failure().is_some();
+    let stuck_pods = replicas.iter().filter(is_stuck).count() as i32;
+    let other_pods = replicas.len() as i32 - stuck_pods;
+    // A rollout's extra pod is not one of the wanted ones.
+    let missing = (wanted - other_pods).max(0);
+    let are_pods_refused = status.conditions.iter().any(|condition| condition.reason == PODS_REFUSED);
+    if are_pods_refused { missing } else { missing.min(stuck_pods) }
 }
 
 /// What would be lost with each replica whose report is known.

@@ -10,8 +10,8 @@ use serde_json::json;
 use super::apply::Writer;
 use super::memory::Memory;
 use super::replicas::{Replica, annotate};
-use super::{PROPAGATION, Pass, build, pins};
-use crate::cluster::{Kind, SecretSet, key};
+use super::{PROPAGATION, Pass, build, pins, warnings};
+use crate::cluster::{Event, Kind, SecretSet, key};
 use crate::conditions::Cause;
 use crate::policy::edition;
 
@@ -31,6 +31,7 @@ pub struct Configuration {
     pub degraded: Vec<String>,
     pub pins: Vec<Pin>,
     pub policy_edition: String,
+    pub warnings: Vec<Event>,
 }
 
 pub async fn configure(
@@ -106,6 +107,8 @@ pub async fn configure(
         Ok(_) => configuration.hash = hash,
         Err(cause) => configuration.unusable = Some(cause),
     }
+    let was_closed = memory.settings.as_ref().is_some_and(|before| !before.is_open());
+    configuration.warnings = warnings::of_settings(pass, &settings, was_closed, replicas);
     memory.settings = Some(settings.clone());
     configuration.settings = Some(settings);
     nudge(pass, replicas, &configuration.hash, pass.now - memory.settings_since).await;

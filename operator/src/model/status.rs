@@ -10,7 +10,7 @@ use super::settings::Configuration;
 use super::template::HTTP_PORT;
 use super::workload::Workload;
 use crate::cluster::MODEL_LABEL;
-use crate::conditions::{Cause, Conditions, Health};
+use crate::conditions::{Cause, Conditions, Health, PODS_REFUSED, UNSCHEDULABLE};
 use crate::policy::Enforcement;
 
 /// A smaller move of the pressure, in absolute terms or as a part of it, is not worth a write.
@@ -22,6 +22,8 @@ pub struct Observed<'a> {
     pub workload: Option<&'a Workload>,
     /// Why the objects could not be made as the spec asks.
     pub blocked: Option<Cause>,
+    /// Why the model does not get a new default image.
+    pub held_back: Option<&'a str>,
 }
 
 pub fn status(model: &InferenceModel, observed: &Observed, memory: &Memory, now: i64) -> InferenceModelStatus {
@@ -32,10 +34,14 @@ pub fn status(model: &InferenceModel, observed: &Observed, memory: &Memory, now:
     };
     let ready = observed.ready().count() as i32;
     let serving = format!("{ready} of {desired} replicas serve");
+    let ready_message = match observed.held_back {
+        Some(why) => format!("{serving}; {why}"),
+        None => serving.clone(),
+    };
     let health = Health {
         stalled: observed.stalled(model),
         waiting: observed.waiting(desired),
-        ready: Cause::new(if desired == 0 { "ScaledToZero" } else { "Serving" }, &serving),
+        ready: Cause::new(if desired == 0 { "ScaledToZero" } else { "Serving" }, ready_message),
         degraded: observed.degraded(),
     };
     let builder = Conditions { previous: &memory.status.conditions, generation: model.metadata.generation, now };
@@ -96,7 +102,7 @@ impl Observed<'_> {
             && self.workload.is_some_and(|workload| workload.is_observed() && workload.desired() == 0);
         None.or_else(|| self.blocked.clone())
             .or_else(|| self.current().find_map(Replica::failure))
-            .or_else(|| Some(Cause::new("PodsRefused", self.workload?.refusal()?)))
+            .or_else(|| Some(Cause::new(PODS_REFUSED, self.workload?.refusal()?)))
             .or_else(|| {
                 has_no_nodes
                     .then(|| Cause::new("NoNodes", "no node matches pod.nodeSelector, affinity and tolerations"))
@@ -113,7 +119,7 @@ impl Observed<'_> {
         let progress = format!("{ready} of {desired} replicas are ready");
         // A node may yet be added, so this is not a stall.
         Some(if let Some((_, why)) = self.current().find_map(Replica::unschedulable) {
-            Cause::new("Unschedulable", format!("{progress}: {why}"))
+            Cause::new(UNSCHEDULABLE, format!("{progress}: {why}"))
         } else if old > 0 {
             Cause::new("RollingOut", format!("{progress}, and {old} old ones remain"))
         } else if (ready as i32) < desired || !self.workload.is_some_and(Workload::is_observed) {

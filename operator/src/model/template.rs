@@ -23,6 +23,7 @@ const USER: u32 = 65532;
 /// Memory requested besides a CPU pod's pool.
 const CPU_OVERHEAD: u64 = 2 << 30;
 const CUDA_HOST_MEMORY: u64 = 4 << 30;
+const DEFAULT_CPU_REQUEST: &str = "1";
 const GRACE_SECONDS: i64 = 600;
 /// A stopping pod serves on for this long, until no node sends it new connections.
 const UNROUTING_SECONDS: u32 = 5;
@@ -34,7 +35,7 @@ pub struct Template {
 }
 
 impl Template {
-    pub fn new(resource: &InferenceModel, model: &Model, options: &Options) -> Self {
+    pub fn new(resource: &InferenceModel, model: &Model, options: &Options, gets_default_cpu: bool) -> Self {
         let (name, is_cuda) = (resource.name_any(), model.device == Device::Cuda);
         let namespace = resource.namespace().unwrap_or_default();
         let mut pod = json!(resource.spec.pod);
@@ -54,7 +55,7 @@ impl Template {
             "ports": [{"name": "http", "containerPort": HTTP_PORT}, {"name": "admin", "containerPort": ADMIN_PORT}],
             "env": environment(model, &pod, options),
             "envFrom": pod["envFrom"],
-            "resources": resources(resource, model),
+            "resources": resources(resource, model, gets_default_cpu),
             "volumeMounts": mounts,
             "securityContext": overlaid(container_security(), &pod["containerSecurityContext"]),
             // `/healthz` answers during a download, however long, so there is no start-up probe to outlast.
@@ -146,7 +147,7 @@ fn parts(model: &Model, pod: &Value, default_image: &str) -> BTreeMap<String, St
     parts
 }
 
-fn resources(resource: &InferenceModel, model: &Model) -> Value {
+fn resources(resource: &InferenceModel, model: &Model, gets_default_cpu: bool) -> Value {
     let given = resource.spec.pod.resources.clone().unwrap_or_default();
     let mut resources = json!(given);
     let limit = given.limits.as_ref().and_then(|limits| limits.get("memory"));
@@ -164,6 +165,10 @@ fn resources(resource: &InferenceModel, model: &Model) -> Value {
     // With a limit alone, Kubernetes requests the limit.
     if limit.is_none() && resources["requests"].get("memory").is_none() {
         resources["requests"]["memory"] = format!("{}Mi", wanted.div_ceil(1 << 20)).into();
+    }
+    let states_cpu = given.requests.iter().chain(&given.limits).any(|amounts| amounts.contains_key("cpu"));
+    if model.device == Device::Cpu && gets_default_cpu && !states_cpu {
+        resources["requests"]["cpu"] = DEFAULT_CPU_REQUEST.into();
     }
     resources
 }

@@ -19,9 +19,12 @@ fn settings(model: &InferenceModel) -> Settings {
     resolve(&Inputs { model, policy: None, secrets: &Secrets::default(), root_secret: b"r" }, None).unwrap().settings
 }
 
+fn options(image: &str) -> Options {
+    Options::parse_from(["", "--daemon-image", image, "--cuda-image=cuda", "--cuda-runtime-class=nv"])
+}
+
 fn template_with(image: &str, model: &InferenceModel) -> Template {
-    let options = Options::parse_from(["", "--daemon-image", image, "--cuda-image=cuda", "--cuda-runtime-class=nv"]);
-    Template::new(model, &settings(model).model, &options)
+    Template::new(model, &settings(model).model, &options(image), true)
 }
 
 fn template(spec: Value) -> Template {
@@ -64,18 +67,23 @@ fn unschedulable(workload: &Workload, seconds: i64) -> Replica {
 
 fn judged(workload: &Workload, replicas: &[Replica], memory: &Memory) -> kvlodge_crds::resources::InferenceModelStatus {
     let configuration = Configuration { hash: "new".into(), ..Configuration::default() };
-    let observed = Observed { configuration: &configuration, replicas, workload: Some(workload), blocked: None };
+    let observed =
+        Observed { configuration: &configuration, replicas, workload: Some(workload), blocked: None, held_back: None };
     status::status(&model(json!({})), &observed, memory, NOW)
 }
 
 #[test]
 fn pods_ask_for_their_true_memory_and_gpus() {
     let resources = |spec| template(spec).value["spec"]["containers"][0]["resources"].clone();
-    assert_eq!(resources(json!({})), json!({"requests": {"memory": "3072Mi"}}));
-    assert_eq!(resources(json!({"kvCache": {"memory": "8Gi"}})), json!({"requests": {"memory": "10240Mi"}}));
-    let own = json!({"limits": {"memory": "2Gi"}});
+    assert_eq!(resources(json!({})), json!({"requests": {"memory": "3072Mi", "cpu": "1"}}));
+    assert_eq!(
+        resources(json!({"kvCache": {"memory": "8Gi"}})),
+        json!({"requests": {"memory": "10240Mi", "cpu": "1"}})
+    );
+    let own = json!({"limits": {"memory": "2Gi", "cpu": "4"}});
     assert_eq!(resources(json!({"pod": {"resources": own}})), own);
-    assert_eq!(resources(json!({"device": "cuda"}))["limits"], json!({"nvidia.com/gpu": "1"}));
+    let one_gpu = json!({"limits": {"nvidia.com/gpu": "1"}, "requests": {"memory": "4096Mi"}});
+    assert_eq!(resources(json!({"device": "cuda"})), one_gpu);
     let slice = json!({"nvidia.com/mig-1g.10gb": "1"});
     assert_eq!(resources(json!({"device": "cuda", "pod": {"resources": {"limits": slice}}}))["limits"], slice);
 
@@ -139,6 +147,66 @@ fn an_old_pod_stops_first_only_after_the_surge_timeout() {
     let (of_two, of_one) = (plan("1m", 2, 60), plan("1m", 1, 60));
     assert!(of_two.stop_first && !of_two.events[0].note.contains("outage"));
     assert!(of_one.stop_first && of_one.events[0].note.contains("outage"));
+}
+
+#[test]
+fn a_rollout_stops_the_pods_that_have_no_node_and_one_that_serves() {
+    let edited = |context: u32| model(json!({"maxContext": context, "rollout": {"surgeTimeout": "1m"}}));
+    let old = running(json!({}));
+    let pods = |serving_pods, waiting: Replica| {
+        let old_pods = (0..serving_pods).map(|_| serving(&old, ReplicaReport::default()));
+        old_pods.chain([waiting]).collect::<Vec<_>>()
+    };
+    let begun = step(&edited(99), "cpu", Some(&old), &pods(2, unschedulable(&old, 999)), true);
+    let live = applied(&edited(99), &begun);
+    let overdue = step(&edited(99), "cpu", Some(&live), &pods(2, unschedulable(&live, 60)), true);
+    assert_eq!([begun.max_unavailable(4), overdue.max_unavailable(4), overdue.max_unavailable(2)], [0, 3, 1]);
+
+    // That freed no room, and neither does another edit.
+    let live = applied(&edited(99), &overdue);
+    let live = applied(&edited(98), &step(&edited(98), "cpu", Some(&live), &pods(1, unschedulable(&live, 99)), true));
+    let again = step(&edited(98), "cpu", Some(&live), &pods(1, unschedulable(&live, 60)), true);
+    assert_eq!(again.max_unavailable(4), 3, "the last old pod stays");
+}
+
+#[test]
+fn a_model_keeps_the_upgrade_turn_only_while_its_pods_test_the_image() {
+    let (model, patient) = (model(json!({})), model(json!({"rollout": {"surgeTimeout": "0s"}})));
+    let old = running(json!({}));
+    let live = applied(&model, &step(&model, "next", Some(&old), &[], true));
+    let has_turn = |plan: Plan| plan.annotations.contains_key(upgrade::UPGRADING);
+    let starting = [serving(&old, ReplicaReport::default()), pod(&live, json!({}))];
+    let no_room = [serving(&old, ReplicaReport::default()), unschedulable(&live, 1)];
+    let done = [serving(&live, ReplicaReport::default())];
+    assert!(has_turn(step(&model, "next", Some(&live), &no_room, false)));
+    assert!(!has_turn(step(&patient, "next", Some(&live), &no_room, false)));
+
+    let when_invalid = |replicas: &[Replica], image| {
+        let situation = Situation { model: &model, live: Some(&live), retiring: false, replicas, now: NOW };
+        has_turn(rollout::hold(&situation, &live, &options(image)))
+    };
+    assert!(when_invalid(&starting, "next"));
+    assert!(!when_invalid(&starting, "mended"));
+    assert!(!when_invalid(&no_room, "next"));
+    assert!(!when_invalid(&done, "next"));
+}
+
+#[test]
+fn a_drain_may_take_one_serving_pod_however_many_never_had_a_node() {
+    let live = running(json!({}));
+    let budget = |desired, serving_pods, before: Option<&DisruptionBudget>| {
+        let pod = |index| match index < serving_pods {
+            true => serving(&live, ReplicaReport::default()),
+            false => unschedulable(&live, 0),
+        };
+        let object = before.map(|before| serde_json::from_value(build::budget(&model(json!({})), before)).unwrap());
+        DisruptionBudget::new(desired, &(0..desired).map(pod).collect::<Vec<_>>(), object.as_ref())
+    };
+    let first = budget(5, 3, None);
+    assert_eq!(first.max_unavailable, 3);
+    assert_eq!(budget(5, 2, Some(&first)), first, "a drained pod that finds no node uses the budget up");
+    assert_eq!(budget(5, 5, Some(&first)).max_unavailable, 1);
+    assert_eq!(budget(2, 1, None).max_unavailable, 1, "the last pod stays");
 }
 
 /// A pod named after its node. An unschedulable one is meant for that node, as a DaemonSet's is.

@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use crate::harness::{Site, condition, items, under_load, until};
+use crate::harness::{Site, condition, items, name_of, under_load, until};
 
 const MODEL: &str = "inferencemodels/smol";
 const GPU: &str = "nvidia.com/gpu";
@@ -17,6 +17,57 @@ fn advertise(site: &Site, nodes: &[String], resource: &str) -> Value {
         );
     }
     one
+}
+
+/// Four replicas on two GPUs, as after a scale-up for which no node came.
+fn outgrow_the_gpus(site: &Site, resource: &str) {
+    let pod = json!({"resources": {"limits": advertise(site, &site.nodes()[..2], resource)}});
+    let rollout = json!({"surgeTimeout": "3s"});
+    site.apply_model("smol", json!({"replicas": 4, "pressureWindow": "1s", "rollout": rollout, "pod": pod}));
+    until("two replicas to serve", || site.serving_pods().len(), |&count| count == 2);
+}
+
+#[test]
+#[ignore = "needs a cluster"]
+fn replicas_past_the_gpus_are_reported_and_block_no_drain() {
+    let site = Site::new("drain");
+    outgrow_the_gpus(&site, "example.com/drained-gpu");
+    let name = name_of(&site.serving_pods()[0]).to_owned();
+    let eviction = json!({"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": name}});
+    let evict = format!("create --raw /api/v1/namespaces/{}/pods/{name}/eviction?dryRun=All -f-", site.namespace);
+    until("an eviction to be allowed", || site.try_kubectl(&evict, &eviction.to_string()), Result::is_ok).unwrap();
+    let allowed = || site.get("poddisruptionbudgets/smol")["status"]["disruptionsAllowed"].clone();
+    until("one disruption to be allowed, and no second", allowed, |allowed| *allowed == 1);
+    let warning = &site.wait_event("Unschedulable")[0];
+    assert!(
+        warning.starts_with("\"Warning\"") && warning.contains("Insufficient example.com/drained-gpu"),
+        "{warning}"
+    );
+}
+
+#[test]
+#[ignore = "needs a cluster"]
+fn replicas_past_the_gpus_do_not_stop_a_scale_down() {
+    let site = Site::new("shrink");
+    outgrow_the_gpus(&site, "example.com/idle-gpu");
+    site.patch("kvm/smol", json!({"spec": {"autoscaling": {"scaleDownDelay": "1s"}}}));
+    until("one replica", || site.get(MODEL)["status"]["replicas"].clone(), |replicas| *replicas == 1);
+    assert!(site.events("ScaledDown").concat().contains("from 4 to 2 replicas: 2 cannot start"));
+}
+
+#[test]
+#[ignore = "needs a cluster"]
+fn replicas_past_the_gpus_do_not_stop_a_rollout() {
+    let site = Site::new("crowded");
+    outgrow_the_gpus(&site, "example.com/busy-gpu");
+    let old = site.incarnations();
+    site.patch("kvm/smol", json!({"spec": {"maxContext": 300}}));
+    let serving = || {
+        let serving = site.incarnations();
+        assert!(!serving.is_empty(), "both old pods stopped at once");
+        serving
+    };
+    until("two new pods", serving, |pods| pods.len() == 2 && pods.iter().all(|pod| !old.contains(pod)));
 }
 
 #[test]

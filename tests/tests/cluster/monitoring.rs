@@ -46,6 +46,10 @@ fn every_query_finds_its_series_and_real_traffic_fires_an_alert() {
     let answer = json!({"model": "smol", "prompt": "Once", "max_tokens": 4, "ignore_eos": true});
     service.post(ACME, "/v1/completions", &answer).unwrap().error_for_status().unwrap();
 
+    site.patch("secret/keys", json!({"data": {"globex": null}}));
+    let of_site = format!("namespace='{}'", site.namespace);
+    until("the alert of a lock-out", || firing("KvlodgeTenantLockedOut", &of_site), |&alerts| alerts == 1);
+
     site.kubectl("delete kvp teams");
     until("requests to be turned away", || service.status(ACME), |&status| status == 503);
     until("the other alert", || firing("KvlodgePolicyNotEnforced", "model_name='smol'"), |&alerts| alerts == 1);

@@ -100,6 +100,31 @@ fn upgrades_roll_one_model_at_a_time_and_a_bad_image_stops_at_the_first() {
 
 #[test]
 #[ignore = "needs a cluster"]
+fn upgrades_say_what_holds_them_back_and_pass_an_invalid_model() {
+    let site = Site::alone("held-back", &[]);
+    let names = ["smol", "other"];
+    let readiness = |name: &str| condition(&site.get(&format!("inferencemodels/{name}")), "Ready");
+    names.iter().for_each(|name| site.apply_model(name, json!({})));
+    until("both models", || site.serving_pods().len(), |&count| count == 2);
+
+    install(&["daemon.image.repository=NOT-AN-IMAGE"]);
+    let stalled = || names.iter().position(|name| readiness(name)["reason"] == "ImageNotPulled");
+    let index = until("one model to stall", stalled, Option::is_some).unwrap();
+    let (first, second) = (names[index], names[1 - index]);
+    site.patch(&format!("kvm/{first}"), json!({"spec": {"pod": {"resources": {"limits": {"memory": "8Mi"}}}}}));
+    let cause = format!("waits for the model {}/{first}, which is not ready: Invalid", site.namespace);
+    until("the other model to say so", || readiness(second)["message"].to_string(), |said| said.contains(&cause));
+    assert!(site.wait_event("UpgradeHeldBack")[0].contains(first));
+
+    // The test image under its full name.
+    install(&["daemon.image.repository=docker.io/library/kvlodge"]);
+    let image =
+        || site.get(&format!("deployments/{second}"))["spec"]["template"]["spec"]["containers"][0]["image"].clone();
+    until("the other model to roll", image, |image| *image == "docker.io/library/kvlodge:test");
+}
+
+#[test]
+#[ignore = "needs a cluster"]
 fn upgrades_renew_the_definitions_narrow_the_rights_and_leave_resources_behind() {
     let site = Site::alone("chart", &[]);
     site.apply_model("smol", json!({"replicas": 0}));
