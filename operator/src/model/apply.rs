@@ -3,11 +3,12 @@
 use std::collections::HashMap;
 
 use anyhow::Result;
-use kube::ResourceExt;
 use kube::api::{DeleteParams, DynamicObject, Patch, PatchParams, Preconditions};
+use kube::{Resource, ResourceExt};
+use serde::Serialize;
 use serde_json::{Value, json};
 
-use super::{Pass, build, drift};
+use super::{Pass, drift};
 use crate::cluster::{Kind, MANAGER, Object, fingerprint};
 use crate::conditions::Cause;
 
@@ -55,12 +56,13 @@ impl<'a> Writer<'a> {
         })
     }
 
-    pub async fn apply(&mut self, kind: Kind, name: &str, content: Value) -> Outcome<Object> {
+    pub async fn apply(&mut self, kind: Kind, object: impl Resource + Serialize) -> Outcome<Object> {
+        let name = &object.name_any();
         let live = match self.owned(kind, name).await? {
             Ok(live) => live,
             Err(cause) => return Ok(Err(cause)),
         };
-        let mut object = build::owned_by(&self.pass.model, kind, name, content);
+        let mut object = json!(object);
         let wish = fingerprint(&object);
         let api = self.pass.cluster.api(kind, &self.pass.namespace);
         if let Some(live) = live {

@@ -25,7 +25,7 @@ use std::time::Duration;
 use anyhow::Result;
 use k8s_openapi::jiff::Timestamp;
 use kube::ResourceExt;
-use kvlodge_crds::resources::{CachePolicy, InferenceModel};
+use kvlodge_crds::resources::{CachePolicy, InferenceModel, Placement};
 use serde_json::json;
 
 use self::apply::Writer;
@@ -139,9 +139,9 @@ async fn serve(
     let (model, name) = (&pass.model, pass.model.name_any());
     let mut writer = Writer::new(pass, &mut memory.applied);
     let (kind, other_kind) = rollout::kinds(model);
-    let service = writer.apply(Kind::Service, &name, build::service(model)).await?;
-    let peers = writer.apply(Kind::Service, &build::peers_name(model), build::peers_service(model)).await?;
-    let live = writer.owned(kind, &name).await?.ok().flatten().map(Workload);
+    let service = writer.apply(Kind::Service, build::service(model)).await?;
+    let peers = writer.apply(Kind::Service, build::peers_service(model)).await?;
+    let live = writer.owned(kind, &name).await?.ok().flatten().map(Workload::parse).transpose()?;
     let retiring = pass.cluster.get(other_kind, &pass.namespace, &name).filter(|old| writer.owns(old));
 
     let options = &pass.operator.options;
@@ -161,10 +161,14 @@ async fn serve(
     if kind == Kind::Deployment && live.as_ref().is_some_and(|live| memory.desired < live.desired()) {
         replicas::annotate(pass, DELETION_COST, scaling::deletion_costs(replicas)).await;
     }
-    let workload = match writer.apply(kind, &name, build::workload(model, &plan, memory.desired)).await? {
+    let applied = match model.spec.placement {
+        Placement::Replicated => writer.apply(kind, build::deployment(model, &plan, memory.desired)).await?,
+        Placement::PerNode => writer.apply(kind, build::daemon_set(model, &plan, memory.desired)).await?,
+    };
+    let workload = match applied {
         Ok(applied) => {
             events.extend(plan.events);
-            let applied = Workload(applied);
+            let applied = Workload::parse(applied)?;
             let give_way = if applied.serves_fully() { Some(GiveWay::Last) } else { plan.give_way };
             match retiring.zip(give_way) {
                 Some((_, GiveWay::Last)) => writer.delete(other_kind, &name).await?,
@@ -186,7 +190,7 @@ async fn serve(
     if kind == Kind::Deployment && memory.desired > 1 {
         let live_budget = writer.owned(Kind::PodDisruptionBudget, &name).await?.ok().flatten();
         let budget = DisruptionBudget::new(memory.desired, replicas, live_budget.as_deref());
-        let applied = writer.apply(Kind::PodDisruptionBudget, &name, build::budget(model, &budget)).await?;
+        let applied = writer.apply(Kind::PodDisruptionBudget, build::budget(model, &budget)).await?;
         blocked = blocked.or(applied.err());
     } else {
         writer.delete(Kind::PodDisruptionBudget, &name).await?;

@@ -13,7 +13,7 @@ use kvlodge_crds::resources::InferenceModel;
 use serde_json::json;
 
 use super::Pass;
-use super::build::PLACEMENT_LABEL;
+use super::build::{PLACEMENT_LABEL, placement_label};
 use super::template::{ADMIN_PORT, TEMPLATE_ANNOTATION};
 use crate::cluster::{Kind, MODEL_LABEL, parse};
 use crate::conditions::Cause;
@@ -112,7 +112,7 @@ impl Replica {
     }
 
     pub fn has_placement_of(&self, model: &InferenceModel) -> bool {
-        self.pod.labels().get(PLACEMENT_LABEL).is_some_and(|own| json!(model.spec.placement) == *own)
+        self.pod.labels().get(PLACEMENT_LABEL).is_some_and(|own| own == placement_label(model))
     }
 
     pub fn node(&self) -> Option<&str> {

@@ -2,15 +2,16 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use k8s_openapi::api::core::v1::PodTemplateSpec;
 use kvlodge_crds::resources::{InferenceModel, Placement};
-use serde_json::{Value, json};
+use serde_json::json;
 
 use super::replicas::Replica;
 use super::scaling::seconds;
 use super::switch::{self, GiveWay};
-use super::template::{DEFAULT_IMAGE_PART, Template};
+use super::template::{DEFAULT_IMAGE_PART, Template, hash_of};
 use super::upgrade::UPGRADING;
-use super::workload::{Workload, template_of};
+use super::workload::Workload;
 use crate::cluster::{Event, Kind};
 use crate::options::Options;
 
@@ -36,7 +37,7 @@ pub struct Situation<'a> {
 
 #[derive(Default)]
 pub struct Plan {
-    pub template: Value,
+    pub template: PodTemplateSpec,
     pub annotations: BTreeMap<String, String>,
     pub stop_first: bool,
     /// See [`CAPACITY`].
@@ -49,7 +50,7 @@ pub struct Plan {
 }
 
 impl Plan {
-    fn new(template: Value, parts: &str, live: Option<&Workload>) -> Self {
+    fn new(template: PodTemplateSpec, parts: &str, live: Option<&Workload>) -> Self {
         let mut plan = Self { template, ..Self::default() };
         plan.annotations.insert(PARTS.into(), parts.into());
         plan.flag(DEFAULT_CPU, gets_default_cpu(live));
@@ -58,7 +59,7 @@ impl Plan {
 
     /// Keeps the workload's pod template.
     fn unchanged(live: &Workload) -> Self {
-        Self::new(live.0.data["spec"]["template"].clone(), live.mark(PARTS).unwrap_or_default(), Some(live))
+        Self::new(live.template.clone(), live.mark(PARTS).unwrap_or_default(), Some(live))
     }
 
     fn flag(&mut self, name: &str, is_set: bool) {
@@ -99,14 +100,14 @@ pub fn hold(situation: &Situation, live: &Workload, options: &Options) -> Plan {
 }
 
 pub fn plan(template: Template, situation: &Situation, take_upgrade_turn: impl FnOnce() -> bool) -> Plan {
-    let Template { value, parts } = template;
-    let mut plan = Plan::new(value, &json!(parts).to_string(), situation.live);
+    let Template { pod, parts } = template;
+    let mut plan = Plan::new(pod, &json!(parts).to_string(), situation.live);
     let restart = |why: &str| Event::normal("Restarting", format!("replacing the pods, because {why} changed"));
     let Some(live) = situation.live else {
         plan.events.extend(situation.retiring.then(|| restart("spec.placement")));
         return plan;
     };
-    if live.template() == template_of(&plan.template) {
+    if live.template_hash() == hash_of(&plan.template) {
         make_room(&mut plan, situation, live);
         plan.flag(UPGRADING, keeps_upgrade_turn(situation, live, surge_timeout(situation.model).is_some()));
         return plan;
@@ -144,7 +145,8 @@ fn changed_parts(before: &BTreeMap<String, String>, after: &BTreeMap<String, Str
 
 /// A model keeps the turn until its new pods have shown that the image works, unless they may never get a node.
 fn keeps_upgrade_turn(situation: &Situation, live: &Workload, can_make_room: bool) -> bool {
-    let (new, old): (Vec<_>, Vec<_>) = situation.replicas.iter().partition(|replica| replica.runs(live.template()));
+    let (new, old): (Vec<_>, Vec<_>) =
+        situation.replicas.iter().partition(|replica| replica.runs(live.template_hash()));
     let none_serves = live.ready() == 0 && live.desired() > 0;
     let is_unfinished = !old.is_empty() || !live.is_observed() || none_serves;
     let has_no_room = !new.is_empty() && new.iter().all(|replica| replica.unschedulable().is_some());
@@ -155,7 +157,10 @@ fn keeps_upgrade_turn(situation: &Situation, live: &Workload, can_make_room: boo
 /// The pods of this workload that it is replacing.
 fn outdated<'a>(situation: &Situation<'a>, live: &'a Workload) -> impl Iterator<Item = &'a Replica> {
     let model = situation.model;
-    situation.replicas.iter().filter(move |replica| replica.has_placement_of(model) && !replica.runs(live.template()))
+    situation
+        .replicas
+        .iter()
+        .filter(move |replica| replica.has_placement_of(model) && !replica.runs(live.template_hash()))
 }
 
 /// Carries over the state of a rollout that is under way.
@@ -187,7 +192,7 @@ fn make_room(plan: &mut Plan, situation: &Situation, live: &Workload) {
     resume(plan, situation, live);
     let mut floor: Option<usize> = live.mark(SERVING_FLOOR).and_then(|floor| floor.parse().ok()).filter(|_| retiring);
 
-    if let Some(waited) = overdue(situation, live.template()).filter(|_| !plan.stop_first) {
+    if let Some(waited) = overdue(situation, live.template_hash()).filter(|_| !plan.stop_first) {
         let serving = replicas.iter().filter(|replica| replica.is_ready()).count();
         let outage = if serving <= 1 { "; this is an outage until a new pod is ready" } else { "" };
         let note = format!("a new pod has been unschedulable for {waited}s, so one old pod stops first{outage}");

@@ -103,7 +103,7 @@ pub async fn configure(
     if hash != hash_before || memory.settings_since == 0 {
         memory.settings_since = pass.now;
     }
-    match writer.apply(Kind::Secret, &secret_name, build::settings_secret(&settings.encode()?)).await? {
+    match writer.apply(Kind::Secret, build::settings_secret(model, settings.encode()?)).await? {
         Ok(_) => configuration.hash = hash,
         Err(cause) => configuration.unusable = Some(cause),
     }
@@ -123,8 +123,7 @@ fn stored_settings(secret: &DynamicObject) -> Option<Settings> {
 
 async fn create_root_secret(pass: &Pass<'_>) -> Result<DynamicObject> {
     let (api, name) = (pass.cluster.api(Kind::Secret, &pass.namespace), pass.model.root_secret_name());
-    let content = json!({"stringData": {ROOT_SECRET_KEY: new_root_secret()}});
-    let secret = serde_json::from_value(build::owned_by(&pass.model, Kind::Secret, &name, content))?;
+    let secret = serde_json::from_value(json!(build::root_secret(&pass.model, new_root_secret())))?;
     match api.create(&PostParams::default(), &secret).await {
         Err(kube::Error::Api(status)) if status.is_already_exists() => Ok(api.get(&name).await?),
         created => Ok(created?),

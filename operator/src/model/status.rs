@@ -84,7 +84,9 @@ impl Observed<'_> {
 
     /// The pods of the current template.
     fn current(&self) -> impl Iterator<Item = &Replica> {
-        self.replicas.iter().filter(|replica| self.workload.is_some_and(|workload| replica.runs(workload.template())))
+        self.replicas
+            .iter()
+            .filter(|replica| self.workload.is_some_and(|workload| replica.runs(workload.template_hash())))
     }
 
     /// The reports about the current settings.

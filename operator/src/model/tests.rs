@@ -6,6 +6,7 @@ use serde_json::Value;
 
 use super::rollout::Plan;
 use super::*;
+use crate::cluster::fingerprint;
 use crate::options::Options;
 
 const NOW: i64 = 1_000_000;
@@ -27,15 +28,18 @@ fn template_with(image: &str, model: &InferenceModel) -> Template {
     Template::new(model, &settings(model).model, &options(image), true)
 }
 
-fn template(spec: Value) -> Template {
-    template_with("cpu", &model(spec))
+fn template(spec: Value) -> Value {
+    json!(template_with("cpu", &model(spec)).pod)
 }
 
 /// The workload that a plan gives, with two pods that serve.
 fn applied(model: &InferenceModel, plan: &Plan) -> Workload {
-    let mut object = build::workload(model, plan, 2);
+    let mut object = match model.spec.placement {
+        Placement::Replicated => json!(build::deployment(model, plan, 2)),
+        Placement::PerNode => json!(build::daemon_set(model, plan, 2)),
+    };
     object["status"] = json!({"readyReplicas": 2});
-    Workload(Object::new(serde_json::from_value(object).unwrap()))
+    Workload::parse(Object::new(serde_json::from_value(object).unwrap())).unwrap()
 }
 
 fn step(model: &InferenceModel, image: &str, live: Option<&Workload>, replicas: &[Replica], has_turn: bool) -> Plan {
@@ -49,7 +53,7 @@ fn running(spec: Value) -> Workload {
 }
 
 fn pod(workload: &Workload, status: Value) -> Replica {
-    let pod = json!({"metadata": workload.0.data["spec"]["template"]["metadata"], "status": status});
+    let pod = json!({"metadata": workload.template.metadata, "status": status});
     Replica { pod: serde_json::from_value(pod).unwrap(), ..Replica::default() }
 }
 
@@ -72,9 +76,25 @@ fn judged(workload: &Workload, replicas: &[Replica], memory: &Memory) -> kvlodge
     status::status(&model(json!({})), &observed, memory, NOW)
 }
 
+/// Each line has the fingerprints that the operator of 5c56a9f, with these options, wrote to an API server.
+#[test]
+fn an_upgrade_of_the_operator_changes_no_pod_template() {
+    let flags = "operator --daemon-image=cpu --cuda-image=cuda --cuda-runtime-class=nv \
+                 --image-pull-secrets=first,second --hub-endpoint=http://hub.test/";
+    let options = Options::parse_from(flags.split(' '));
+    for (index, line) in include_str!("template/released.jsonl").lines().enumerate() {
+        let released: Value = serde_json::from_str(line).unwrap();
+        let mut model = model(released["spec"].clone());
+        model.metadata.namespace = Some(format!("case-{index}"));
+        let Template { pod, parts } = Template::new(&model, &settings(&model).model, &options, false);
+        assert_eq!(template::hash_of(&pod), released["template"], "{line}");
+        assert_eq!(fingerprint(&json!(parts)), released["parts"], "{line}");
+    }
+}
+
 #[test]
 fn pods_ask_for_their_true_memory_and_gpus() {
-    let resources = |spec| template(spec).value["spec"]["containers"][0]["resources"].clone();
+    let resources = |spec| template(spec)["spec"]["containers"][0]["resources"].clone();
     assert_eq!(resources(json!({})), json!({"requests": {"memory": "3072Mi", "cpu": "1"}}));
     assert_eq!(
         resources(json!({"kvCache": {"memory": "8Gi"}})),
@@ -87,7 +107,7 @@ fn pods_ask_for_their_true_memory_and_gpus() {
     let slice = json!({"nvidia.com/mig-1g.10gb": "1"});
     assert_eq!(resources(json!({"device": "cuda", "pod": {"resources": {"limits": slice}}}))["limits"], slice);
 
-    let cuda = &template(json!({"device": "cuda"})).value["spec"];
+    let cuda = &template(json!({"device": "cuda"}))["spec"];
     assert_eq!(json!([cuda["containers"][0]["image"], cuda["runtimeClassName"]]), json!(["cuda", "nv"]));
     assert_eq!(cuda["tolerations"][0]["key"], "nvidia.com/gpu");
 }
@@ -99,7 +119,7 @@ fn a_users_additions_keep_the_defaults_that_they_do_not_name() {
         "containerSecurityContext": {"runAsUser": 7},
         "volumeMounts": [{"name": "mine", "mountPath": "/var/cache/kvlodge/"}],
     });
-    let template = template(json!({"pod": pod})).value;
+    let template = template(json!({"pod": pod}));
     let (labels, container) = (&template["metadata"]["labels"], &template["spec"]["containers"][0]);
     assert_eq!(json!([labels["team"], labels["kvlodge.dev/model"]]), json!(["a", "smol"]));
     let security = &container["securityContext"];
@@ -128,7 +148,7 @@ fn only_a_change_that_needs_a_restart_causes_one_and_is_named() {
 fn a_new_default_image_waits_for_its_turn_and_an_edit_does_not() {
     let live = running(json!({}));
     let image = |spec, has_turn| {
-        step(&model(spec), "next", Some(&live), &[], has_turn).template["spec"]["containers"][0]["image"].clone()
+        json!(step(&model(spec), "next", Some(&live), &[], has_turn).template)["spec"]["containers"][0]["image"].clone()
     };
     assert_eq!(image(json!({}), false), "cpu");
     assert_eq!(image(json!({}), true), "next");
@@ -199,7 +219,8 @@ fn a_drain_may_take_one_serving_pod_however_many_never_had_a_node() {
             true => serving(&live, ReplicaReport::default()),
             false => unschedulable(&live, 0),
         };
-        let object = before.map(|before| serde_json::from_value(build::budget(&model(json!({})), before)).unwrap());
+        let object =
+            before.map(|before| serde_json::from_value(json!(build::budget(&model(json!({})), before))).unwrap());
         DisruptionBudget::new(desired, &(0..desired).map(pod).collect::<Vec<_>>(), object.as_ref())
     };
     let first = budget(5, 3, None);
