@@ -14,7 +14,7 @@ use parking_lot::Mutex;
 use crate::cluster::{Cluster, Key, Kind, Object, Watches, key};
 use crate::hub::Hub;
 use crate::metrics::Metrics;
-use crate::model::{Memories, UpgradeTurn};
+use crate::model::{ModelStates, UpgradeTurn};
 use crate::options::Options;
 use crate::{model, policy};
 
@@ -29,7 +29,7 @@ pub struct Operator {
     /// For replicas' admin ports, which are never behind a proxy.
     pub http: reqwest::Client,
     pub metrics: Metrics,
-    pub memories: Memories,
+    pub states: ModelStates,
     pub upgrade_turn: UpgradeTurn,
     watches: Mutex<Vec<Watches>>,
 }
@@ -50,7 +50,7 @@ impl Operator {
             hub: Hub::new(options.hub_endpoint.clone())?,
             http: http.timeout(Duration::from_secs(2)).build()?,
             metrics: Metrics::new()?,
-            memories: Memories::default(),
+            states: ModelStates::default(),
             upgrade_turn: UpgradeTurn::default(),
             options,
         })

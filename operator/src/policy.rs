@@ -18,8 +18,8 @@ const RESYNC: Duration = Duration::from_secs(300);
 /// How far one model has come with a policy.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Enforcement {
-    /// The [`edition`] that the rest describes.
-    pub edition: String,
+    /// The [`version`] that the rest describes.
+    pub version: String,
     pub replicas: i32,
     pub enforcing: i32,
     /// Why the policy is invalid for this model.
@@ -27,7 +27,7 @@ pub struct Enforcement {
 }
 
 /// Identifies a policy's spec together with its Secrets' values.
-pub fn edition(policy: &CachePolicy, secrets: &SecretSet) -> String {
+pub fn version(policy: &CachePolicy, secrets: &SecretSet) -> String {
     let versions: Vec<_> = policy.spec.secret_refs().map(|secret| secrets.versions.get(&secret.name)).collect();
     fingerprint(&json!([policy.uid(), policy.metadata.generation, versions]))
 }
@@ -39,7 +39,7 @@ pub async fn reconcile(operator: &Operator, cluster: &Cluster, object: &Object) 
     let secrets = cluster.read_secrets(&key(Kind::CachePolicy, &namespace, &name), names).await?;
     let models = cluster.models_using(&namespace, &name);
     let Some(models) =
-        models.iter().map(|model| Some((model.name_any(), operator.memories.enforcement(model)?))).collect()
+        models.iter().map(|model| Some((model.name_any(), operator.states.enforcement(model)?))).collect()
     else {
         // A new leader has not looked at every model yet. Each will queue this policy when it has.
         return Ok(Duration::from_secs(1));
@@ -61,8 +61,8 @@ fn status(
     now: i64,
 ) -> CachePolicyStatus {
     let PolicyCheck { invalid, degraded, locked_out_tenants } = check_policy(policy, &secrets.values);
-    let edition = edition(policy, secrets);
-    let current = || models.iter().filter(|(_, model)| model.edition == edition);
+    let version = version(policy, secrets);
+    let current = || models.iter().filter(|(_, model)| model.version == version);
     let replicas = models.iter().map(|(_, model)| model.replicas).sum();
     let enforcing_replicas = current().map(|(_, model)| model.enforcing).sum();
     let refusals: Vec<_> =
@@ -107,8 +107,8 @@ mod tests {
             ..Default::default()
         };
         let reason = |version, enforcing, refusal: Option<&str>| {
-            let (edition, refusal) = (edition(&policy, &secrets(version)), refusal.map(Into::into));
-            let models = vec![("smol".into(), Enforcement { edition, replicas: 2, enforcing, refusal })];
+            let (version, refusal) = (version(&policy, &secrets(version)), refusal.map(Into::into));
+            let models = vec![("smol".into(), Enforcement { version, replicas: 2, enforcing, refusal })];
             status(&policy, &secrets("2"), models, 0).conditions[0].reason.clone()
         };
         assert_eq!(reason("2", 2, None), "Enforced");

@@ -57,7 +57,7 @@ impl ManifestFiles {
         let Findings { faults, warnings } = self.parse_into(&mut fresh, &mut checker);
         let refusal = faults.first().cloned().or_else(|| self.only_model(&fresh).err());
         if refusal.is_some() {
-            fresh = self.objects.in_doubt(&fresh, &faults);
+            fresh = self.objects.kept_after_refusal(&fresh, &faults);
             self.parse_into(&mut fresh, &mut checker);
             // An edit that renames or adds a model while it is refused must not leave two.
             fresh.0.retain(|id, _| id.kind != MODEL_KIND || self.objects.0.contains_key(id));

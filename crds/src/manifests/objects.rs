@@ -60,7 +60,7 @@ pub(super) struct Objects(pub BTreeMap<Id, (PathBuf, Content)>);
 
 impl Objects {
     /// Those that a refused edit, which gave `read` and `faults`, may still hold. It has deleted the others.
-    pub fn in_doubt(&self, read: &Self, faults: &[Problem]) -> Self {
+    pub fn kept_after_refusal(&self, read: &Self, faults: &[Problem]) -> Self {
         let mut opaque = HashSet::new();
         let mut refused = HashSet::new();
         for fault in faults {

@@ -88,7 +88,7 @@ fn fits_container(spec: &InferenceModelSpec, pool_bytes: Option<u64>) -> Result<
     require(pool < limit, "spec.kvCache.memory", &message)
 }
 
-fn source(source: &resources::Source, field: &str) -> Result<Source, Problem> {
+fn source(source: &resources::SourceSpec, field: &str) -> Result<Source, Problem> {
     match (&source.hugging_face, &source.path) {
         (Some(hub), None) => Ok(Source::Hub { repo: hub.repo.clone(), revision: hub.revision.clone() }),
         (None, Some(path)) => Ok(Source::Path(path.into())),
@@ -96,7 +96,7 @@ fn source(source: &resources::Source, field: &str) -> Result<Source, Problem> {
     }
 }
 
-fn token(source: &resources::Source, secrets: &Secrets) -> Result<Option<Token>, String> {
+fn token(source: &resources::SourceSpec, secrets: &Secrets) -> Result<Option<Token>, String> {
     let reference = source.hugging_face.as_ref().and_then(|hub| hub.token_secret_ref.as_ref());
     reference.map(|reference| Ok(Token(String::from_utf8_lossy(secrets.value(reference)?).into()))).transpose()
 }

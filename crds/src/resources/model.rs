@@ -53,7 +53,7 @@ the name of its Service (port 8000).")]
 ]))]
 pub struct InferenceModelSpec {
     /// Where the weights are: exactly one of `huggingFace` and `path`.
-    pub source: Source,
+    pub source: SourceSpec,
     /// More values of a request's `model` that mean this model.
     #[serde(default, skip_serializing_if = "is_default")]
     #[schemars(length(max = 32), inner(length(max = 253), pattern(PRINTABLE)))]
@@ -106,7 +106,7 @@ pub struct InferenceModelSpec {
 #[schemars(extend("x-kubernetes-validations" = [
     {"rule": "has(self.huggingFace) != has(self.path)", "message": "set exactly one of huggingFace and path"}
 ]))]
-pub struct Source {
+pub struct SourceSpec {
     /// A repository on the Hugging Face hub.
     pub hugging_face: Option<HuggingFace>,
     /// A folder. In a cluster, mount it with `pod.volumes` and `pod.volumeMounts`.
@@ -171,7 +171,7 @@ pub struct Adapter {
     #[schemars(length(max = 253), pattern(PRINTABLE))]
     pub name: String,
     /// Where the PEFT files are: exactly one of `huggingFace` and `path`.
-    pub source: Source,
+    pub source: SourceSpec,
     /// Any change makes the replicas read the files again.
     #[serde(default, skip_serializing_if = "is_default")]
     pub generation: i64,

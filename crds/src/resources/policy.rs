@@ -64,7 +64,7 @@ pub struct Tenant {
     pub salt: Salt,
     /// The tenant's part of each replica's pool.
     #[serde(default, skip_serializing_if = "is_default")]
-    pub memory: Memory,
+    pub memory: MemoryBudget,
     /// How long a block is kept after its last use. Default: until it is evicted.
     pub ttl: Option<Period>,
     /// The adapters that the tenant may use; `*` is all. A name that a model lacks is ignored. Default: none.
@@ -84,7 +84,7 @@ pub struct Salt {
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
-pub struct Memory {
+pub struct MemoryBudget {
     /// No other tenant's demand takes the tenant below this. A size or a share of the pool. Default: 0.
     pub guaranteed: Option<SizeOrShare>,
     /// The tenant's running and retained blocks never exceed this. A size or a share of the pool. Default: 100%.

@@ -36,13 +36,14 @@ pub struct InferenceModelStatus {
     pub resolved_revision: Option<String>,
     /// The commit of each hub source, adapters included.
     #[serde(default, skip_serializing_if = "is_default")]
-    pub pins: Vec<Pin>,
+    #[serde(rename = "pins")]
+    pub revisions: Vec<ResolvedRevision>,
     /// What the autoscaler remembers across restarts of the operator.
     pub autoscaler: Option<AutoscalerStatus>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
-pub struct Pin {
+pub struct ResolvedRevision {
     /// The adapter's name. Absent for the model itself.
     pub adapter: Option<String>,
     /// The repository, revision and generation that were resolved.

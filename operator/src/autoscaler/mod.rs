@@ -15,7 +15,7 @@ const GENTLE_STEP: i64 = 30;
 const HEADROOM: f64 = 0.9;
 /// The part of its expected relief that a scale-up must give.
 const RELIEF: f64 = 0.25;
-/// Load this many times that of a fruitless scale-up is new demand.
+/// Load this many times that of a scale-up that relieved nothing is new demand.
 const NEW_DEMAND: f64 = 1.25;
 /// After a scale-down had to be undone, load must fall to this part of what it was before another is tried.
 const LIGHTER: f64 = 0.7;
@@ -44,7 +44,7 @@ pub struct Sample {
 pub enum Decision {
     Hold,
     /// Load is too high, and more replicas are not the answer or not allowed.
-    Refrain(&'static str),
+    Decline(&'static str),
     Scale {
         to: i32,
         why: String,
@@ -58,9 +58,9 @@ pub struct Autoscaler {
     queue_since: Option<i64>,
     /// Since when one replica fewer would have done, and the highest load since.
     spare: Option<(i64, Load)>,
-    last_down: Option<Retreat>,
+    last_down: Option<ScaleDown>,
     /// When the last scale-up was last seen to have relieved nothing.
-    fruitless_at: Option<i64>,
+    no_relief_at: Option<i64>,
 }
 
 /// Means over the replicas.
@@ -72,7 +72,7 @@ struct Load {
 }
 
 #[derive(Clone, Copy, Debug)]
-struct Retreat {
+struct ScaleDown {
     time: i64,
     from: i32,
     load: Load,
@@ -160,24 +160,24 @@ impl Autoscaler {
             let expected = 1.0 - f64::from(last.replicas) / f64::from(current);
             let unchanged = last.value * (1.0 - RELIEF * expected)..last.value * NEW_DEMAND;
             if last.signal == signal && unchanged.contains(&value) {
-                self.fruitless_at = Some(now);
-                return Decision::Refrain("the last scale-up relieved nothing, so it is not repeated");
+                self.no_relief_at = Some(now);
+                return Decision::Decline("the last scale-up relieved nothing, so it is not repeated");
             }
             // Load that is ebbing is no late relief.
-            if value < last.value && self.fruitless_at.is_some_and(|then| now - then < settling) {
+            if value < last.value && self.no_relief_at.is_some_and(|then| now - then < settling) {
                 return Decision::Hold;
             }
         }
         if current == goal.max {
-            return Decision::Refrain("more replicas are needed than maxReplicas allows");
+            return Decision::Decline("more replicas are needed than maxReplicas allows");
         }
         if wanted <= current {
             return Decision::Hold;
         }
-        if let Some(retreat) =
-            self.last_down.as_mut().filter(|retreat| now - retreat.time <= 2 * goal.window + STANDING)
+        if let Some(scale_down) =
+            self.last_down.as_mut().filter(|scale_down| now - scale_down.time <= 2 * goal.window + STANDING)
         {
-            retreat.undone_by = Some(signal);
+            scale_down.undone_by = Some(signal);
         }
         self.status.last_scale_up = Some(ScaleUp { signal, value, replicas: current });
         let why = match signal {
@@ -189,12 +189,12 @@ impl Autoscaler {
 
     fn consider_down(&mut self, goal: &Goal, current: i32, is_settled: bool, load: Load, now: i64) -> Decision {
         let after = load.pressure * f64::from(current) / f64::from(current - 1).max(1.0);
-        let failed_before = self.last_down.is_some_and(|retreat| {
-            let heavier = |now: f64, then: f64| now * f64::from(current) > LIGHTER * then * f64::from(retreat.from);
-            retreat.from >= current
-                && match retreat.undone_by {
-                    Some(Signal::Pressure) => heavier(load.pressure, retreat.load.pressure),
-                    Some(Signal::Queue) => heavier(load.running, retreat.load.running),
+        let failed_before = self.last_down.is_some_and(|scale_down| {
+            let heavier = |now: f64, then: f64| now * f64::from(current) > LIGHTER * then * f64::from(scale_down.from);
+            scale_down.from >= current
+                && match scale_down.undone_by {
+                    Some(Signal::Pressure) => heavier(load.pressure, scale_down.load.pressure),
+                    Some(Signal::Queue) => heavier(load.running, scale_down.load.running),
                     None => false,
                 }
         });
@@ -208,7 +208,7 @@ impl Autoscaler {
         if now - *since < goal.down_delay {
             return Decision::Hold;
         }
-        self.last_down = Some(Retreat { time: now, from: current, load: *peak, undone_by: None });
+        self.last_down = Some(ScaleDown { time: now, from: current, load: *peak, undone_by: None });
         let (pressure, target) = (load.pressure, goal.target);
         let why = format!("cache pressure is {pressure:.2}, and would be {after:.2}, under the target of {target}");
         self.scale(current - 1, why, now)

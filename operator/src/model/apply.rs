@@ -1,4 +1,4 @@
-//! Writes a model's objects: only its own, and only when they or the wish have changed.
+//! Writes a model's objects: only its own, and only when they or what is wanted of them has changed.
 
 use std::collections::HashMap;
 
@@ -8,7 +8,7 @@ use kube::{Resource, ResourceExt};
 use serde::Serialize;
 use serde_json::{Value, json};
 
-use super::{Pass, drift};
+use super::{Context, drift};
 use crate::cluster::{Kind, MANAGER, Object, fingerprint};
 use crate::conditions::Cause;
 
@@ -19,28 +19,28 @@ type Outcome<T> = Result<Result<T, Cause>>;
 pub type Applied = HashMap<(Kind, String), (String, String)>;
 
 pub struct Writer<'a> {
-    pass: &'a Pass<'a>,
+    context: &'a Context<'a>,
     applied: &'a mut Applied,
 }
 
 impl<'a> Writer<'a> {
-    pub(super) fn new(pass: &'a Pass<'a>, applied: &'a mut Applied) -> Self {
-        Self { pass, applied }
+    pub(super) fn new(context: &'a Context<'a>, applied: &'a mut Applied) -> Self {
+        Self { context, applied }
     }
 
     pub fn owns(&self, object: &DynamicObject) -> bool {
-        object.owner_references().iter().any(|owner| Some(&owner.uid) == self.pass.model.metadata.uid.as_ref())
+        object.owner_references().iter().any(|owner| Some(&owner.uid) == self.context.model.metadata.uid.as_ref())
     }
 
     /// The object of this name as it is now, unless it is someone else's.
     pub async fn owned(&self, kind: Kind, name: &str) -> Outcome<Option<Object>> {
-        let Pass { cluster, namespace, .. } = self.pass;
+        let Context { cluster, namespace, .. } = self.context;
         let watched = match kind {
             Kind::Secret => cluster.secret(namespace, name).await?,
             _ => cluster.get(kind, namespace, name),
         };
         let is_as_applied = |object: &Object| {
-            self.applied.get(&(kind, name.into())).is_some_and(|(_, result)| *result == state(object))
+            self.applied.get(&(kind, name.into())).is_some_and(|(_, result)| *result == drift_fingerprint(object))
         };
         // The watch misses objects without our label, and lags behind our own writes.
         let live = match watched.filter(is_as_applied) {
@@ -63,10 +63,10 @@ impl<'a> Writer<'a> {
             Err(cause) => return Ok(Err(cause)),
         };
         let mut object = json!(object);
-        let wish = fingerprint(&object);
-        let api = self.pass.cluster.api(kind, &self.pass.namespace);
+        let wanted = fingerprint(&object);
+        let api = self.context.cluster.api(kind, &self.context.namespace);
         if let Some(live) = live {
-            if self.applied.get(&(kind, name.into())) == Some(&(wish.clone(), state(&live))) {
+            if self.applied.get(&(kind, name.into())) == Some(&(wanted.clone(), drift_fingerprint(&live))) {
                 return Ok(Ok(live));
             }
             // Fails if another object has taken the name since.
@@ -78,8 +78,8 @@ impl<'a> Writer<'a> {
         }
         match api.patch(name, &PatchParams::apply(MANAGER).force(), &Patch::Apply(&object)).await {
             Ok(result) => {
-                self.pass.operator.metrics.wrote(kind);
-                self.applied.insert((kind, name.into()), (wish, state(&result)));
+                self.context.operator.metrics.wrote(kind);
+                self.applied.insert((kind, name.into()), (wanted, drift_fingerprint(&result)));
                 Ok(Ok(result.into()))
             }
             // A list with a repeated key, as from `pod.env`, is refused with a 500 that says "typed patch".
@@ -95,14 +95,14 @@ impl<'a> Writer<'a> {
     /// Changes a part of an object that is no longer applied. The next [`apply`](Self::apply) undoes it, as drift.
     pub async fn amend(&self, kind: Kind, object: &DynamicObject, mut patch: Value) -> Result<()> {
         patch["metadata"]["uid"] = json!(object.uid());
-        let api = self.pass.cluster.api(kind, &self.pass.namespace);
+        let api = self.context.cluster.api(kind, &self.context.namespace);
         api.patch(&object.name_any(), &PatchParams::default(), &Patch::Merge(patch)).await?;
-        self.pass.operator.metrics.wrote(kind);
+        self.context.operator.metrics.wrote(kind);
         Ok(())
     }
 
     pub async fn delete(&mut self, kind: Kind, name: &str) -> Result<()> {
-        let Pass { cluster, namespace, .. } = self.pass;
+        let Context { cluster, namespace, .. } = self.context;
         let Some(object) = cluster.get(kind, namespace, name).filter(|object| self.owns(object)) else { return Ok(()) };
         let params =
             DeleteParams::background().preconditions(Preconditions { uid: object.uid(), resource_version: None });
@@ -111,14 +111,15 @@ impl<'a> Writer<'a> {
             Err(kube::Error::Api(status)) if status.is_not_found() => {}
             outcome => _ = outcome?,
         }
-        self.pass.operator.metrics.wrote(kind);
+        self.context.operator.metrics.wrote(kind);
         Ok(())
     }
 }
 
 /// Everything about an object that counts as drift.
-fn state(object: &DynamicObject) -> String {
-    let marks: Vec<_> = object.annotations().iter().filter(|(name, _)| name.starts_with("kvlodge.dev/")).collect();
+fn drift_fingerprint(object: &DynamicObject) -> String {
+    let annotations: Vec<_> =
+        object.annotations().iter().filter(|(name, _)| name.starts_with("kvlodge.dev/")).collect();
     let (meta, data) = (&object.metadata, &object.data);
-    fingerprint(&json!([meta.uid, meta.labels, meta.owner_references, marks, data["spec"], data["data"]]))
+    fingerprint(&json!([meta.uid, meta.labels, meta.owner_references, annotations, data["spec"], data["data"]]))
 }

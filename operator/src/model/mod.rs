@@ -4,13 +4,13 @@ mod apply;
 mod build;
 mod disruption;
 mod drift;
-mod memory;
-mod pins;
 mod pod_events;
 mod replicas;
+mod revisions;
 mod rollout;
 mod scaling;
 mod settings;
+mod state;
 mod status;
 mod switch;
 mod template;
@@ -30,13 +30,13 @@ use serde_json::json;
 
 use self::apply::Writer;
 use self::disruption::DisruptionBudget;
-pub use self::memory::Memories;
-use self::memory::Memory;
 use self::replicas::Replica;
 use self::rollout::Situation;
 use self::settings::Configuration;
+use self::state::ModelState;
+pub use self::state::ModelStates;
 use self::status::Observed;
-use self::switch::GiveWay;
+use self::switch::Shrink;
 use self::template::Template;
 pub use self::upgrade::{UpgradeTurn, upgrading_model};
 use self::workload::Workload;
@@ -54,7 +54,7 @@ const PROPAGATION: i64 = 30;
 const DELETION_COST: &str = "controller.kubernetes.io/pod-deletion-cost";
 
 /// One reconcile of one model.
-struct Pass<'a> {
+struct Context<'a> {
     operator: &'a Operator,
     cluster: &'a Cluster,
     model: InferenceModel,
@@ -65,26 +65,27 @@ struct Pass<'a> {
 
 pub async fn reconcile(operator: &Operator, cluster: &Cluster, object: &Object) -> Result<Duration> {
     let namespace = object.namespace().unwrap_or_default();
-    let pass = Pass { operator, cluster, model: parse(object)?, namespace, now: Timestamp::now().as_second() };
-    let memory = operator.memories.of(&pass.model, &operator.clusters);
-    let memory = &mut *memory.lock().await;
-    let policy_object = pass.model.spec.cache_policy_ref.as_ref();
-    let policy_object = policy_object.and_then(|policy| cluster.get(Kind::CachePolicy, &pass.namespace, &policy.name));
+    let context = Context { operator, cluster, model: parse(object)?, namespace, now: Timestamp::now().as_second() };
+    let state = operator.states.of(&context.model, &operator.clusters);
+    let state = &mut *state.lock().await;
+    let policy_object = context.model.spec.cache_policy_ref.as_ref();
+    let policy_object =
+        policy_object.and_then(|policy| cluster.get(Kind::CachePolicy, &context.namespace, &policy.name));
     let policy: Option<CachePolicy> = policy_object.as_deref().map(parse).transpose()?;
 
-    let mut replicas = replicas::read(&pass, &mut memory.reports).await?;
-    memory.setup_failures.explain(&pass, &mut replicas).await;
-    let shrunk = memory.shrunk_requests(&replicas);
-    let configuration = settings::configure(&pass, policy.as_ref(), &replicas, memory).await?;
+    let mut replicas = replicas::read(&context, &mut state.reports).await?;
+    state.setup_failures.explain(&context, &mut replicas).await;
+    let shrunk = state.shrunk_requests(&replicas);
+    let configuration = settings::configure(&context, policy.as_ref(), &replicas, state).await?;
     // The settings are in force now, whether or not the rest succeeds.
-    for warning in memory.settings_warnings.news(configuration.warnings.clone()) {
+    for warning in state.settings_warnings.news(configuration.warnings.clone()) {
         cluster.publish(Kind::InferenceModel, object, &warning).await;
     }
-    let mut events = Vec::from_iter(scaling::decide(&pass.model, &replicas, memory, pass.now));
-    let served = serve(&pass, &configuration, &replicas, memory, &mut events).await?;
+    let mut events = Vec::from_iter(scaling::decide(&context.model, &replicas, state, context.now));
+    let served = serve(&context, &configuration, &replicas, state, &mut events).await?;
     let held_back = if served.waits_for_turn { upgrade::held_back(&operator.clusters) } else { None };
     let warnings = held_back.iter().map(|why| Event::warning("UpgradeHeldBack", why.clone()));
-    events.extend(memory.upgrade_warnings.news(warnings.collect()));
+    events.extend(state.upgrade_warnings.news(warnings.collect()));
 
     let observed = Observed {
         configuration: &configuration,
@@ -93,30 +94,30 @@ pub async fn reconcile(operator: &Operator, cluster: &Cluster, object: &Object) 
         blocked: served.blocked,
         held_back: held_back.as_deref(),
     };
-    let status = status::status(&pass.model, &observed, memory, pass.now);
-    events.extend(conditions::events(&memory.status.conditions, &status.conditions));
+    let status = status::status(&context.model, &observed, state, context.now);
+    events.extend(conditions::events(&state.status.conditions, &status.conditions));
     events.extend(shrunk.clone());
-    memory.status = status;
+    state.status = status;
     for event in &events {
         cluster.publish(Kind::InferenceModel, object, event).await;
     }
-    let is_news = operator.memories.record(&pass.model, observed.enforcement());
+    let is_news = operator.states.record(&context.model, observed.enforcement());
     if let Some(policy) = &policy_object {
         if is_news {
-            cluster.policy_queue.push(key(Kind::CachePolicy, &pass.namespace, &policy.name_any()));
+            cluster.policy_queue.push(key(Kind::CachePolicy, &context.namespace, &policy.name_any()));
         }
         if let Some(event) = &shrunk {
             cluster.publish(Kind::CachePolicy, policy, event).await;
         }
     }
-    if cluster.write_status(Kind::InferenceModel, object, json!(memory.status)).await? {
+    if cluster.write_status(Kind::InferenceModel, object, json!(state.status)).await? {
         operator.metrics.wrote(Kind::InferenceModel);
     }
 
-    let holds = |kind| memory.status.conditions.iter().any(|found| found.type_ == kind && found.status == "True");
+    let holds = |kind| state.status.conditions.iter().any(|found| found.type_ == kind && found.status == "True");
     Ok(match holds("Ready") {
-        false if pass.now - memory.settings_since < PROPAGATION => POLL_CHANGING,
-        true if memory.autoscaler.is_none() => POLL_STEADY,
+        false if context.now - state.settings_since < PROPAGATION => POLL_CHANGING,
+        true if state.autoscaler.is_none() => POLL_STEADY,
         _ => POLL_SCALING,
     })
 }
@@ -130,51 +131,51 @@ struct Served {
 
 /// Applies the Services, the workload and its budget.
 async fn serve(
-    pass: &Pass<'_>,
+    context: &Context<'_>,
     configuration: &Configuration,
     replicas: &[Replica],
-    memory: &mut Memory,
+    state: &mut ModelState,
     events: &mut Vec<Event>,
 ) -> Result<Served> {
-    let (model, name) = (&pass.model, pass.model.name_any());
-    let mut writer = Writer::new(pass, &mut memory.applied);
+    let (model, name) = (&context.model, context.model.name_any());
+    let mut writer = Writer::new(context, &mut state.applied);
     let (kind, other_kind) = rollout::kinds(model);
     let service = writer.apply(Kind::Service, build::service(model)).await?;
     let peers = writer.apply(Kind::Service, build::peers_service(model)).await?;
     let live = writer.owned(kind, &name).await?.ok().flatten().map(Workload::parse).transpose()?;
-    let retiring = pass.cluster.get(other_kind, &pass.namespace, &name).filter(|old| writer.owns(old));
+    let retiring = context.cluster.get(other_kind, &context.namespace, &name).filter(|old| writer.owns(old));
 
-    let options = &pass.operator.options;
+    let options = &context.operator.options;
     let gets_default_cpu = rollout::gets_default_cpu(live.as_ref());
     let template = match (&configuration.unusable, &configuration.settings) {
         (None, Some(settings)) => Ok(Template::new(model, &settings.model, options, gets_default_cpu)),
         (cause, _) => Err(cause.clone().unwrap_or(Cause::new("Invalid", "the model has no settings"))),
     };
-    let situation = Situation { model, live: live.as_ref(), retiring: retiring.is_some(), replicas, now: pass.now };
-    let take_turn = || pass.operator.upgrade_turn.take(&pass.operator.clusters, pass.now);
+    let situation = Situation { model, live: live.as_ref(), retiring: retiring.is_some(), replicas, now: context.now };
+    let take_turn = || context.operator.upgrade_turn.take(&context.operator.clusters, context.now);
     let (plan, mut blocked) = match template {
         Ok(template) => (Some(rollout::plan(template, &situation, take_turn)), service.and(peers).err()),
         Err(cause) => (live.as_ref().map(|live| rollout::hold(&situation, live, options)), Some(cause)),
     };
     let Some(plan) = plan else { return Ok(Served { workload: None, blocked, waits_for_turn: false }) };
 
-    if kind == Kind::Deployment && live.as_ref().is_some_and(|live| memory.desired < live.desired()) {
-        replicas::annotate(pass, DELETION_COST, scaling::deletion_costs(replicas)).await;
+    if kind == Kind::Deployment && live.as_ref().is_some_and(|live| state.desired < live.desired()) {
+        replicas::annotate(context, DELETION_COST, scaling::deletion_costs(replicas)).await;
     }
     let applied = match model.spec.placement {
-        Placement::Replicated => writer.apply(kind, build::deployment(model, &plan, memory.desired)).await?,
-        Placement::PerNode => writer.apply(kind, build::daemon_set(model, &plan, memory.desired)).await?,
+        Placement::Replicated => writer.apply(kind, build::deployment(model, &plan, state.desired)).await?,
+        Placement::PerNode => writer.apply(kind, build::daemon_set(model, &plan, state.desired)).await?,
     };
     let workload = match applied {
         Ok(applied) => {
             events.extend(plan.events);
             let applied = Workload::parse(applied)?;
-            let give_way = if applied.serves_fully() { Some(GiveWay::Last) } else { plan.give_way };
-            match retiring.zip(give_way) {
-                Some((_, GiveWay::Last)) => writer.delete(other_kind, &name).await?,
-                Some((old, GiveWay::One { pod, patch })) => {
+            let shrink_old = if applied.serves_fully() { Some(Shrink::Delete) } else { plan.shrink_old };
+            match retiring.zip(shrink_old) {
+                Some((_, Shrink::Delete)) => writer.delete(other_kind, &name).await?,
+                Some((old, Shrink::ByOne { pod, patch })) => {
                     let leaving = replicas.iter().filter(|replica| replica.pod.name_any() == pod);
-                    replicas::annotate(pass, DELETION_COST, leaving.map(|replica| (replica, "-1".into())).collect())
+                    replicas::annotate(context, DELETION_COST, leaving.map(|replica| (replica, "-1".into())).collect())
                         .await;
                     writer.amend(other_kind, &old, patch).await?;
                 }
@@ -187,9 +188,9 @@ async fn serve(
             live
         }
     };
-    if kind == Kind::Deployment && memory.desired > 1 {
+    if kind == Kind::Deployment && state.desired > 1 {
         let live_budget = writer.owned(Kind::PodDisruptionBudget, &name).await?.ok().flatten();
-        let budget = DisruptionBudget::new(memory.desired, replicas, live_budget.as_deref());
+        let budget = DisruptionBudget::new(state.desired, replicas, live_budget.as_deref());
         let applied = writer.apply(Kind::PodDisruptionBudget, build::budget(model, &budget)).await?;
         blocked = blocked.or(applied.err());
     } else {

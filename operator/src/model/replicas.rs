@@ -12,7 +12,7 @@ use kvlodge_crds::ReplicaReport;
 use kvlodge_crds::resources::InferenceModel;
 use serde_json::json;
 
-use super::Pass;
+use super::Context;
 use super::build::{PLACEMENT_LABEL, placement_label};
 use super::template::{ADMIN_PORT, TEMPLATE_ANNOTATION};
 use crate::cluster::{Kind, MODEL_LABEL, parse};
@@ -36,24 +36,24 @@ pub struct Replica {
     pub setup_failure: Option<String>,
 }
 
-pub async fn read(pass: &Pass<'_>, reports: &mut HashMap<String, (i64, ReplicaReport)>) -> Result<Vec<Replica>> {
-    let name = pass.model.name_any();
-    let pods = pass.cluster.list(Kind::Pod, &pass.namespace, |pod| {
+pub async fn read(context: &Context<'_>, reports: &mut HashMap<String, (i64, ReplicaReport)>) -> Result<Vec<Replica>> {
+    let name = context.model.name_any();
+    let pods = context.cluster.list(Kind::Pod, &context.namespace, |pod| {
         let is_over = matches!(pod.data["status"]["phase"].as_str(), Some("Succeeded" | "Failed"));
         let is_ours =
             pod.labels().get(MODEL_LABEL) == Some(&name) && pod.annotations().contains_key(TEMPLATE_ANNOTATION);
         is_ours && !is_over && pod.metadata.deletion_timestamp.is_none()
     });
     let pods = pods.iter().map(|pod| parse(pod)).collect::<Result<Vec<Pod>>>()?;
-    let answers = join_all(pods.iter().map(|pod| ask(&pass.operator.http, pod))).await;
+    let answers = join_all(pods.iter().map(|pod| ask(&context.operator.http, pod))).await;
     let mut earlier = std::mem::take(reports);
     let replicas = pods.into_iter().zip(answers).map(|(pod, answer)| {
         let uid = pod.uid().unwrap_or_default();
-        let last = earlier.remove(&uid).filter(|(time, _)| pass.now - time < REPORT_LIFE);
+        let last = earlier.remove(&uid).filter(|(time, _)| context.now - time < REPORT_LIFE);
         let edited =
             last.as_ref().zip(answer.as_ref()).filter(|((_, old), new)| old.settings_hash != new.settings_hash);
         let (is_fresh, report_before_edit) = (answer.is_some(), edited.map(|((_, old), _)| old.clone()));
-        let latest = answer.map(|report| (pass.now, report)).or(last);
+        let latest = answer.map(|report| (context.now, report)).or(last);
         reports.extend(latest.clone().map(|latest| (uid, latest)));
         Replica { pod, report: latest.map(|(_, report)| report), is_fresh, report_before_edit, setup_failure: None }
     });
@@ -81,15 +81,15 @@ async fn fetch(http: &reqwest::Client, address: SocketAddr) -> Result<ReplicaRep
 }
 
 /// Gives each pod its value of an annotation. These are hints, so a failure stops nothing.
-pub async fn annotate(pass: &Pass<'_>, name: &str, mut values: Vec<(&Replica, String)>) {
+pub async fn annotate(context: &Context<'_>, name: &str, mut values: Vec<(&Replica, String)>) {
     values.retain(|(replica, value)| replica.pod.annotations().get(name) != Some(value));
-    let api = &pass.cluster.api(Kind::Pod, &pass.namespace);
+    let api = &context.cluster.api(Kind::Pod, &context.namespace);
     let mut patches = Vec::new();
     for (replica, value) in values {
         let (pod, patch) = (replica.pod.name_any(), json!({"metadata": {"annotations": {name: value}}}));
         patches.push(async move {
             match api.patch(&pod, &PatchParams::default(), &Patch::Merge(patch)).await {
-                Ok(_) => pass.operator.metrics.wrote(Kind::Pod),
+                Ok(_) => context.operator.metrics.wrote(Kind::Pod),
                 Err(error) => tracing::warn!(pod, name, %error, "cannot annotate a pod"),
             }
         });

@@ -8,7 +8,7 @@ use serde_json::json;
 
 use super::replicas::Replica;
 use super::scaling::seconds;
-use super::switch::{self, GiveWay};
+use super::switch::{self, Shrink};
 use super::template::{DEFAULT_IMAGE_PART, Template, hash_of};
 use super::upgrade::UPGRADING;
 use super::workload::Workload;
@@ -43,7 +43,7 @@ pub struct Plan {
     /// See [`CAPACITY`].
     capacity: Option<i32>,
     /// Set when a pod of the other placement holds what a new one needs.
-    pub give_way: Option<GiveWay>,
+    pub shrink_old: Option<Shrink>,
     /// Whether a new default image waits for another model to take it.
     pub waits_for_turn: bool,
     pub events: Vec<Event>,
@@ -59,7 +59,7 @@ impl Plan {
 
     /// Keeps the workload's pod template.
     fn unchanged(live: &Workload) -> Self {
-        Self::new(live.template.clone(), live.mark(PARTS).unwrap_or_default(), Some(live))
+        Self::new(live.template.clone(), live.annotation(PARTS).unwrap_or_default(), Some(live))
     }
 
     fn flag(&mut self, name: &str, is_set: bool) {
@@ -76,7 +76,7 @@ impl Plan {
 }
 
 pub fn gets_default_cpu(live: Option<&Workload>) -> bool {
-    live.is_none_or(|live| live.mark(DEFAULT_CPU).is_some())
+    live.is_none_or(|live| live.annotation(DEFAULT_CPU).is_some())
 }
 
 /// The kind of workload that the model's placement needs, and the other kind.
@@ -92,7 +92,7 @@ pub fn hold(situation: &Situation, live: &Workload, options: &Options) -> Plan {
     let mut plan = Plan::unchanged(live);
     resume(&mut plan, situation, live);
     plan.flag(STOP_FIRST, plan.stop_first);
-    plan.annotations.extend(live.mark(SERVING_FLOOR).map(|floor| (SERVING_FLOOR.into(), floor.into())));
+    plan.annotations.extend(live.annotation(SERVING_FLOOR).map(|floor| (SERVING_FLOOR.into(), floor.into())));
     // Its pods say nothing about an image that it cannot take.
     let has_default_image = parts_of(live).get(DEFAULT_IMAGE_PART).is_some_and(|image| options.is_default(image));
     plan.flag(UPGRADING, has_default_image && keeps_upgrade_turn(situation, live, false));
@@ -115,7 +115,7 @@ pub fn plan(template: Template, situation: &Situation, take_upgrade_turn: impl F
 
     // An altered template keeps its parts, so only the operator's own changes count as news here.
     let changed = changed_parts(&parts_of(live), &parts);
-    let has_turn = live.mark(UPGRADING).is_some();
+    let has_turn = live.annotation(UPGRADING).is_some();
     let is_upgrade = changed.iter().all(|name| name == DEFAULT_IMAGE_PART);
     // A model that does not serve has nothing to lose, and must not hold up the others.
     let needs_turn = is_upgrade && (has_turn || live.ready() > 0);
@@ -135,7 +135,7 @@ pub fn plan(template: Template, situation: &Situation, take_upgrade_turn: impl F
 }
 
 fn parts_of(live: &Workload) -> BTreeMap<String, String> {
-    serde_json::from_str(live.mark(PARTS).unwrap_or_default()).unwrap_or_default()
+    serde_json::from_str(live.annotation(PARTS).unwrap_or_default()).unwrap_or_default()
 }
 
 fn changed_parts(before: &BTreeMap<String, String>, after: &BTreeMap<String, String>) -> Vec<String> {
@@ -151,7 +151,7 @@ fn keeps_upgrade_turn(situation: &Situation, live: &Workload, can_make_room: boo
     let is_unfinished = !old.is_empty() || !live.is_observed() || none_serves;
     let has_no_room = !new.is_empty() && new.iter().all(|replica| replica.unschedulable().is_some());
     let may_wait_for_ever = has_no_room && !can_make_room;
-    live.mark(UPGRADING).is_some() && is_unfinished && !may_wait_for_ever
+    live.annotation(UPGRADING).is_some() && is_unfinished && !may_wait_for_ever
 }
 
 /// The pods of this workload that it is replacing.
@@ -166,7 +166,7 @@ fn outdated<'a>(situation: &Situation<'a>, live: &'a Workload) -> impl Iterator<
 /// Carries over the state of a rollout that is under way.
 fn resume(plan: &mut Plan, situation: &Situation, live: &Workload) {
     if outdated(situation, live).count() > 0 {
-        plan.stop_first = live.mark(STOP_FIRST).is_some();
+        plan.stop_first = live.annotation(STOP_FIRST).is_some();
         record_capacity(plan, situation, live);
     }
 }
@@ -175,8 +175,9 @@ fn resume(plan: &mut Plan, situation: &Situation, live: &Workload) {
 fn record_capacity(plan: &mut Plan, situation: &Situation, live: &Workload) {
     let own = situation.replicas.iter().filter(|replica| replica.has_placement_of(situation.model));
     let scheduled = own.filter(|replica| replica.is_scheduled()).count() as i32;
-    let may_have_stopped_one = live.mark(STOP_FIRST).is_some() && outdated(situation, live).all(Replica::is_scheduled);
-    let capacity = match live.mark(CAPACITY).and_then(|recorded| recorded.parse().ok()) {
+    let may_have_stopped_one =
+        live.annotation(STOP_FIRST).is_some() && outdated(situation, live).all(Replica::is_scheduled);
+    let capacity = match live.annotation(CAPACITY).and_then(|recorded| recorded.parse().ok()) {
         Some(recorded) => scheduled.max(recorded),
         // An older operator began this rollout.
         None if may_have_stopped_one => live.desired(),
@@ -190,18 +191,19 @@ fn record_capacity(plan: &mut Plan, situation: &Situation, live: &Workload) {
 fn make_room(plan: &mut Plan, situation: &Situation, live: &Workload) {
     let Situation { model, replicas, retiring, .. } = *situation;
     resume(plan, situation, live);
-    let mut floor: Option<usize> = live.mark(SERVING_FLOOR).and_then(|floor| floor.parse().ok()).filter(|_| retiring);
+    let mut floor: Option<usize> =
+        live.annotation(SERVING_FLOOR).and_then(|floor| floor.parse().ok()).filter(|_| retiring);
 
     if let Some(waited) = overdue(situation, live.template_hash()).filter(|_| !plan.stop_first) {
         let serving = replicas.iter().filter(|replica| replica.is_ready()).count();
         let outage = if serving <= 1 { "; this is an outage until a new pod is ready" } else { "" };
         let note = format!("a new pod has been unschedulable for {waited}s, so one old pod stops first{outage}");
         let warning = Event::warning("SurgeTimedOut", note);
-        if let Some(obstacle) = switch::obstacle(model, replicas).filter(|_| retiring) {
+        if let Some(pod_in_the_way) = switch::pod_in_the_way(model, replicas).filter(|_| retiring) {
             plan.events.extend(floor.is_none().then_some(warning));
             let floor = *floor.get_or_insert(serving.saturating_sub(1));
-            let can_go = serving > floor || !obstacle.is_ready();
-            plan.give_way = can_go.then(|| switch::without(obstacle, model, replicas));
+            let can_go = serving > floor || !pod_in_the_way.is_ready();
+            plan.shrink_old = can_go.then(|| switch::without(pod_in_the_way, model, replicas));
         } else if outdated(situation, live).count() > 0 {
             plan.events.push(warning);
             plan.stop_first = true;

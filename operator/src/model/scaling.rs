@@ -2,20 +2,20 @@
 
 use kvlodge_crds::resources::{InferenceModel, InferenceModelStatus, Period, Placement};
 
-use super::memory::Memory;
 use super::replicas::Replica;
+use super::state::ModelState;
 use crate::autoscaler::{Decision, Goal, Sample};
 use crate::cluster::Event;
 use crate::conditions::PODS_REFUSED;
 
 const DEFAULT_DOWN_DELAY: i64 = 300;
 
-/// Sets `memory.desired`, and gives the event that explains an autoscaler's decision.
-pub fn decide(model: &InferenceModel, replicas: &[Replica], memory: &mut Memory, now: i64) -> Option<Event> {
-    let (spec, current) = (&model.spec, memory.desired);
-    let decision = match (&spec.autoscaling, &mut memory.autoscaler) {
+/// Sets `state.desired`, and gives the event that explains an autoscaler's decision.
+pub fn decide(model: &InferenceModel, replicas: &[Replica], state: &mut ModelState, now: i64) -> Option<Event> {
+    let (spec, current) = (&model.spec, state.desired);
+    let decision = match (&spec.autoscaling, &mut state.autoscaler) {
         (Some(autoscaling), autoscaler) => {
-            let window = memory.settings.as_ref()?.model.pressure_window.as_secs() as i64;
+            let window = state.settings.as_ref()?.model.pressure_window.as_secs() as i64;
             let goal = Goal {
                 min: autoscaling.min_replicas,
                 max: autoscaling.max_replicas,
@@ -24,7 +24,7 @@ pub fn decide(model: &InferenceModel, replicas: &[Replica], memory: &mut Memory,
                 window,
             };
             let samples: Vec<_> = replicas.iter().filter_map(sample).collect();
-            let stuck = stuck_replicas(current, replicas, &memory.status);
+            let stuck = stuck_replicas(current, replicas, &state.status);
             autoscaler.get_or_insert_default().decide(&goal, current, stuck, &samples, now)
         }
         (None, Some(autoscaler)) if current > spec.replicas && spec.placement == Placement::Replicated => {
@@ -33,21 +33,21 @@ pub fn decide(model: &InferenceModel, replicas: &[Replica], memory: &mut Memory,
         (None, _) => {
             // A DaemonSet's count is kept, so that a switch to autoscaling starts from it.
             let on_nodes = spec.placement == Placement::PerNode;
-            memory.desired = if on_nodes { memory.status.desired_replicas } else { spec.replicas };
-            memory.autoscaler = None;
+            state.desired = if on_nodes { state.status.desired_replicas } else { spec.replicas };
+            state.autoscaler = None;
             Decision::Hold
         }
     };
     match decision {
         Decision::Hold => None,
-        Decision::Refrain(why) => (memory.refrained.replace(why) != Some(why)).then(|| {
-            let pressure = memory.status.cache_pressure.unwrap_or_default();
+        Decision::Decline(why) => (state.declined.replace(why) != Some(why)).then(|| {
+            let pressure = state.status.cache_pressure.unwrap_or_default();
             Event::warning("NotScaling", format!("{why}: {current} replicas, cache pressure {pressure:.2}"))
         }),
         Decision::Scale { to, why } => {
-            (memory.desired, memory.refrained) = (to, None);
+            (state.desired, state.declined) = (to, None);
             let reason = if to > current { "ScaledUp" } else { "ScaledDown" };
-            let is_new = memory.status.observed_generation.is_none();
+            let is_new = state.status.observed_generation.is_none();
             (!is_new).then(|| Event::normal(reason, format!("from {current} to {to} replicas: {why}")))
         }
     }

@@ -3,21 +3,21 @@
 use anyhow::Result;
 use kube::ResourceExt;
 use kube::api::{DynamicObject, PostParams};
-use kvlodge_crds::resources::{CachePolicy, POLICY_KIND, Pin, ROOT_SECRET_KEY, SecretRef};
+use kvlodge_crds::resources::{CachePolicy, POLICY_KIND, ROOT_SECRET_KEY, ResolvedRevision, SecretRef};
 use kvlodge_crds::{Inputs, Resolved, Settings, new_root_secret, resolve};
 use serde_json::json;
 
 use super::apply::Writer;
-use super::memory::Memory;
 use super::replicas::{Replica, annotate};
-use super::{PROPAGATION, Pass, build, pins, warnings};
+use super::state::ModelState;
+use super::{Context, PROPAGATION, build, revisions, warnings};
 use crate::cluster::{Event, Kind, SecretSet, key};
 use crate::conditions::Cause;
-use crate::policy::edition;
+use crate::policy::version;
 
-const NUDGE_ANNOTATION: &str = "kvlodge.dev/settings";
-/// Seconds between nudges. The first can reach the kubelet before the Secret does.
-const NUDGE_INTERVAL: i64 = 4;
+const REFRESH_ANNOTATION: &str = "kvlodge.dev/settings";
+/// Seconds between refreshes. The first can reach the kubelet before the Secret does.
+const REFRESH_INTERVAL: i64 = 4;
 
 #[derive(Default)]
 pub struct Configuration {
@@ -29,58 +29,59 @@ pub struct Configuration {
     /// Why the policy in force is not the one asked for.
     pub policy_refusal: Option<Cause>,
     pub degraded: Vec<String>,
-    pub pins: Vec<Pin>,
-    pub policy_edition: String,
+    pub revisions: Vec<ResolvedRevision>,
+    pub policy_version: String,
     pub warnings: Vec<Event>,
 }
 
 pub async fn configure(
-    pass: &Pass<'_>,
+    context: &Context<'_>,
     policy: Option<&CachePolicy>,
     replicas: &[Replica],
-    memory: &mut Memory,
+    state: &mut ModelState,
 ) -> Result<Configuration> {
-    let (model, secret_name) = (&pass.model, build::settings_name(&pass.model));
+    let (model, secret_name) = (&context.model, build::settings_name(&context.model));
     let root = SecretRef { name: model.root_secret_name(), key: ROOT_SECRET_KEY.into() };
     let tokens = model.spec.repositories().filter_map(|repository| repository.token_secret_ref.as_ref());
     let references = policy.iter().flat_map(|policy| policy.spec.secret_refs()).chain(tokens).chain([&root]);
-    let reader = key(Kind::InferenceModel, &pass.namespace, &model.name_any());
+    let reader = key(Kind::InferenceModel, &context.namespace, &model.name_any());
     let mut secrets =
-        pass.cluster.read_secrets(&reader, references.map(|secret| secret.name.clone()).collect()).await?;
+        context.cluster.read_secrets(&reader, references.map(|secret| secret.name.clone()).collect()).await?;
     if !secrets.versions.contains_key(&root.name) {
-        secrets.insert(&create_root_secret(pass).await?);
+        secrets.insert(&create_root_secret(context).await?);
     }
-    let (known, failures) = (&memory.status.pins, &mut memory.hub_failures);
-    let pinned = pins::pin(&pass.operator.hub, model, &secrets.values, known, failures, pass.now).await;
+    let (known, failures) = (&state.status.revisions, &mut state.hub_failures);
+    let resolved =
+        revisions::resolve(&context.operator.hub, model, &secrets.values, known, failures, context.now).await;
 
-    let mut writer = Writer::new(pass, &mut memory.applied);
-    if memory.settings.is_none()
+    let mut writer = Writer::new(context, &mut state.applied);
+    if state.settings.is_none()
         && let Ok(Some(secret)) = writer.owned(Kind::Secret, &secret_name).await?
     {
-        memory.settings = stored_settings(&secret);
+        state.settings = stored_settings(&secret);
     }
-    let hash_before = memory.settings.as_ref().map(Settings::hash).unwrap_or_default();
+    let hash_before = state.settings.as_ref().map(Settings::hash).unwrap_or_default();
     let verdicts: Vec<_> = replicas.iter().filter_map(|replica| replica.report_on(&hash_before)).collect();
     let is_accepted = !verdicts.is_empty() && verdicts.iter().all(|report| report.policy_error.is_none());
-    if let Some(settings) = memory.settings.as_mut().filter(|_| is_accepted) {
+    if let Some(settings) = state.settings.as_mut().filter(|_| is_accepted) {
         settings.fallback = None;
     }
 
     let mut configuration = Configuration {
-        unusable: pinned.failure.map(|failure| Cause::new("RevisionNotResolved", failure)),
-        degraded: pinned.broken_adapters,
-        pins: pinned.pins,
-        policy_edition: policy.map(|policy| edition(policy, &secrets)).unwrap_or_default(),
+        unusable: resolved.failure.map(|failure| Cause::new("RevisionNotResolved", failure)),
+        degraded: resolved.broken_adapters,
+        revisions: resolved.revisions,
+        policy_version: policy.map(|policy| version(policy, &secrets)).unwrap_or_default(),
         ..Configuration::default()
     };
     // Revoking a key must not wait for a mended root Secret, so a random one stands in.
-    let stand_in = memory.stand_in_root.get_or_insert_with(new_root_secret);
+    let placeholder = state.placeholder_root.get_or_insert_with(new_root_secret);
     let root_secret = secrets.values.value(&root).unwrap_or_else(|cause| {
         configuration.unusable = Some(Cause::new("RootSecretUnusable", cause));
-        stand_in.as_bytes()
+        placeholder.as_bytes()
     });
-    let inputs = Inputs { model: &pinned.model, policy, secrets: &secrets.values, root_secret };
-    let Resolved { settings, invalid, degraded } = match resolve(&inputs, memory.settings.as_ref()) {
+    let inputs = Inputs { model: &resolved.model, policy, secrets: &secrets.values, root_secret };
+    let Resolved { settings, invalid, degraded } = match resolve(&inputs, state.settings.as_ref()) {
         Ok(resolved) => resolved,
         Err(problem) => return Ok(Configuration { unusable: Some(Cause::new("Invalid", problem)), ..configuration }),
     };
@@ -100,18 +101,18 @@ pub async fn configure(
     }
 
     let hash = settings.hash();
-    if hash != hash_before || memory.settings_since == 0 {
-        memory.settings_since = pass.now;
+    if hash != hash_before || state.settings_since == 0 {
+        state.settings_since = context.now;
     }
     match writer.apply(Kind::Secret, build::settings_secret(model, settings.encode()?)).await? {
         Ok(_) => configuration.hash = hash,
         Err(cause) => configuration.unusable = Some(cause),
     }
-    let was_closed = memory.settings.as_ref().is_some_and(|before| !before.is_open());
-    configuration.warnings = warnings::of_settings(pass, &settings, was_closed, replicas);
-    memory.settings = Some(settings.clone());
+    let was_closed = state.settings.as_ref().is_some_and(|before| !before.is_open());
+    configuration.warnings = warnings::of_settings(context, &settings, was_closed, replicas);
+    state.settings = Some(settings.clone());
     configuration.settings = Some(settings);
-    nudge(pass, replicas, &configuration.hash, pass.now - memory.settings_since).await;
+    refresh_mounts(context, replicas, &configuration.hash, context.now - state.settings_since).await;
     Ok(configuration)
 }
 
@@ -121,9 +122,9 @@ fn stored_settings(secret: &DynamicObject) -> Option<Settings> {
     Settings::decode(set.values.0.get(&secret.name_any())?.get(build::SETTINGS_KEY)?).ok()
 }
 
-async fn create_root_secret(pass: &Pass<'_>) -> Result<DynamicObject> {
-    let (api, name) = (pass.cluster.api(Kind::Secret, &pass.namespace), pass.model.root_secret_name());
-    let secret = serde_json::from_value(json!(build::root_secret(&pass.model, new_root_secret())))?;
+async fn create_root_secret(context: &Context<'_>) -> Result<DynamicObject> {
+    let (api, name) = (context.cluster.api(Kind::Secret, &context.namespace), context.model.root_secret_name());
+    let secret = serde_json::from_value(json!(build::root_secret(&context.model, new_root_secret())))?;
     match api.create(&PostParams::default(), &secret).await {
         Err(kube::Error::Api(status)) if status.is_already_exists() => Ok(api.get(&name).await?),
         created => Ok(created?),
@@ -131,9 +132,9 @@ async fn create_root_secret(pass: &Pass<'_>) -> Result<DynamicObject> {
 }
 
 /// A kubelet refreshes a pod's volumes when the pod changes, and otherwise only once a minute.
-async fn nudge(pass: &Pass<'_>, replicas: &[Replica], hash: &str, age: i64) {
-    let value = format!("{hash}.{}", age.min(PROPAGATION) / NUDGE_INTERVAL);
+async fn refresh_mounts(context: &Context<'_>, replicas: &[Replica], hash: &str, age: i64) {
+    let value = format!("{hash}.{}", age.min(PROPAGATION) / REFRESH_INTERVAL);
     let behind = replicas.iter().filter(|replica| replica.counts() && replica.report_on(hash).is_none());
-    let nudges = behind.map(|replica| (replica, value.clone())).collect();
-    annotate(pass, NUDGE_ANNOTATION, nudges).await;
+    let refreshes = behind.map(|replica| (replica, value.clone())).collect();
+    annotate(context, REFRESH_ANNOTATION, refreshes).await;
 }

@@ -4,9 +4,9 @@ use kube::ResourceExt;
 use kvlodge_crds::resources::{InferenceModel, InferenceModelStatus, Placement};
 use kvlodge_crds::{AdapterState, ReplicaReport};
 
-use super::memory::Memory;
 use super::replicas::Replica;
 use super::settings::Configuration;
+use super::state::ModelState;
 use super::template::HTTP_PORT;
 use super::workload::Workload;
 use crate::cluster::MODEL_LABEL;
@@ -14,7 +14,7 @@ use crate::conditions::{Cause, Conditions, Health, PODS_REFUSED, UNSCHEDULABLE};
 use crate::policy::Enforcement;
 
 /// A smaller move of the pressure, in absolute terms or as a part of it, is not worth a write.
-const FLICKER: f64 = 0.05;
+const PRESSURE_DEADBAND: f64 = 0.05;
 
 pub struct Observed<'a> {
     pub configuration: &'a Configuration,
@@ -26,10 +26,10 @@ pub struct Observed<'a> {
     pub held_back: Option<&'a str>,
 }
 
-pub fn status(model: &InferenceModel, observed: &Observed, memory: &Memory, now: i64) -> InferenceModelStatus {
-    let (name, pins) = (model.name_any(), &observed.configuration.pins);
+pub fn status(model: &InferenceModel, observed: &Observed, state: &ModelState, now: i64) -> InferenceModelStatus {
+    let (name, revisions) = (model.name_any(), &observed.configuration.revisions);
     let desired = match model.spec.placement {
-        Placement::Replicated => memory.desired,
+        Placement::Replicated => state.desired,
         Placement::PerNode => observed.workload.map_or(0, Workload::desired),
     };
     let ready = observed.ready().count() as i32;
@@ -44,7 +44,7 @@ pub fn status(model: &InferenceModel, observed: &Observed, memory: &Memory, now:
         ready: Cause::new(if desired == 0 { "ScaledToZero" } else { "Serving" }, ready_message),
         degraded: observed.degraded(),
     };
-    let builder = Conditions { previous: &memory.status.conditions, generation: model.metadata.generation, now };
+    let builder = Conditions { previous: &state.status.conditions, generation: model.metadata.generation, now };
     let mut conditions = builder.of(&health);
     let availability = Cause::new(if ready > 0 { "Serving" } else { "NoReadyReplica" }, serving);
     conditions.push(builder.one("Available", ready > 0, &availability));
@@ -57,10 +57,13 @@ pub fn status(model: &InferenceModel, observed: &Observed, memory: &Memory, now:
         desired_replicas: desired,
         selector: Some(format!("{MODEL_LABEL}={name}")),
         url: Some(format!("http://{name}.{}.svc:{HTTP_PORT}/v1", model.namespace().unwrap_or_default())),
-        cache_pressure: observed.pressure(memory.status.cache_pressure),
-        resolved_revision: pins.iter().find(|pin| pin.adapter.is_none()).map(|pin| pin.commit.clone()),
-        pins: pins.clone(),
-        autoscaler: memory.autoscaler.as_ref().map(|autoscaler| autoscaler.status.clone()),
+        cache_pressure: observed.pressure(state.status.cache_pressure),
+        resolved_revision: revisions
+            .iter()
+            .find(|revision| revision.adapter.is_none())
+            .map(|revision| revision.commit.clone()),
+        revisions: revisions.clone(),
+        autoscaler: state.autoscaler.as_ref().map(|autoscaler| autoscaler.status.clone()),
     }
 }
 
@@ -71,7 +74,7 @@ impl Observed<'_> {
         let reports = counted().filter_map(|replica| replica.report_on(&self.configuration.hash));
         let is_as_written = self.configuration.policy_refusal.is_none();
         Enforcement {
-            edition: self.configuration.policy_edition.clone(),
+            version: self.configuration.policy_version.clone(),
             replicas: counted().count() as i32,
             enforcing: reports.filter(|report| is_as_written && report.policy_error.is_none()).count() as i32,
             refusal,
@@ -154,6 +157,6 @@ impl Observed<'_> {
         let pressures: Vec<_> = self.ready().filter_map(|replica| Some(replica.report.as_ref()?.pressure)).collect();
         let mean = pressures.iter().sum::<f64>() / pressures.len() as f64;
         let mean = Some((mean * 100.0).round() / 100.0).filter(|mean| mean.is_finite())?;
-        shown.filter(|shown| mean != 0.0 && (mean - shown).abs() < FLICKER * shown.max(1.0)).or(Some(mean))
+        shown.filter(|shown| mean != 0.0 && (mean - shown).abs() < PRESSURE_DEADBAND * shown.max(1.0)).or(Some(mean))
     }
 }

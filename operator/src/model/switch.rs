@@ -6,16 +6,17 @@ use serde_json::{Value, json};
 
 use super::replicas::Replica;
 
+/// What to do with the old workload.
 #[derive(Debug, PartialEq)]
-pub enum GiveWay {
+pub enum Shrink {
     /// This merge patch makes the old workload stop `pod`. Applying it again stops no other.
-    One { pod: String, patch: Value },
+    ByOne { pod: String, patch: Value },
     /// No other old pod serves, so the old workload goes.
-    Last,
+    Delete,
 }
 
 /// An old pod whose place a new one may be waiting for. One that does not serve comes first.
-pub fn obstacle<'a>(model: &InferenceModel, replicas: &'a [Replica]) -> Option<&'a Replica> {
+pub fn pod_in_the_way<'a>(model: &InferenceModel, replicas: &'a [Replica]) -> Option<&'a Replica> {
     let (new, old): (Vec<_>, Vec<_>) = replicas.iter().partition(|replica| replica.has_placement_of(model));
     let is_wanted = |node: &str| match model.spec.placement {
         Placement::Replicated => true,
@@ -25,12 +26,12 @@ pub fn obstacle<'a>(model: &InferenceModel, replicas: &'a [Replica]) -> Option<&
 }
 
 /// Leaves the old workload only its other pods that serve, since a pending one would take the freed place.
-pub fn without(obstacle: &Replica, model: &InferenceModel, replicas: &[Replica]) -> GiveWay {
-    let pod = obstacle.pod.name_any();
+pub fn without(pod_in_the_way: &Replica, model: &InferenceModel, replicas: &[Replica]) -> Shrink {
+    let pod = pod_in_the_way.pod.name_any();
     let stays = |other: &&Replica| !other.has_placement_of(model) && other.is_ready() && other.pod.name_any() != pod;
     let nodes: Vec<_> = replicas.iter().filter(stays).filter_map(Replica::node).collect();
     let spec = match model.spec.placement {
-        _ if nodes.is_empty() => return GiveWay::Last,
+        _ if nodes.is_empty() => return Shrink::Delete,
         Placement::PerNode => json!({"replicas": nodes.len()}),
         // A DaemonSet has no count. It leaves the nodes that it stops matching, and `OnDelete` spares the other pods.
         Placement::Replicated => {
@@ -40,7 +41,7 @@ pub fn without(obstacle: &Replica, model: &InferenceModel, replicas: &[Replica])
             json!({"updateStrategy": {"type": "OnDelete"}, "template": {"spec": {"affinity": {"nodeAffinity": required}}}})
         }
     };
-    GiveWay::One { pod, patch: json!({"spec": spec}) }
+    Shrink::ByOne { pod, patch: json!({"spec": spec}) }
 }
 
 /// The node that a DaemonSet made this pod for.

@@ -69,11 +69,15 @@ fn unschedulable(workload: &Workload, seconds: i64) -> Replica {
     pod(workload, json!({"conditions": [condition]}))
 }
 
-fn judged(workload: &Workload, replicas: &[Replica], memory: &Memory) -> kvlodge_crds::resources::InferenceModelStatus {
+fn judged(
+    workload: &Workload,
+    replicas: &[Replica],
+    state: &ModelState,
+) -> kvlodge_crds::resources::InferenceModelStatus {
     let configuration = Configuration { hash: "new".into(), ..Configuration::default() };
     let observed =
         Observed { configuration: &configuration, replicas, workload: Some(workload), blocked: None, held_back: None };
-    status::status(&model(json!({})), &observed, memory, NOW)
+    status::status(&model(json!({})), &observed, state, NOW)
 }
 
 /// Each line has the fingerprints that the operator of 5c56a9f, with these options, wrote to an API server.
@@ -270,21 +274,21 @@ fn a_switch_of_placement_with_no_room_stops_one_old_pod_for_each_new_one() {
             });
             pods.collect::<Vec<_>>()
         };
-        assert_eq!(switch_step(&model, &new, &pods(["old"; 3], 59)).give_way, None);
+        assert_eq!(switch_step(&model, &new, &pods(["old"; 3], 59)).shrink_old, None);
         let first = switch_step(&model, &new, &pods(["old"; 3], 60));
-        assert_eq!(first.give_way, Some(GiveWay::One { pod: "a".into(), patch: json!({"spec": shrunk}) }));
+        assert_eq!(first.shrink_old, Some(Shrink::ByOne { pod: "a".into(), patch: json!({"spec": shrunk}) }));
         assert!(first.events[0].note.ends_with("one old pod stops first") && !first.stop_first);
 
         let live = applied(&model, &first);
         let next = |nodes| {
             let plan = switch_step(&model, &live, &pods(nodes, 99));
             assert_eq!((&plan.annotations, plan.events), (&first.annotations, vec![]));
-            plan.give_way
+            plan.shrink_old
         };
-        assert_eq!(next(["old"; 3]), first.give_way, "a lagging watch stops no second pod");
+        assert_eq!(next(["old"; 3]), first.shrink_old, "a lagging watch stops no second pod");
         assert_eq!([next(["freed", "old", "old"]), next(["starting", "old", "old"])], [None, None]);
-        assert!(matches!(next(["new", "old", "old"]), Some(GiveWay::One { pod, .. }) if pod == "b"));
-        assert_eq!(next(["new", "new", "old"]), Some(GiveWay::Last));
+        assert!(matches!(next(["new", "old", "old"]), Some(Shrink::ByOne { pod, .. }) if pod == "b"));
+        assert_eq!(next(["new", "new", "old"]), Some(Shrink::Delete));
     }
 }
 
@@ -294,17 +298,17 @@ fn a_switch_to_every_node_stops_no_pod_that_is_out_of_the_way() {
     let (old, new) = (running(json!({})), running(spec.clone()));
     let replicas = [on("a", serving(&old, ReplicaReport::default())), on("b", unschedulable(&new, 9999))];
     let plan = switch_step(&model(spec), &new, &replicas);
-    assert_eq!((plan.give_way, plan.stop_first, plan.events), (None, false, vec![]));
+    assert_eq!((plan.shrink_old, plan.stop_first, plan.events), (None, false, vec![]));
 }
 
 #[test]
 fn switching_autoscaling_on_or_off_makes_no_jump() {
     let (by_hand, automatic) = (model(json!({"replicas": 3})), model(json!({"autoscaling": {}})));
-    let mut memory = Memory::default();
-    memory.settings = Some(settings(&by_hand));
+    let mut state = ModelState::default();
+    state.settings = Some(settings(&by_hand));
     let mut desired = |model: &InferenceModel, now| {
-        scaling::decide(model, &[], &mut memory, now);
-        memory.desired
+        scaling::decide(model, &[], &mut state, now);
+        state.desired
     };
     assert_eq!([desired(&by_hand, 0), desired(&automatic, 1)], [3, 3]);
     assert_eq!([2, 3, 32, 99].map(|now| desired(&model(json!({})), now)), [2, 2, 1, 1]);
@@ -314,13 +318,13 @@ fn switching_autoscaling_on_or_off_makes_no_jump() {
 fn a_queue_behind_a_tenants_own_limit_adds_no_replica() {
     let (automatic, workload) = (model(json!({"autoscaling": {}})), running(json!({})));
     let desired = |waiting_at_limit| {
-        let mut memory = Memory::default();
-        (memory.settings, memory.desired) = (Some(settings(&automatic)), 1);
+        let mut state = ModelState::default();
+        (state.settings, state.desired) = (Some(settings(&automatic)), 1);
         let report =
             ReplicaReport { waiting_requests: 50, waiting_at_limit, uptime_seconds: 999, ..Default::default() };
         let replicas = [serving(&workload, report)];
-        (0..40).for_each(|now| _ = scaling::decide(&automatic, &replicas, &mut memory, now));
-        memory.desired
+        (0..40).for_each(|now| _ = scaling::decide(&automatic, &replicas, &mut state, now));
+        state.desired
     };
     assert_eq!([desired(50), desired(0)], [1, 2]);
 }
@@ -328,8 +332,8 @@ fn a_queue_behind_a_tenants_own_limit_adds_no_replica() {
 #[test]
 fn ready_says_what_it_waits_for() {
     let (old, new) = (running(json!({})), running(json!({"maxContext": 99})));
-    let mut memory = Memory::default();
-    memory.desired = 1;
+    let mut state = ModelState::default();
+    state.desired = 1;
     let with = |hash: &str| ReplicaReport { settings_hash: hash.into(), ..ReplicaReport::default() };
     let ended = |end: Value| {
         let container = json!({"name": "kvlodge", "state": {"waiting": {}}, "lastState": {"terminated": end}});
@@ -343,7 +347,7 @@ fn ready_says_what_it_waits_for() {
         (vec![ended(json!({"exitCode": 137, "reason": "OOMKilled"}))], "OOMKilled"),
         (vec![ended(json!({"exitCode": 1, "message": "{}\nerror: too small\n"}))], "code 1: too small"),
     ] {
-        let ready = &judged(&new, &replicas, &memory).conditions[0];
+        let ready = &judged(&new, &replicas, &state).conditions[0];
         let found = format!("{}: {}", ready.reason, ready.message);
         assert!(found.contains(expected), "{found}");
     }
@@ -351,11 +355,11 @@ fn ready_says_what_it_waits_for() {
 
 #[test]
 fn a_flicker_of_pressure_changes_no_status() {
-    let (workload, mut memory) = (running(json!({})), Memory::default());
+    let (workload, mut state) = (running(json!({})), ModelState::default());
     let shown = [0.5, 0.53, 0.47, 0.6, 0.03, 0.0].map(|pressure| {
         let replica = serving(&workload, ReplicaReport { pressure, ..ReplicaReport::default() });
-        memory.status = judged(&workload, &[replica], &memory);
-        memory.status.cache_pressure.unwrap()
+        state.status = judged(&workload, &[replica], &state);
+        state.status.cache_pressure.unwrap()
     });
     assert_eq!(shown, [0.5, 0.5, 0.5, 0.6, 0.03, 0.0]);
 }

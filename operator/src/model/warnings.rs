@@ -7,7 +7,7 @@ use kube::api::DynamicObject;
 use kvlodge_crds::Settings;
 use kvlodge_crds::settings::{OPEN_TO_ANYONE, PoolShape};
 
-use super::Pass;
+use super::Context;
 use super::replicas::Replica;
 use crate::cluster::{Event, Kind};
 use crate::conditions::listed;
@@ -29,25 +29,30 @@ impl Announced {
     }
 }
 
-pub(super) fn of_settings(pass: &Pass<'_>, settings: &Settings, was_closed: bool, replicas: &[Replica]) -> Vec<Event> {
+pub(super) fn of_settings(
+    context: &Context<'_>,
+    settings: &Settings,
+    was_closed: bool,
+    replicas: &[Replica],
+) -> Vec<Event> {
     let mut warnings = Vec::new();
     if settings.is_open() {
         if was_closed {
             warnings.push(Event::warning("PolicyRemoved", format!("cachePolicyRef was removed, so {OPEN_TO_ANYONE}")));
         }
-        warnings.extend(unused_policies(pass));
+        warnings.extend(unused_policies(context));
     }
     warnings.extend(empty_budgets(settings, replicas));
     warnings
 }
 
-fn unused_policies(pass: &Pass<'_>) -> Option<Event> {
+fn unused_policies(context: &Context<'_>) -> Option<Event> {
     let is_unused = |policy: &DynamicObject| {
         let created = policy.creation_timestamp().map_or(0, |time| time.0.as_second());
-        let has_no_model = pass.cluster.models_using(&pass.namespace, &policy.name_any()).is_empty();
-        has_no_model && pass.now - created >= NEW_POLICY_GRACE
+        let has_no_model = context.cluster.models_using(&context.namespace, &policy.name_any()).is_empty();
+        has_no_model && context.now - created >= NEW_POLICY_GRACE
     };
-    let unused = pass.cluster.list(Kind::CachePolicy, &pass.namespace, is_unused);
+    let unused = context.cluster.list(Kind::CachePolicy, &context.namespace, is_unused);
     let names: Vec<_> = unused.iter().map(|policy| policy.name_any()).collect();
     let note = format!(
         "no model names the CachePolicy {}. This one has no cachePolicyRef, so {OPEN_TO_ANYONE}",

@@ -49,7 +49,7 @@ impl Workload {
         status["readyReplicas"].as_i64().or(status["numberReady"].as_i64()).unwrap_or(0) as i32
     }
 
-    pub fn mark(&self, name: &str) -> Option<&str> {
+    pub fn annotation(&self, name: &str) -> Option<&str> {
         self.object.annotations().get(name).map(String::as_str)
     }
 }

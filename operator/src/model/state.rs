@@ -12,6 +12,7 @@ use parking_lot::Mutex;
 use super::apply::Applied;
 use super::pod_events::SetupFailures;
 use super::replicas::Replica;
+use super::revisions::HubFailures;
 use super::warnings::Announced;
 use crate::autoscaler::Autoscaler;
 use crate::cluster::{Cluster, Event, Kind};
@@ -19,23 +20,22 @@ use crate::conditions::listed;
 use crate::policy::Enforcement;
 
 #[derive(Default)]
-pub struct Memory {
+pub struct ModelState {
     /// The last status, which the watch may not show yet.
     pub status: InferenceModelStatus,
     /// The last settings, which outlive a deleted or altered Secret here.
     pub settings: Option<Settings>,
     pub settings_since: i64,
-    pub stand_in_root: Option<String>,
+    pub placeholder_root: Option<String>,
     /// The number of replicas for a Deployment.
     pub desired: i32,
     pub autoscaler: Option<Autoscaler>,
     /// Why the autoscaler last declined to add replicas.
-    pub refrained: Option<&'static str>,
+    pub declined: Option<&'static str>,
     pub applied: Applied,
     /// Each pod's last report and its time, by the pod's uid.
     pub reports: HashMap<String, (i64, ReplicaReport)>,
-    /// When and why the hub last failed for each source.
-    pub hub_failures: HashMap<String, (i64, String)>,
+    pub hub_failures: HubFailures,
     pub setup_failures: SetupFailures,
     pub settings_warnings: Announced,
     pub upgrade_warnings: Announced,
@@ -45,21 +45,21 @@ pub struct Memory {
 
 /// By the model's uid.
 #[derive(Default)]
-pub struct Memories {
-    memories: Mutex<HashMap<String, Arc<tokio::sync::Mutex<Memory>>>>,
+pub struct ModelStates {
+    states: Mutex<HashMap<String, Arc<tokio::sync::Mutex<ModelState>>>>,
     enforcements: Mutex<HashMap<String, Enforcement>>,
 }
 
-impl Memories {
-    pub(super) fn of(&self, model: &InferenceModel, clusters: &[Arc<Cluster>]) -> Arc<tokio::sync::Mutex<Memory>> {
-        let (mut memories, uid) = (self.memories.lock(), model.uid().unwrap_or_default());
-        if memories.len() > clusters.iter().map(|cluster| cluster.store(Kind::InferenceModel).len()).sum() {
+impl ModelStates {
+    pub(super) fn of(&self, model: &InferenceModel, clusters: &[Arc<Cluster>]) -> Arc<tokio::sync::Mutex<ModelState>> {
+        let (mut states, uid) = (self.states.lock(), model.uid().unwrap_or_default());
+        if states.len() > clusters.iter().map(|cluster| cluster.store(Kind::InferenceModel).len()).sum() {
             let models = clusters.iter().flat_map(|cluster| cluster.store(Kind::InferenceModel).state());
             let alive: HashSet<_> = models.filter_map(|model| model.uid()).collect();
-            memories.retain(|uid, _| alive.contains(uid));
+            states.retain(|uid, _| alive.contains(uid));
             self.enforcements.lock().retain(|uid, _| alive.contains(uid));
         }
-        memories.entry(uid).or_insert_with(|| Arc::new(Memory::resume(model).into())).clone()
+        states.entry(uid).or_insert_with(|| Arc::new(ModelState::resume(model).into())).clone()
     }
 
     /// Says whether this is news.
@@ -72,7 +72,7 @@ impl Memories {
     }
 }
 
-impl Memory {
+impl ModelState {
     pub fn resume(model: &InferenceModel) -> Self {
         let status = model.status.clone().unwrap_or_default();
         let autoscaler = status.autoscaler.clone().map(Autoscaler::resume);
