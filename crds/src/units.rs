@@ -53,7 +53,8 @@ impl Period {
         let terms =
             self.0.as_bytes().chunk_by(|last, next| matches!(last, b'.' | b'0'..=b'9') || !next.is_ascii_digit());
         let terms = terms.map(|term| humantime::parse_duration(&String::from_utf8_lossy(term)));
-        match terms.reduce(|sum, term| Ok(sum?.saturating_add(term?))).unwrap_or(Err(humantime::DurationError::Empty)) {
+        let sum = terms.reduce(|sum, term| Ok(sum?.saturating_add(term?)));
+        match sum.unwrap_or(Err(humantime::DurationError::Empty)) {
             Ok(duration) if duration <= LONGEST => Ok(duration),
             Ok(_) => Err(format!("{} is longer than ten years", self.0)),
             Err(error) => Err(format!("{} is not a duration: {error}", self.0)),
@@ -64,23 +65,25 @@ impl Period {
 fn bytes(text: &str) -> Result<u64, String> {
     let end = text.find(|c: char| !c.is_ascii_digit() && c != '.' && c != '+').unwrap_or(text.len());
     let (number, suffix) = text.split_at(end);
-    let rank = |letters: [&str; 6], letter: &str| letters.iter().position(|&l| l == letter).map(|i| i as i32 + 1);
-    let scale = match suffix {
-        "" => Some((1, 0)),
-        "m" => Some((1, -3)),
-        "u" => Some((1, -6)),
-        "n" => Some((1, -9)),
-        _ => None
-            .or_else(|| rank(["Ki", "Mi", "Gi", "Ti", "Pi", "Ei"], suffix).map(|rank| (1 << (10 * rank), 0)))
-            .or_else(|| rank(["k", "M", "G", "T", "P", "E"], suffix).map(|rank| (1, 3 * rank)))
-            .or_else(|| Some((1, suffix.strip_prefix(['e', 'E'])?.parse::<i8>().ok()?.into()))),
-    };
-    let value = scale.and_then(|(factor, exponent)| scaled(number, factor, exponent));
+    let value = scale_of(suffix).and_then(|(factor, exponent)| scaled(number, factor, exponent));
     match value.and_then(|value| i64::try_from(value).ok()) {
         Some(1..1024) if suffix == "m" => Err(format!("{text} is thousandths of a byte; mebibytes are {number}Mi")),
         Some(value) => Ok(value.unsigned_abs()),
         None => Err(format!("{text} is not a size below 8Ei, such as 512Mi or 2G")),
     }
+}
+
+/// The factor and the power of ten that a quantity's suffix stands for.
+fn scale_of(suffix: &str) -> Option<(u128, i32)> {
+    if let Some(index) = ["Ki", "Mi", "Gi", "Ti", "Pi", "Ei"].iter().position(|&binary| binary == suffix) {
+        return Some((1024 << (10 * index), 0));
+    }
+    if let Some(index) = ["n", "u", "m", "", "k", "M", "G", "T", "P", "E"].iter().position(|&decimal| decimal == suffix)
+    {
+        return Some((1, 3 * index as i32 - 9));
+    }
+    let exponent: i8 = suffix.strip_prefix(['e', 'E'])?.parse().ok()?;
+    Some((1, exponent.into()))
 }
 
 /// `number * factor * 10^exponent`, exactly and rounded up.
@@ -91,7 +94,9 @@ fn scaled(number: &str, factor: u128, exponent: i32) -> Option<u128> {
     // One place at a time, so that nothing overflows unless the result does.
     let mut from_fraction = 0;
     for _ in exponent..0 {
-        (digits, from_fraction) = (digits / 10, (digits % 10 * factor + from_fraction).div_ceil(10));
+        let last_digit = digits % 10;
+        from_fraction = (last_digit * factor + from_fraction).div_ceil(10);
+        digits /= 10;
     }
     let value = digits.checked_mul(factor)?.checked_add(from_fraction)?;
     (0..exponent).try_fold(value, |value, _| value.checked_mul(10))

@@ -34,7 +34,10 @@ impl Hub {
         if let Ok(mut path) = url.path_segments_mut() {
             path.pop_if_empty().extend(["api", "models"]).extend(repo.split('/')).extend(["revision", revision]);
         }
-        let request = token.into_iter().fold(self.client.get(url), |request, token| request.bearer_auth(token));
+        let mut request = self.client.get(url);
+        if let Some(token) = token {
+            request = request.bearer_auth(token);
+        }
         let failed = |error: reqwest::Error| {
             format!("cannot ask the hub about {repo}: {:#}", anyhow::Error::from(error.without_url()))
         };

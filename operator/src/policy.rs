@@ -34,7 +34,8 @@ pub fn version(policy: &CachePolicy, secrets: &SecretSet) -> String {
 
 pub async fn reconcile(operator: &Operator, cluster: &Cluster, object: &Object) -> Result<Duration> {
     let policy: CachePolicy = parse(object)?;
-    let (namespace, name) = (policy.namespace().unwrap_or_default(), policy.name_any());
+    let namespace = policy.namespace().unwrap_or_default();
+    let name = policy.name_any();
     let names = policy.spec.secret_refs().map(|secret| secret.name.clone()).collect();
     let secrets = cluster.read_secrets(&key(Kind::CachePolicy, &namespace, &name), names).await?;
     let models = cluster.models_using(&namespace, &name);
@@ -45,7 +46,8 @@ pub async fn reconcile(operator: &Operator, cluster: &Cluster, object: &Object) 
         return Ok(Duration::from_secs(1));
     };
     let status = status(&policy, &secrets, models, Timestamp::now().as_second());
-    if cluster.write_status(Kind::CachePolicy, object, json!(status)).await? {
+    let has_written = cluster.write_status(Kind::CachePolicy, object, json!(status)).await?;
+    if has_written {
         operator.metrics.wrote(Kind::CachePolicy);
         for event in conditions::events(&policy.status.unwrap_or_default().conditions, &status.conditions) {
             cluster.publish(Kind::CachePolicy, object, &event).await;
@@ -106,8 +108,9 @@ mod tests {
             versions: [("keys".into(), Some(version.into()))].into(),
             ..Default::default()
         };
-        let reason = |version, enforcing, refusal: Option<&str>| {
-            let (version, refusal) = (version(&policy, &secrets(version)), refusal.map(Into::into));
+        let reason = |secret_version, enforcing, refusal: Option<&str>| {
+            let version = version(&policy, &secrets(secret_version));
+            let refusal = refusal.map(Into::into);
             let models = vec![("smol".into(), Enforcement { version, replicas: 2, enforcing, refusal })];
             status(&policy, &secrets("2"), models, 0).conditions[0].reason.clone()
         };

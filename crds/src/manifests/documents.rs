@@ -21,7 +21,8 @@ pub(super) fn files_at(path: &Path) -> Vec<PathBuf> {
 pub(super) fn read_text(file: &Path) -> Result<String, String> {
     let mut bytes = Vec::new();
     let read = File::open(file).and_then(|file| file.take(MOST_BYTES as u64 + 1).read_to_end(&mut bytes));
-    if read.map_err(|error| error.to_string())? > MOST_BYTES {
+    let length = read.map_err(|error| error.to_string())?;
+    if length > MOST_BYTES {
         return Err("a manifest may be at most 4 MiB".into());
     }
     match encoding_rs::UTF_8.decode(&bytes) {
@@ -34,34 +35,47 @@ pub(super) fn read_text(file: &Path) -> Result<String, String> {
 /// The objects in `text`, and the first syntax error. One broken document does not hide the others.
 pub(super) fn objects(text: &str) -> (Vec<Value>, Option<String>) {
     let json: Result<Vec<Value>, _> = serde_json::Deserializer::from_str(text).into_iter().collect();
-    let mut error = None;
-    let documents = json.unwrap_or_else(|_| {
-        let parsed = split(text).filter_map(|(start, document)| {
-            let value = yaml(document).ok();
-            if value.is_none() && error.is_none() {
+    let (documents, error) = match json {
+        Ok(documents) => (documents, None),
+        Err(_) => yaml_documents(text),
+    };
+    let objects = documents.into_iter().flat_map(list_items).filter(|object| !object.is_null());
+    (objects.collect(), error)
+}
+
+fn yaml_documents(text: &str) -> (Vec<Value>, Option<String>) {
+    let mut documents = Vec::new();
+    let mut first_error = None;
+    for (start, document) in split(text) {
+        match yaml(document) {
+            Ok(values) => documents.extend(values),
+            Err(_) if first_error.is_some() => {}
+            Err(_) => {
                 // Parsed again in its place, so that the message has the file's line numbers.
-                error = yaml(&("\n".repeat(text[..start].lines().count()) + document)).err();
+                let padding = "\n".repeat(text[..start].lines().count());
+                first_error = yaml(&(padding + document)).err();
             }
-            value
-        });
-        parsed.flatten().collect()
-    });
-    (documents.into_iter().flat_map(unlisted).filter(|object| !object.is_null()).collect(), error)
+        }
+    }
+    (documents, first_error)
 }
 
 /// Each document with its offset.
-fn split(text: &str) -> impl Iterator<Item = (usize, &str)> {
-    let is_marker = |at: usize| text[at + 3..].chars().next().is_none_or(char::is_whitespace);
-    let markers = text.match_indices("\n---").map(|(at, _)| at + 1).filter(move |&at| is_marker(at));
+fn split(text: &str) -> Vec<(usize, &str)> {
+    let mut documents = Vec::new();
     let mut start = 0;
-    // A directive belongs to the document after it.
-    markers
-        .filter(|&at| !text[..at].lines().next_back().is_some_and(|line| line.starts_with('%')))
-        .chain([text.len()])
-        .map(move |end| {
-            let start = std::mem::replace(&mut start, end);
-            (start, &text[start..end])
-        })
+    for (newline, _) in text.match_indices("\n---") {
+        let at = newline + 1;
+        let is_marker = text[at + 3..].chars().next().is_none_or(char::is_whitespace);
+        // A directive belongs to the document after it.
+        let follows_directive = text[..at].lines().next_back().is_some_and(|line| line.starts_with('%'));
+        if is_marker && !follows_directive {
+            documents.push((start, &text[start..at]));
+            start = at;
+        }
+    }
+    documents.push((start, &text[start..]));
+    documents
 }
 
 fn yaml(document: &str) -> Result<Vec<Value>, String> {
@@ -80,10 +94,10 @@ fn yaml(document: &str) -> Result<Vec<Value>, String> {
     serde_saphyr::from_str_multiple_with_options(document, options).map_err(|error| error.to_string())
 }
 
-fn unlisted(mut document: Value) -> Vec<Value> {
+fn list_items(mut document: Value) -> Vec<Value> {
     let is_list = document["kind"].as_str().is_some_and(|kind| kind.ends_with("List"));
     match document.get_mut("items") {
-        Some(Value::Array(items)) if is_list => std::mem::take(items).into_iter().flat_map(unlisted).collect(),
+        Some(Value::Array(items)) if is_list => std::mem::take(items).into_iter().flat_map(list_items).collect(),
         _ => vec![document],
     }
 }

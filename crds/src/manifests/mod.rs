@@ -110,7 +110,8 @@ impl ManifestFiles {
             [model] => Ok(model),
             ref models => {
                 let paths: Vec<_> = self.paths.iter().map(|path| path.display().to_string()).collect();
-                let (paths, count) = (paths.join(", "), models.len());
+                let paths = paths.join(", ");
+                let count = models.len();
                 Err(Problem::at("", format!("{paths}: exactly one {MODEL_KIND} is needed, and there are {count}")))
             }
         }
@@ -123,7 +124,8 @@ impl ManifestFiles {
             |id: &Id| id.namespace.is_none() || model.namespace().is_none() || id.namespace == model.namespace();
         let near = || self.objects.0.iter().filter(|(id, _)| is_near(id));
         let wanted = model.spec.cache_policy_ref.as_ref().map(|reference| &reference.name);
-        let (mut policy, mut secrets) = (None, Secrets::default());
+        let mut policy = None;
+        let mut secrets = Secrets::default();
         for (id, (_, content)) in near() {
             match content {
                 Content::Policy(found) if Some(&id.name) == wanted => policy = Some(&**found),

@@ -120,7 +120,8 @@ pub(super) fn is_skipped(document: &Value) -> bool {
 /// An index into [`KINDS`].
 fn kind_of(document: &Value) -> Result<Option<usize>, Problem> {
     let field = |name| document[name].as_str().ok_or_else(|| Problem::at(name, "every document needs one"));
-    let (version, kind) = (field("apiVersion")?, field("kind")?);
+    let version = field("apiVersion")?;
+    let kind = field("kind")?;
     let index = KINDS.iter().position(|&known| known == kind);
     let ours = version.starts_with("kvlodge.");
     match index {

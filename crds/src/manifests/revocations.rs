@@ -19,15 +19,20 @@ pub(super) fn in_policy(last: &mut CachePolicySpec, spec: &Value, schema: &Value
         .and_then(|tenants| tenants.iter().map(|tenant| Some((tenant["name"].as_str()?, tenant))).collect());
     if let Some(named) = named {
         let schema = &schema["properties"]["tenants"]["items"];
-        last.tenants.retain_mut(|tenant| {
-            let edited = named.get(tenant.name.as_str());
-            edited.inspect(|edited| follow(&mut tenant.api_key_secret_ref, edited, "apiKeySecretRef", schema)).is_some()
-        });
+        last.tenants.retain(|tenant| named.contains_key(tenant.name.as_str()));
+        for tenant in &mut last.tenants {
+            follow(&mut tenant.api_key_secret_ref, named[tenant.name.as_str()], "apiKeySecretRef", schema);
+        }
     }
-    last.unlisted_tenants.take_if(|_| lacks(spec, "unlistedTenants", schema));
-    last.trusted_header.take_if(|_| lacks(spec, "trustedHeader", schema));
+    if lacks(spec, "unlistedTenants", schema) {
+        last.unlisted_tenants = None;
+    }
+    if lacks(spec, "trustedHeader", schema) {
+        last.trusted_header = None;
+    }
     if let Some(header) = &mut last.trusted_header {
-        let (edited, schema) = (&spec["trustedHeader"], &schema["properties"]["trustedHeader"]);
+        let edited = &spec["trustedHeader"];
+        let schema = &schema["properties"]["trustedHeader"];
         follow(&mut header.gateway_key_secret_ref, edited, "gatewayKeySecretRef", schema);
         if edited["allowUnauthenticated"] == false || lacks(edited, "allowUnauthenticated", schema) {
             header.allow_unauthenticated = false;

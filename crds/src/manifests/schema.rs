@@ -63,7 +63,9 @@ impl Checker {
         let mut seen = HashSet::new();
         for (index, item) in items.iter_mut().enumerate() {
             self.check(item, &schema["items"], &format!("{path}[{index}]"))?;
-            if let Some(key) = key.filter(|&key| !seen.insert(item[key].to_string())) {
+            let Some(key) = key else { continue };
+            let is_first = seen.insert(item[key].to_string());
+            if !is_first {
                 return Err(Problem::at(format!("{path}[{index}].{key}"), format!("{} appears twice", item[key])));
             }
         }

@@ -92,14 +92,18 @@ pub(crate) fn resolve_unless(
         }
     };
     let kept = |policy: Option<&Policy>| policy?.restricted_to(edit.as_ref()?);
-    let (last, last_fallback) = previous.map_or((None, None), |last| (last.policy.as_ref(), last.fallback.as_ref()));
+    let last = previous.and_then(|previous| previous.policy.as_ref());
+    let last_fallback = previous.and_then(|previous| previous.fallback.as_ref());
 
     if invalid.is_none() {
-        (settings.policy, settings.fallback) = (edit.clone(), None);
+        settings.policy = edit.clone();
+        settings.fallback = None;
         match settings.encode() {
             Ok(_) => {
-                settings.fallback = kept(last_fallback.or(last.filter(|&last| Some(last) != edit.as_ref())));
-                if settings.fallback.is_some() && settings.encode().is_err() {
+                let replaced = last.filter(|&last| Some(last) != edit.as_ref());
+                settings.fallback = kept(last_fallback.or(replaced));
+                let is_too_large = settings.fallback.is_some() && settings.encode().is_err();
+                if is_too_large {
                     settings.fallback = None;
                 }
                 return Ok(Resolved { settings, invalid, degraded });
@@ -113,7 +117,8 @@ pub(crate) fn resolve_unless(
             }
         }
     }
-    (settings.policy, settings.fallback) = (kept(last), kept(last_fallback));
+    settings.policy = kept(last);
+    settings.fallback = kept(last_fallback);
     Ok(Resolved { settings, invalid, degraded })
 }
 

@@ -22,7 +22,8 @@ pub(super) fn settings(
     &Inputs { model: resource, secrets, root_secret, .. }: &Inputs,
     degraded: &mut Vec<Problem>,
 ) -> Result<Settings, Problem> {
-    let (name, spec) = (resource.name_any(), &resource.spec);
+    let name = resource.name_any();
+    let spec = &resource.spec;
     require(NAME.is_match(&name), "metadata.name", MODEL_NAME_RULE)?;
     let has_kernels = spec.device != Device::Cuda || spec.quantization != Quantization::Int8;
     require(has_kernels, "spec.quantization", "int8 cannot be used with device: cuda")?;
@@ -62,7 +63,8 @@ pub(super) fn settings(
 
     let mut adapters = Vec::new();
     for (index, adapter) in spec.adapters.iter().enumerate() {
-        let (name, field) = (adapter.name.clone(), |rest| format!("spec.adapters[{index}].{rest}"));
+        let name = adapter.name.clone();
+        let field = |rest| format!("spec.adapters[{index}].{rest}");
         let distinct = name != model.name && !spec.served_names.contains(&name);
         require(distinct, &field("name"), "an adapter cannot have the model's name or one of its servedNames")?;
         let source = source(&adapter.source, &field("source"))?;
@@ -74,7 +76,8 @@ pub(super) fn settings(
             )),
         }
     }
-    let (served_names, forwarding) = (spec.served_names.clone(), spec.routing.forwarding == Forwarding::Enabled);
+    let served_names = spec.served_names.clone();
+    let forwarding = spec.routing.forwarding == Forwarding::Enabled;
     let peer_key = Digest::peer_key(root_secret);
     Ok(Settings { model, hub_token, served_names, adapters, forwarding, peer_key, policy: None, fallback: None })
 }

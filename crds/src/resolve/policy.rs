@@ -66,7 +66,8 @@ pub(super) fn fits(policy: &Policy, model: &Model) -> Result<(), Problem> {
     let message = format!("the guarantees add up to {total} bytes, and the pool of {} has {pool}", model.name);
     require(total <= pool.into(), "spec.tenants", &message)?;
     policy.tenants.iter().enumerate().try_for_each(|(index, tenant)| {
-        let (guaranteed, limit) = (bytes(tenant.terms.budget.guaranteed), bytes(tenant.terms.budget.limit));
+        let guaranteed = bytes(tenant.terms.budget.guaranteed);
+        let limit = bytes(tenant.terms.budget.limit);
         let message = format!("on {}, guaranteed is {guaranteed} bytes, above the limit of {limit}", model.name);
         require(guaranteed <= limit, &format!("spec.tenants[{index}].memory"), &message)
     })
@@ -74,11 +75,18 @@ pub(super) fn fits(policy: &Policy, model: &Model) -> Result<(), Problem> {
 
 impl Reader<'_> {
     fn note<T>(&mut self, result: Result<T, Problem>) -> Option<T> {
-        result.map_err(|problem| _ = self.invalid.get_or_insert(problem)).ok()
+        match result {
+            Ok(value) => Some(value),
+            Err(problem) => {
+                self.invalid.get_or_insert(problem);
+                None
+            }
+        }
     }
 
     fn tenant(&mut self, index: usize, tenant: &resources::Tenant, has_header: bool) -> Tenant {
-        let (name, field) = (&tenant.name, |rest| format!("spec.tenants[{index}].{rest}"));
+        let name = &tenant.name;
+        let field = |rest| format!("spec.tenants[{index}].{rest}");
         self.note(require(name != UNLISTED_LABEL, &field("name"), "the name _unlisted is reserved"));
         let identified = has_header || tenant.api_key_secret_ref.is_some();
         self.note(require(identified, &field("apiKeySecretRef"), "without trustedHeader, every tenant needs one"));
@@ -104,7 +112,8 @@ impl Reader<'_> {
     }
 
     fn header(&mut self, header: &resources::TrustedHeader) -> TrustedHeader {
-        let (field, name) = ("spec.trustedHeader", header.name.to_ascii_lowercase());
+        let field = "spec.trustedHeader";
+        let name = header.name.to_ascii_lowercase();
         let guarded = header.gateway_key_secret_ref.is_some() || header.allow_unauthenticated;
         self.note(require(guarded, field, "set gatewayKeySecretRef, or allowUnauthenticated: true"));
         let keys = header.gateway_key_secret_ref.as_ref().map_or(Ok(Vec::new()), |reference| self.keys(reference));
@@ -129,7 +138,13 @@ impl Reader<'_> {
     fn keys(&self, reference: &SecretRef) -> Result<Vec<Digest>, String> {
         let lines = self.secrets.value(reference)?.split(|byte| b"\r\n".contains(byte)).map(<[u8]>::trim_ascii);
         let mut seen = HashSet::new();
-        let keys: Vec<_> = lines.filter(|line| !line.is_empty() && seen.insert(*line)).collect();
+        let mut keys = Vec::new();
+        for line in lines.filter(|line| !line.is_empty()) {
+            let is_first = seen.insert(line);
+            if is_first {
+                keys.push(line);
+            }
+        }
         if !keys.iter().all(|key| key.iter().all(u8::is_ascii_graphic)) {
             let SecretRef { name, key } = reference;
             return Err(format!("the entry {key} of the Secret {name} must be one ASCII key a line, with no spaces"));
@@ -166,7 +181,8 @@ impl Reader<'_> {
         let gateway = policy.trusted_header.iter_mut().map(|header| ("the gateway".into(), &mut header.gateway_keys));
         let mut holders: Vec<(String, &mut Vec<Digest>)> = tenants.chain(gateway).collect();
         let mut first_holder = HashMap::new();
-        let (mut shared, mut pairs) = (HashSet::new(), BTreeSet::new());
+        let mut shared = HashSet::new();
+        let mut pairs = BTreeSet::new();
         for (index, (_, keys)) in holders.iter().enumerate() {
             for &key in keys.iter() {
                 let first = *first_holder.entry(key).or_insert(index);

@@ -88,31 +88,35 @@ impl Settings {
 
     /// These settings for a person to read: no salts or tokens, and keys only counted.
     pub fn redacted(&self) -> Value {
-        fn redact(value: &mut Value) {
-            match value {
-                Value::Array(items) => items.iter_mut().for_each(redact),
-                Value::Object(fields) => fields.retain(|name, value| {
-                    match (name.as_str(), &*value) {
-                        ("salt" | "peerKey" | "fallback", _) | (_, Value::Null) => return false,
-                        ("hubToken", _) => *value = "(hidden)".into(),
-                        ("keys" | "gatewayKeys", Value::Array(keys)) => *value = keys.len().into(),
-                        ("ttl" | "pressureWindow", duration) => {
-                            let duration = std::time::Duration::deserialize(duration).unwrap_or_default();
-                            *value = humantime::format_duration(duration).to_string().into();
-                        }
-                        ("guaranteed" | "limit", amount) => {
-                            let share = amount["millionths"].as_f64().map(|share| format!("{}%", share / 1e4));
-                            *value = share.map_or_else(|| amount["bytes"].clone(), Value::from);
-                        }
-                        _ => redact(value),
-                    }
-                    true
-                }),
-                _ => {}
-            }
-        }
         let mut value = json!(self);
         redact(&mut value);
         value
+    }
+}
+
+fn redact(value: &mut Value) {
+    match value {
+        Value::Array(items) => items.iter_mut().for_each(redact),
+        Value::Object(fields) => {
+            fields.retain(|name, value| !matches!(name.as_str(), "salt" | "peerKey" | "fallback") && !value.is_null());
+            fields.iter_mut().for_each(|(name, value)| redact_field(name, value));
+        }
+        _ => {}
+    }
+}
+
+fn redact_field(name: &str, value: &mut Value) {
+    match (name, &*value) {
+        ("hubToken", _) => *value = "(hidden)".into(),
+        ("keys" | "gatewayKeys", Value::Array(keys)) => *value = keys.len().into(),
+        ("ttl" | "pressureWindow", duration) => {
+            let duration = std::time::Duration::deserialize(duration).unwrap_or_default();
+            *value = humantime::format_duration(duration).to_string().into();
+        }
+        ("guaranteed" | "limit", amount) => {
+            let share = amount["millionths"].as_f64().map(|share| format!("{}%", share / 1e4));
+            *value = share.map_or_else(|| amount["bytes"].clone(), Value::from);
+        }
+        _ => redact(value),
     }
 }

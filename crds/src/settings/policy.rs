@@ -138,8 +138,10 @@ impl Budget {
     /// cache to refuse.
     pub fn blocks(self, pool_blocks: usize, block_bytes: u64) -> BlockBudget {
         let blocks = |amount: Amount| amount.units(pool_blocks as u64, block_bytes) as usize;
-        let (guaranteed, limit) = (blocks(self.guaranteed), blocks(self.limit).min(pool_blocks));
-        BlockBudget { guaranteed: if guaranteed > pool_blocks { guaranteed } else { guaranteed.min(limit) }, limit }
+        let limit = blocks(self.limit).min(pool_blocks);
+        let guaranteed = blocks(self.guaranteed);
+        let exceeds_pool = guaranteed > pool_blocks;
+        BlockBudget { guaranteed: if exceeds_pool { guaranteed } else { guaranteed.min(limit) }, limit }
     }
 }
 
@@ -179,12 +181,12 @@ impl Policy {
         };
         let named: HashMap<_, _> = edit.tenants.iter().map(|tenant| (&tenant.name, tenant)).collect();
         let mut kept = self.clone();
-        kept.tenants.retain_mut(|tenant| {
-            let Some(edited) = named.get(&tenant.name) else { return false };
+        kept.tenants.retain(|tenant| named.contains_key(&tenant.name));
+        for tenant in &mut kept.tenants {
+            let edited = named[&tenant.name];
             common(&mut tenant.keys, &edited.keys);
             tenant.locked_out |= edited.locked_out;
-            true
-        });
+        }
         // A gateway no longer guards a header that was renamed.
         let headers = kept.trusted_header.zip(edit.trusted_header.as_ref()).filter(|(old, new)| old.name == new.name);
         kept.trusted_header = headers.map(|(mut header, edited)| {

@@ -80,6 +80,19 @@ struct ScaleDown {
     undone_by: Option<Signal>,
 }
 
+impl ScaleDown {
+    /// Whether this step had to be undone, and the load has not fallen enough since.
+    fn would_fail_again(&self, current: i32, load: Load) -> bool {
+        let (each_now, each_then) = match self.undone_by {
+            Some(Signal::Pressure) => (load.pressure, self.load.pressure),
+            Some(Signal::Queue) => (load.running, self.load.running),
+            None => return false,
+        };
+        let is_as_heavy = each_now * f64::from(current) > LIGHTER * each_then * f64::from(self.from);
+        self.from >= current && is_as_heavy
+    }
+}
+
 impl Autoscaler {
     pub fn resume(status: AutoscalerStatus) -> Self {
         Self { status, ..Self::default() }
@@ -94,21 +107,24 @@ impl Autoscaler {
             return self.step_down(current, &format!("maxReplicas is {}", goal.max), now);
         }
         if samples.is_empty() {
-            (self.queue_since, self.spare) = (None, None);
+            self.queue_since = None;
+            self.spare = None;
             return Decision::Hold;
         }
         let mean = |of: fn(&Sample) -> f64| samples.iter().map(of).sum::<f64>() / samples.len() as f64;
         let load = Load { pressure: mean(|s| s.pressure), waiting: mean(|s| s.waiting), running: mean(|s| s.running) };
         self.queue_since = (load.waiting >= QUEUE).then(|| self.queue_since.unwrap_or(now));
         let has_queue = self.queue_since.is_some_and(|since| now - since >= STANDING.min(goal.window));
-        if load.pressure > goal.target || has_queue {
+        let has_pressure = load.pressure > goal.target;
+        if has_pressure || has_queue {
             self.spare = None;
-            let signals = [(load.pressure > goal.target, Signal::Pressure), (has_queue, Signal::Queue)];
             let mut decision = Decision::Hold;
-            for (_, signal) in signals.into_iter().filter(|(is_high, _)| *is_high) {
-                if !matches!(decision, Decision::Scale { .. }) {
-                    decision = self.consider_up(signal, goal, current, samples, load, now);
-                }
+            if has_pressure {
+                decision = self.consider_up(Signal::Pressure, goal, current, samples, load, now);
+            }
+            let has_scaled = matches!(decision, Decision::Scale { .. });
+            if has_queue && !has_scaled {
+                decision = self.consider_up(Signal::Queue, goal, current, samples, load, now);
             }
             return decision;
         }
@@ -150,7 +166,8 @@ impl Autoscaler {
         let waited = self.since_last(now);
         if let Some(last) = &mut self.status.last_scale_up {
             // A prompt scale-up saw its signal still rising, and is judged against the height that it reached.
-            if last.signal == signal && samples.len() <= last.replicas as usize && waited < settling {
+            let no_new_replica_serves = samples.len() <= last.replicas as usize;
+            if last.signal == signal && no_new_replica_serves && waited < settling {
                 last.value = last.value.max(value);
             }
             let has_settled = samples.len() >= current as usize && samples.iter().all(|s| s.uptime >= settling);
@@ -174,42 +191,38 @@ impl Autoscaler {
         if wanted <= current {
             return Decision::Hold;
         }
-        if let Some(scale_down) =
-            self.last_down.as_mut().filter(|scale_down| now - scale_down.time <= 2 * goal.window + STANDING)
-        {
-            scale_down.undone_by = Some(signal);
+        if let Some(scale_down) = &mut self.last_down {
+            let is_recent = now - scale_down.time <= 2 * goal.window + STANDING;
+            if is_recent {
+                scale_down.undone_by = Some(signal);
+            }
         }
         self.status.last_scale_up = Some(ScaleUp { signal, value, replicas: current });
         let why = match signal {
             Signal::Pressure => format!("cache pressure is {value:.2}, above the target of {}", goal.target),
             Signal::Queue => format!("a queue of {value:.1} requests a replica stands"),
         };
-        self.scale(wanted.min(current.saturating_mul(2)).min(goal.max), why, now)
+        let at_most_double = wanted.min(current.saturating_mul(2));
+        self.scale(at_most_double.min(goal.max), why, now)
     }
 
     fn consider_down(&mut self, goal: &Goal, current: i32, is_settled: bool, load: Load, now: i64) -> Decision {
         let after = load.pressure * f64::from(current) / f64::from(current - 1).max(1.0);
-        let failed_before = self.last_down.is_some_and(|scale_down| {
-            let heavier = |now: f64, then: f64| now * f64::from(current) > LIGHTER * then * f64::from(scale_down.from);
-            scale_down.from >= current
-                && match scale_down.undone_by {
-                    Some(Signal::Pressure) => heavier(load.pressure, scale_down.load.pressure),
-                    Some(Signal::Queue) => heavier(load.running, scale_down.load.running),
-                    None => false,
-                }
-        });
+        let failed_before = self.last_down.is_some_and(|scale_down| scale_down.would_fail_again(current, load));
         let fits = after <= HEADROOM * goal.target && load.waiting < QUEUE;
         if current == goal.min || !is_settled || !fits || failed_before {
             self.spare = None;
             return Decision::Hold;
         }
         let (since, peak) = self.spare.get_or_insert((now, load));
-        (peak.pressure, peak.running) = (peak.pressure.max(load.pressure), peak.running.max(load.running));
+        peak.pressure = peak.pressure.max(load.pressure);
+        peak.running = peak.running.max(load.running);
         if now - *since < goal.down_delay {
             return Decision::Hold;
         }
         self.last_down = Some(ScaleDown { time: now, from: current, load: *peak, undone_by: None });
-        let (pressure, target) = (load.pressure, goal.target);
+        let pressure = load.pressure;
+        let target = goal.target;
         let why = format!("cache pressure is {pressure:.2}, and would be {after:.2}, under the target of {target}");
         self.scale(current - 1, why, now)
     }
@@ -238,7 +251,9 @@ impl Autoscaler {
     }
 
     fn scale(&mut self, to: i32, why: String, now: i64) -> Decision {
-        (self.status.last_scale_time, self.queue_since, self.spare) = (Some(now), None, None);
+        self.status.last_scale_time = Some(now);
+        self.queue_since = None;
+        self.spare = None;
         Decision::Scale { to, why }
     }
 

@@ -34,7 +34,8 @@ impl History {
 /// `demand` gives each replica's true load from the time and the number that serve.
 fn simulate(seconds: i64, seed: u64, demand: impl Fn(i64, f64) -> Sample) -> History {
     let mut random = StdRng::seed_from_u64(seed);
-    let (mut autoscaler, mut history) = (Autoscaler::default(), History::default());
+    let mut autoscaler = Autoscaler::default();
+    let mut history = History::default();
     // When each replica starts to serve, and the pressure that its window shows.
     let mut fleet = vec![(-HOUR, 0.0)];
     for now in (0..seconds).step_by(TICK as usize) {
@@ -44,7 +45,8 @@ fn simulate(seconds: i64, seed: u64, demand: impl Fn(i64, f64) -> Sample) -> His
             *shown += (truth.pressure - *shown) * (3 * TICK) as f64 / GOAL.window as f64;
             Sample { pressure: *shown * random.random_range(1.0 - NOISE..1.0 + NOISE), uptime: now - *start, ..truth }
         });
-        let (samples, current) = (samples.collect::<Vec<_>>(), fleet.len() as i32);
+        let samples = samples.collect::<Vec<_>>();
+        let current = fleet.len() as i32;
         if let Decision::Scale { to, .. } = autoscaler.decide(&GOAL, current, 0, &samples, now) {
             assert!(to >= current - 1 && (GOAL.min..=GOAL.max).contains(&to), "{current} to {to} with seed {seed}");
             history.changes.push((now, current, to));
@@ -126,7 +128,8 @@ fn an_unreadable_or_new_replica_never_causes_a_scale_down() {
 
 #[test]
 fn a_lowered_maximum_is_reached_one_step_at_a_time() {
-    let (mut autoscaler, goal) = (Autoscaler::default(), Goal { max: 2, ..GOAL });
+    let mut autoscaler = Autoscaler::default();
+    let goal = Goal { max: 2, ..GOAL };
     assert!(matches!(autoscaler.decide(&goal, 5, 0, &[], 0), Decision::Scale { to: 4, .. }));
     assert_eq!(autoscaler.decide(&goal, 4, 0, &[], GENTLE_STEP - 1), Decision::Hold);
     assert!(matches!(autoscaler.decide(&goal, 4, 0, &[], GENTLE_STEP), Decision::Scale { to: 3, .. }));

@@ -122,9 +122,11 @@ impl Cluster {
 
     /// Each event is its own object: kube's recorder folds events of one reason together and loses their figures.
     pub async fn publish(&self, kind: Kind, about: &DynamicObject, Event { warning, reason, note }: &Event) {
-        let (namespace, name) = (about.namespace().unwrap_or_default(), about.name_any());
+        let namespace = about.namespace().unwrap_or_default();
+        let name = about.name_any();
         tracing::info!(?kind, namespace, name, reason, note);
-        let (regarded, now) = (kind.resource(), Timestamp::now());
+        let regarded = kind.resource();
+        let now = Timestamp::now();
         let resource = ApiResource::from_gvk(&GroupVersionKind::gvk("events.k8s.io", "v1", "Event"));
         let event = DynamicObject::new(&format!("{name:.200}.{:x}", now.as_nanosecond()), &resource).data(json!({
             "eventTime": format!("{now:.6}"),
@@ -150,10 +152,10 @@ impl Cluster {
 pub fn drop_nulls(value: &mut Value) {
     match value {
         Value::Array(items) => items.iter_mut().for_each(drop_nulls),
-        Value::Object(fields) => fields.retain(|_, value| {
-            drop_nulls(value);
-            !value.is_null()
-        }),
+        Value::Object(fields) => {
+            fields.retain(|_, value| !value.is_null());
+            fields.values_mut().for_each(drop_nulls);
+        }
         _ => {}
     }
 }

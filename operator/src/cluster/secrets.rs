@@ -50,7 +50,8 @@ impl Cluster {
 
     pub async fn secret(&self, namespace: &str, name: &str) -> Result<Option<Object>> {
         let Some(watched) = self.get(Kind::Secret, namespace, name) else { return Ok(None) };
-        let (key, version) = (key(Kind::Secret, namespace, name), watched.resource_version());
+        let key = key(Kind::Secret, namespace, name);
+        let version = watched.resource_version();
         if let Some((_, secret)) = self.secrets.contents.lock().get(&key).filter(|(seen, _)| *seen == version) {
             return Ok(Some(secret.clone()));
         }

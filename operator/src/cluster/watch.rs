@@ -35,7 +35,8 @@ pub struct Watches {
 impl Cluster {
     pub fn new(client: Client, namespace: Option<&str>) -> (Arc<Self>, Watches) {
         let writers = Kind::ALL.map(|kind| (kind, Writer::new(kind.resource())));
-        let ((model_queue, models), (policy_queue, policies)) = (unbounded(), unbounded());
+        let (model_queue, models) = unbounded();
+        let (policy_queue, policies) = unbounded();
         let cluster = Arc::new(Self {
             client,
             stores: writers.iter().map(|(kind, writer)| (*kind, writer.as_reader())).collect(),
@@ -66,7 +67,8 @@ impl Cluster {
                 None => Api::all_with(client, &kind.resource()),
             }
         }
-        let (client, config) = (self.client.clone(), watcher::Config::default());
+        let client = self.client.clone();
+        let config = watcher::Config::default();
         let config = match kind {
             Kind::InferenceModel | Kind::CachePolicy => config,
             Kind::Secret => {
@@ -110,7 +112,8 @@ impl Cluster {
     }
 
     fn notice(&self, kind: Kind, object: &DynamicObject, deleted: bool) {
-        let (namespace, name) = (object.namespace().unwrap_or_default(), object.name_any());
+        let namespace = object.namespace().unwrap_or_default();
+        let name = object.name_any();
         let own = key(kind, &namespace, &name);
         if deleted {
             self.secrets.forget(&own);
@@ -141,7 +144,8 @@ impl Cluster {
             Kind::Secret => {
                 for reader in self.secrets.readers_of(&own) {
                     let is_model = reader.dyntype == Kind::InferenceModel.resource();
-                    if is_model { &self.model_queue } else { &self.policy_queue }.push(reader);
+                    let queue = if is_model { &self.model_queue } else { &self.policy_queue };
+                    queue.push(reader);
                 }
             }
             _ => {}

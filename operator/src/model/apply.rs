@@ -120,6 +120,7 @@ impl<'a> Writer<'a> {
 fn drift_fingerprint(object: &DynamicObject) -> String {
     let annotations: Vec<_> =
         object.annotations().iter().filter(|(name, _)| name.starts_with("kvlodge.dev/")).collect();
-    let (meta, data) = (&object.metadata, &object.data);
+    let meta = &object.metadata;
+    let data = &object.data;
     fingerprint(&json!([meta.uid, meta.labels, meta.owner_references, annotations, data["spec"], data["data"]]))
 }

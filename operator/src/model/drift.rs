@@ -15,7 +15,8 @@ pub fn reclaimed(mut entries: Value) -> Option<Value> {
     for other in others {
         for part in ["f:spec", "f:data"] {
             let mut fields = other["fieldsV1"].get(part).cloned().unwrap_or_default();
-            if remove(&mut fields, &["f:template", "f:metadata", "f:annotations"]) {
+            remove(&mut fields, &["f:template", "f:metadata", "f:annotations"]);
+            if has_fields(&fields) {
                 merge(&mut ours["fieldsV1"][part], &fields);
                 subtract(&mut other["fieldsV1"][part], &fields);
                 if !has_fields(&other["fieldsV1"][part]) {
@@ -28,23 +29,25 @@ pub fn reclaimed(mut entries: Value) -> Option<Value> {
     has_drift.then_some(entries)
 }
 
-/// Removes a path, and the parents that it leaves empty. Says whether anything is left.
-fn remove(fields: &mut Value, path: &[&str]) -> bool {
-    let Some((first, rest)) = path.split_first() else { return false };
-    if let Some(fields) = fields.as_object_mut() {
-        fields.retain(|name, inner| name != first || remove(inner, rest));
+/// Removes a path, and the parents that it leaves empty.
+fn remove(fields: &mut Value, path: &[&str]) {
+    let Some((&first, rest)) = path.split_first() else { return };
+    let Some(fields) = fields.as_object_mut() else { return };
+    let Some(inner) = fields.get_mut(first) else { return };
+    remove(inner, rest);
+    if rest.is_empty() || !has_fields(inner) {
+        fields.shift_remove(first);
     }
-    has_fields(fields)
 }
 
 fn subtract(fields: &mut Value, taken: &Value) {
-    if let Some(fields) = fields.as_object_mut() {
-        fields.retain(|name, inner| {
-            taken.get(name).is_none_or(|taken| {
-                subtract(inner, taken);
-                has_fields(inner)
-            })
-        });
+    let Some(fields) = fields.as_object_mut() else { return };
+    for (name, taken) in taken.as_object().into_iter().flatten() {
+        let Some(inner) = fields.get_mut(name) else { continue };
+        subtract(inner, taken);
+        if !has_fields(inner) {
+            fields.shift_remove(name);
+        }
     }
 }
 

@@ -110,16 +110,24 @@ pub async fn reconcile(operator: &Operator, cluster: &Cluster, object: &Object) 
             cluster.publish(Kind::CachePolicy, policy, event).await;
         }
     }
-    if cluster.write_status(Kind::InferenceModel, object, json!(state.status)).await? {
+    let has_written = cluster.write_status(Kind::InferenceModel, object, json!(state.status)).await?;
+    if has_written {
         operator.metrics.wrote(Kind::InferenceModel);
     }
 
-    let holds = |kind| state.status.conditions.iter().any(|found| found.type_ == kind && found.status == "True");
-    Ok(match holds("Ready") {
-        false if context.now - state.settings_since < PROPAGATION => POLL_CHANGING,
-        true if state.autoscaler.is_none() => POLL_STEADY,
-        _ => POLL_SCALING,
-    })
+    Ok(poll_interval(state, context.now))
+}
+
+fn poll_interval(state: &ModelState, now: i64) -> Duration {
+    let is_ready = state.status.conditions.iter().any(|found| found.type_ == "Ready" && found.status == "True");
+    let has_new_settings = now - state.settings_since < PROPAGATION;
+    if !is_ready && has_new_settings {
+        POLL_CHANGING
+    } else if is_ready && state.autoscaler.is_none() {
+        POLL_STEADY
+    } else {
+        POLL_SCALING
+    }
 }
 
 struct Served {
@@ -137,7 +145,8 @@ async fn serve(
     state: &mut ModelState,
     events: &mut Vec<Event>,
 ) -> Result<Served> {
-    let (model, name) = (&context.model, context.model.name_any());
+    let model = &context.model;
+    let name = context.model.name_any();
     let mut writer = Writer::new(context, &mut state.applied);
     let (kind, other_kind) = rollout::kinds(model);
     let service = writer.apply(Kind::Service, build::service(model)).await?;

@@ -47,17 +47,23 @@ pub async fn read(context: &Context<'_>, reports: &mut HashMap<String, (i64, Rep
     let pods = pods.iter().map(|pod| parse(pod)).collect::<Result<Vec<Pod>>>()?;
     let answers = join_all(pods.iter().map(|pod| ask(&context.operator.http, pod))).await;
     let mut earlier = std::mem::take(reports);
-    let replicas = pods.into_iter().zip(answers).map(|(pod, answer)| {
+    let mut replicas = Vec::new();
+    for (pod, answer) in pods.into_iter().zip(answers) {
         let uid = pod.uid().unwrap_or_default();
         let last = earlier.remove(&uid).filter(|(time, _)| context.now - time < REPORT_LIFE);
-        let edited =
-            last.as_ref().zip(answer.as_ref()).filter(|((_, old), new)| old.settings_hash != new.settings_hash);
-        let (is_fresh, report_before_edit) = (answer.is_some(), edited.map(|((_, old), _)| old.clone()));
+        let is_fresh = answer.is_some();
+        let report_before_edit = match (&last, &answer) {
+            (Some((_, old)), Some(new)) if old.settings_hash != new.settings_hash => Some(old.clone()),
+            _ => None,
+        };
         let latest = answer.map(|report| (context.now, report)).or(last);
-        reports.extend(latest.clone().map(|latest| (uid, latest)));
-        Replica { pod, report: latest.map(|(_, report)| report), is_fresh, report_before_edit, setup_failure: None }
-    });
-    Ok(replicas.collect())
+        if let Some(latest) = &latest {
+            reports.insert(uid, latest.clone());
+        }
+        let report = latest.map(|(_, report)| report);
+        replicas.push(Replica { pod, report, is_fresh, report_before_edit, setup_failure: None });
+    }
+    Ok(replicas)
 }
 
 /// The report of a daemon that has loaded its model.
@@ -86,7 +92,8 @@ pub async fn annotate(context: &Context<'_>, name: &str, mut values: Vec<(&Repli
     let api = &context.cluster.api(Kind::Pod, &context.namespace);
     let mut patches = Vec::new();
     for (replica, value) in values {
-        let (pod, patch) = (replica.pod.name_any(), json!({"metadata": {"annotations": {name: value}}}));
+        let pod = replica.pod.name_any();
+        let patch = json!({"metadata": {"annotations": {name: value}}});
         patches.push(async move {
             match api.patch(&pod, &PatchParams::default(), &Patch::Merge(patch)).await {
                 Ok(_) => context.operator.metrics.wrote(Kind::Pod),
@@ -159,7 +166,8 @@ impl Replica {
 }
 
 fn container_failure(container: &ContainerStatus) -> Option<Cause> {
-    let (name, state) = (&container.name, container.state.as_ref()?);
+    let name = &container.name;
+    let state = container.state.as_ref()?;
     let waiting = state.waiting.as_ref();
     match waiting.and_then(|waiting| waiting.reason.as_deref()) {
         Some("ErrImagePull" | "ImagePullBackOff" | "InvalidImageName" | "ErrImageNeverPull") => {

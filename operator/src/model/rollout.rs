@@ -200,9 +200,12 @@ fn make_room(plan: &mut Plan, situation: &Situation, live: &Workload) {
         let note = format!("a new pod has been unschedulable for {waited}s, so one old pod stops first{outage}");
         let warning = Event::warning("SurgeTimedOut", note);
         if let Some(pod_in_the_way) = switch::pod_in_the_way(model, replicas).filter(|_| retiring) {
-            plan.events.extend(floor.is_none().then_some(warning));
-            let floor = *floor.get_or_insert(serving.saturating_sub(1));
-            let can_go = serving > floor || !pod_in_the_way.is_ready();
+            if floor.is_none() {
+                plan.events.push(warning);
+                floor = Some(serving.saturating_sub(1));
+            }
+            let is_above_floor = floor.is_some_and(|floor| serving > floor);
+            let can_go = is_above_floor || !pod_in_the_way.is_ready();
             plan.shrink_old = can_go.then(|| switch::without(pod_in_the_way, model, replicas));
         } else if outdated(situation, live).count() > 0 {
             plan.events.push(warning);

@@ -12,7 +12,8 @@ const DEFAULT_DOWN_DELAY: i64 = 300;
 
 /// Sets `state.desired`, and gives the event that explains an autoscaler's decision.
 pub fn decide(model: &InferenceModel, replicas: &[Replica], state: &mut ModelState, now: i64) -> Option<Event> {
-    let (spec, current) = (&model.spec, state.desired);
+    let spec = &model.spec;
+    let current = state.desired;
     let decision = match (&spec.autoscaling, &mut state.autoscaler) {
         (Some(autoscaling), autoscaler) => {
             let window = state.settings.as_ref()?.model.pressure_window.as_secs() as i64;
@@ -40,12 +41,15 @@ pub fn decide(model: &InferenceModel, replicas: &[Replica], state: &mut ModelSta
     };
     match decision {
         Decision::Hold => None,
-        Decision::Decline(why) => (state.declined.replace(why) != Some(why)).then(|| {
+        Decision::Decline(why) if state.declined == Some(why) => None,
+        Decision::Decline(why) => {
+            state.declined = Some(why);
             let pressure = state.status.cache_pressure.unwrap_or_default();
-            Event::warning("NotScaling", format!("{why}: {current} replicas, cache pressure {pressure:.2}"))
-        }),
+            Some(Event::warning("NotScaling", format!("{why}: {current} replicas, cache pressure {pressure:.2}")))
+        }
         Decision::Scale { to, why } => {
-            (state.desired, state.declined) = (to, None);
+            state.desired = to;
+            state.declined = None;
             let reason = if to > current { "ScaledUp" } else { "ScaledDown" };
             let is_new = state.status.observed_generation.is_none();
             (!is_new).then(|| Event::normal(reason, format!("from {current} to {to} replicas: {why}")))

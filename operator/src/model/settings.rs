@@ -40,7 +40,8 @@ pub async fn configure(
     replicas: &[Replica],
     state: &mut ModelState,
 ) -> Result<Configuration> {
-    let (model, secret_name) = (&context.model, build::settings_name(&context.model));
+    let model = &context.model;
+    let secret_name = build::settings_name(&context.model);
     let root = SecretRef { name: model.root_secret_name(), key: ROOT_SECRET_KEY.into() };
     let tokens = model.spec.repositories().filter_map(|repository| repository.token_secret_ref.as_ref());
     let references = policy.iter().flat_map(|policy| policy.spec.secret_refs()).chain(tokens).chain([&root]);
@@ -50,15 +51,15 @@ pub async fn configure(
     if !secrets.versions.contains_key(&root.name) {
         secrets.insert(&create_root_secret(context).await?);
     }
-    let (known, failures) = (&state.status.revisions, &mut state.hub_failures);
+    let known = &state.status.revisions;
+    let failures = &mut state.hub_failures;
     let resolved =
         revisions::resolve(&context.operator.hub, model, &secrets.values, known, failures, context.now).await;
 
     let mut writer = Writer::new(context, &mut state.applied);
-    if state.settings.is_none()
-        && let Ok(Some(secret)) = writer.owned(Kind::Secret, &secret_name).await?
-    {
-        state.settings = stored_settings(&secret);
+    if state.settings.is_none() {
+        let stored = writer.owned(Kind::Secret, &secret_name).await?.ok().flatten();
+        state.settings = stored.and_then(|secret| stored_settings(&secret));
     }
     let hash_before = state.settings.as_ref().map(Settings::hash).unwrap_or_default();
     let verdicts: Vec<_> = replicas.iter().filter_map(|replica| replica.report_on(&hash_before)).collect();
@@ -123,7 +124,8 @@ fn stored_settings(secret: &DynamicObject) -> Option<Settings> {
 }
 
 async fn create_root_secret(context: &Context<'_>) -> Result<DynamicObject> {
-    let (api, name) = (context.cluster.api(Kind::Secret, &context.namespace), context.model.root_secret_name());
+    let api = context.cluster.api(Kind::Secret, &context.namespace);
+    let name = context.model.root_secret_name();
     let secret = serde_json::from_value(json!(build::root_secret(&context.model, new_root_secret())))?;
     match api.create(&PostParams::default(), &secret).await {
         Err(kube::Error::Api(status)) if status.is_already_exists() => Ok(api.get(&name).await?),

@@ -52,8 +52,10 @@ pub struct ModelStates {
 
 impl ModelStates {
     pub(super) fn of(&self, model: &InferenceModel, clusters: &[Arc<Cluster>]) -> Arc<tokio::sync::Mutex<ModelState>> {
-        let (mut states, uid) = (self.states.lock(), model.uid().unwrap_or_default());
-        if states.len() > clusters.iter().map(|cluster| cluster.store(Kind::InferenceModel).len()).sum() {
+        let mut states = self.states.lock();
+        let uid = model.uid().unwrap_or_default();
+        let model_count: usize = clusters.iter().map(|cluster| cluster.store(Kind::InferenceModel).len()).sum();
+        if states.len() > model_count {
             let models = clusters.iter().flat_map(|cluster| cluster.store(Kind::InferenceModel).state());
             let alive: HashSet<_> = models.filter_map(|model| model.uid()).collect();
             states.retain(|uid, _| alive.contains(uid));
@@ -64,7 +66,8 @@ impl ModelStates {
 
     /// Says whether this is news.
     pub(super) fn record(&self, model: &InferenceModel, enforcement: Enforcement) -> bool {
-        self.enforcements.lock().insert(model.uid().unwrap_or_default(), enforcement.clone()) != Some(enforcement)
+        let before = self.enforcements.lock().insert(model.uid().unwrap_or_default(), enforcement.clone());
+        before != Some(enforcement)
     }
 
     pub fn enforcement(&self, model: &DynamicObject) -> Option<Enforcement> {

@@ -27,7 +27,8 @@ pub struct Observed<'a> {
 }
 
 pub fn status(model: &InferenceModel, observed: &Observed, state: &ModelState, now: i64) -> InferenceModelStatus {
-    let (name, revisions) = (model.name_any(), &observed.configuration.revisions);
+    let name = model.name_any();
+    let revisions = &observed.configuration.revisions;
     let desired = match model.spec.placement {
         Placement::Replicated => state.desired,
         Placement::PerNode => observed.workload.map_or(0, Workload::desired),
@@ -103,16 +104,20 @@ impl Observed<'_> {
     }
 
     fn stalled(&self, model: &InferenceModel) -> Option<Cause> {
-        let has_no_nodes = model.spec.placement == Placement::PerNode
-            && self.workload.is_some_and(|workload| workload.is_observed() && workload.desired() == 0);
-        None.or_else(|| self.blocked.clone())
-            .or_else(|| self.current().find_map(Replica::failure))
-            .or_else(|| Some(Cause::new(PODS_REFUSED, self.workload?.refusal()?)))
-            .or_else(|| {
-                has_no_nodes
-                    .then(|| Cause::new("NoNodes", "no node matches pod.nodeSelector, affinity and tolerations"))
-            })
-            .or_else(|| self.policy_refusal())
+        if self.blocked.is_some() {
+            return self.blocked.clone();
+        }
+        if let Some(failure) = self.current().find_map(Replica::failure) {
+            return Some(failure);
+        }
+        if let Some(refusal) = self.workload.and_then(Workload::refusal) {
+            return Some(Cause::new(PODS_REFUSED, refusal));
+        }
+        let wants_no_pod = self.workload.is_some_and(|workload| workload.is_observed() && workload.desired() == 0);
+        if model.spec.placement == Placement::PerNode && wants_no_pod {
+            return Some(Cause::new("NoNodes", "no node matches pod.nodeSelector, affinity and tolerations"));
+        }
+        self.policy_refusal()
     }
 
     fn waiting(&self, desired: i32) -> Option<Cause> {
@@ -156,7 +161,11 @@ impl Observed<'_> {
     fn pressure(&self, shown: Option<f64>) -> Option<f64> {
         let pressures: Vec<_> = self.ready().filter_map(|replica| Some(replica.report.as_ref()?.pressure)).collect();
         let mean = pressures.iter().sum::<f64>() / pressures.len() as f64;
-        let mean = Some((mean * 100.0).round() / 100.0).filter(|mean| mean.is_finite())?;
-        shown.filter(|shown| mean != 0.0 && (mean - shown).abs() < PRESSURE_DEADBAND * shown.max(1.0)).or(Some(mean))
+        let rounded = (mean * 100.0).round() / 100.0;
+        if !rounded.is_finite() {
+            return None;
+        }
+        let is_close = shown.is_some_and(|shown| (rounded - shown).abs() < PRESSURE_DEADBAND * shown.max(1.0));
+        if is_close && rounded != 0.0 { shown } else { Some(rounded) }
     }
 }

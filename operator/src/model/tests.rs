@@ -124,7 +124,8 @@ fn a_users_additions_keep_the_defaults_that_they_do_not_name() {
         "volumeMounts": [{"name": "mine", "mountPath": "/var/cache/kvlodge/"}],
     });
     let template = template(json!({"pod": pod}));
-    let (labels, container) = (&template["metadata"]["labels"], &template["spec"]["containers"][0]);
+    let labels = &template["metadata"]["labels"];
+    let container = &template["spec"]["containers"][0];
     assert_eq!(json!([labels["team"], labels["kvlodge.dev/model"]]), json!(["a", "smol"]));
     let security = &container["securityContext"];
     assert_eq!(json!([security["runAsUser"], security["readOnlyRootFilesystem"]]), json!([7, true]));
@@ -161,14 +162,16 @@ fn a_new_default_image_waits_for_its_turn_and_an_edit_does_not() {
 
 #[test]
 fn an_old_pod_stops_first_only_after_the_surge_timeout() {
-    let (old, new) = (running(json!({})), running(json!({"maxContext": 99})));
+    let old = running(json!({}));
+    let new = running(json!({"maxContext": 99}));
     let plan = |timeout: &str, old_pods: usize, waited| {
         let model = model(json!({"maxContext": 99, "rollout": {"surgeTimeout": timeout}}));
         let old_pods = (0..old_pods).map(|_| serving(&old, ReplicaReport::default()));
         step(&model, "cpu", Some(&new), &old_pods.chain([unschedulable(&new, waited)]).collect::<Vec<_>>(), true)
     };
     assert!(!plan("1m", 2, 59).stop_first && !plan("0s", 2, 9999).stop_first && !plan("1m", 0, 60).stop_first);
-    let (of_two, of_one) = (plan("1m", 2, 60), plan("1m", 1, 60));
+    let of_two = plan("1m", 2, 60);
+    let of_one = plan("1m", 1, 60);
     assert!(of_two.stop_first && !of_two.events[0].note.contains("outage"));
     assert!(of_one.stop_first && of_one.events[0].note.contains("outage"));
 }
@@ -195,7 +198,8 @@ fn a_rollout_stops_the_pods_that_have_no_node_and_one_that_serves() {
 
 #[test]
 fn a_model_keeps_the_upgrade_turn_only_while_its_pods_test_the_image() {
-    let (model, patient) = (model(json!({})), model(json!({"rollout": {"surgeTimeout": "0s"}})));
+    let patient = model(json!({"rollout": {"surgeTimeout": "0s"}}));
+    let model = model(json!({}));
     let old = running(json!({}));
     let live = applied(&model, &step(&model, "next", Some(&old), &[], true));
     let has_turn = |plan: Plan| plan.annotations.contains_key(upgrade::UPGRADING);
@@ -240,7 +244,8 @@ fn on(node: &str, mut replica: Replica) -> Replica {
         Some(_) => json!({"containers": [], "affinity": only(&[node])}),
         None => json!({"containers": [], "nodeName": node}),
     };
-    (replica.pod.metadata.name, replica.pod.spec) = (Some(node.into()), serde_json::from_value(spec).unwrap());
+    replica.pod.metadata.name = Some(node.into());
+    replica.pod.spec = serde_json::from_value(spec).unwrap();
     replica
 }
 
@@ -261,7 +266,9 @@ fn a_switch_of_placement_with_no_room_stops_one_old_pod_for_each_new_one() {
         json!({"updateStrategy": {"type": "OnDelete"}, "template": {"spec": {"affinity": only(&["b", "c"])}}});
     for (from, to, shrunk) in [("Replicated", "PerNode", json!({"replicas": 2})), ("PerNode", "Replicated", daemons)] {
         let spec = |placement| json!({"placement": placement, "rollout": {"surgeTimeout": "1m"}});
-        let (model, old, new) = (model(spec(to)), running(spec(from)), running(spec(to)));
+        let model = model(spec(to));
+        let old = running(spec(from));
+        let new = running(spec(to));
         let pods = |nodes: [&str; 3], waited| {
             let pods = ["a", "b", "c"].into_iter().zip(nodes).flat_map(|(node, state)| {
                 let pods = match state {
@@ -295,7 +302,8 @@ fn a_switch_of_placement_with_no_room_stops_one_old_pod_for_each_new_one() {
 #[test]
 fn a_switch_to_every_node_stops_no_pod_that_is_out_of_the_way() {
     let spec = json!({"placement": "PerNode"});
-    let (old, new) = (running(json!({})), running(spec.clone()));
+    let old = running(json!({}));
+    let new = running(spec.clone());
     let replicas = [on("a", serving(&old, ReplicaReport::default())), on("b", unschedulable(&new, 9999))];
     let plan = switch_step(&model(spec), &new, &replicas);
     assert_eq!((plan.shrink_old, plan.stop_first, plan.events), (None, false, vec![]));
@@ -303,7 +311,8 @@ fn a_switch_to_every_node_stops_no_pod_that_is_out_of_the_way() {
 
 #[test]
 fn switching_autoscaling_on_or_off_makes_no_jump() {
-    let (by_hand, automatic) = (model(json!({"replicas": 3})), model(json!({"autoscaling": {}})));
+    let by_hand = model(json!({"replicas": 3}));
+    let automatic = model(json!({"autoscaling": {}}));
     let mut state = ModelState::default();
     state.settings = Some(settings(&by_hand));
     let mut desired = |model: &InferenceModel, now| {
@@ -316,10 +325,12 @@ fn switching_autoscaling_on_or_off_makes_no_jump() {
 
 #[test]
 fn a_queue_behind_a_tenants_own_limit_adds_no_replica() {
-    let (automatic, workload) = (model(json!({"autoscaling": {}})), running(json!({})));
+    let automatic = model(json!({"autoscaling": {}}));
+    let workload = running(json!({}));
     let desired = |waiting_at_limit| {
         let mut state = ModelState::default();
-        (state.settings, state.desired) = (Some(settings(&automatic)), 1);
+        state.settings = Some(settings(&automatic));
+        state.desired = 1;
         let report =
             ReplicaReport { waiting_requests: 50, waiting_at_limit, uptime_seconds: 999, ..Default::default() };
         let replicas = [serving(&workload, report)];
@@ -331,7 +342,8 @@ fn a_queue_behind_a_tenants_own_limit_adds_no_replica() {
 
 #[test]
 fn ready_says_what_it_waits_for() {
-    let (old, new) = (running(json!({})), running(json!({"maxContext": 99})));
+    let old = running(json!({}));
+    let new = running(json!({"maxContext": 99}));
     let mut state = ModelState::default();
     state.desired = 1;
     let with = |hash: &str| ReplicaReport { settings_hash: hash.into(), ..ReplicaReport::default() };
@@ -355,7 +367,8 @@ fn ready_says_what_it_waits_for() {
 
 #[test]
 fn a_flicker_of_pressure_changes_no_status() {
-    let (workload, mut state) = (running(json!({})), ModelState::default());
+    let workload = running(json!({}));
+    let mut state = ModelState::default();
     let shown = [0.5, 0.53, 0.47, 0.6, 0.03, 0.0].map(|pressure| {
         let replica = serving(&workload, ReplicaReport { pressure, ..ReplicaReport::default() });
         state.status = judged(&workload, &[replica], &state);
