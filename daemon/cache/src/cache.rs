@@ -5,10 +5,10 @@ use std::time::Duration;
 
 use kvlodge_backend::{BlockId, Digest, Token};
 
-use crate::chain::Division;
+use crate::chain::OwnerSource;
 use crate::ledger::AccountId;
-use crate::memory::{Eviction, Memory};
 use crate::pool::Pool;
+use crate::reuse::{Eviction, ReuseTracker};
 use crate::tree::ROOT;
 use crate::{CacheReport, Chain, Content, Departure, SharedPrefix, Tenant, TenantReport, Terms};
 
@@ -77,7 +77,7 @@ impl Cache {
         Self {
             block_size: config.block_size,
             max_context: config.max_context,
-            pool: Pool::new(config.blocks, Memory::new(config)),
+            pool: Pool::new(config.blocks, ReuseTracker::new(config)),
             unlisted: None,
             shared_prefixes: Vec::new(),
             pinned_blocks: 0,
@@ -110,20 +110,20 @@ impl Cache {
     /// Every chain must be closed again.
     pub fn open(&mut self, tenant: &Tenant, cache_salt: Option<&str>, prompt: Content) -> Result<Chain, Refusal> {
         let cache_salt = cache_salt.map_or([0; 32], |salt| blake3::hash(salt.as_bytes()).into());
-        self.open_divided(tenant, Division::CacheSalt(cache_salt), prompt)
+        self.open_chain(tenant, OwnerSource::CacheSalt(cache_salt), prompt)
     }
 
-    pub(crate) fn open_divided(
+    pub(crate) fn open_chain(
         &mut self,
         tenant: &Tenant,
-        division: Division,
+        owner_source: OwnerSource,
         prompt: Content,
     ) -> Result<Chain, Refusal> {
         let account = match self.pool.ledger.find(tenant) {
             Some(account) => account,
             None => self.open_unlisted(tenant)?,
         };
-        let mut chain = self.new_chain(account, prompt, division);
+        let mut chain = self.new_chain(account, prompt, owner_source);
         match self.renew(&mut chain) {
             Ok(()) => Ok(chain),
             Err(refusal) => {
@@ -134,19 +134,19 @@ impl Cache {
     }
 
     pub fn open_shared(&mut self, tokens: Vec<Token>) -> Chain {
-        self.new_chain(AccountId::SHARED, Content { tokens, ..Content::default() }, Division::CacheSalt([0; 32]))
+        self.new_chain(AccountId::SHARED, Content { tokens, ..Content::default() }, OwnerSource::CacheSalt([0; 32]))
     }
 
     /// Another choice for the same prompt, under the same terms.
     pub fn fork(&mut self, chain: &Chain) -> Chain {
         let mut prompt = chain.content.clone();
         prompt.tokens.truncate(chain.prompt_len);
-        let fork = self.new_chain(chain.account, prompt, chain.division);
+        let fork = self.new_chain(chain.account, prompt, chain.owner_source);
         let names = chain.names.iter().take(chain.prompt_len / self.block_size).copied().collect();
         Chain { owner: chain.owner, epoch: chain.epoch, limit: chain.limit, names, is_fork: true, ..fork }
     }
 
-    fn new_chain(&mut self, account: AccountId, content: Content, division: Division) -> Chain {
+    fn new_chain(&mut self, account: AccountId, content: Content, owner_source: OwnerSource) -> Chain {
         self.pool.ledger.update(account, |account| account.chains += 1);
         let prompt_len = content.tokens.len();
         let (owner, limit) = (SHARED_OWNER, self.pool.capacity);
@@ -155,7 +155,7 @@ impl Cache {
             content,
             prompt_len,
             account,
-            division,
+            owner_source,
             owner,
             epoch: 0,
             limit,
@@ -173,15 +173,15 @@ impl Cache {
         if chain.content.adapter.is_some_and(|(_, adapter)| !self.adapters.contains(&adapter)) {
             return Err(Refusal::UnknownAdapter);
         }
-        let owner = match chain.division {
-            Division::CacheSalt(cache_salt) => {
+        let owner = match chain.owner_source {
+            OwnerSource::CacheSalt(cache_salt) => {
                 let (kind, name) = tenant.spelled();
                 // Only the last part varies in length, so no two inputs run together.
                 let mut owner = blake3::Hasher::new_keyed(&terms.salt);
                 owner.update(b"kvlodge owner").update(&[kind]).update(&cache_salt).update(name).finalize().into()
             }
-            Division::Inherited { owner, salt_mark, .. } if salt_mark == terms.salt_mark() => owner,
-            Division::Inherited { .. } => return Err(Refusal::UnknownTenant),
+            OwnerSource::Inherited { owner, salt_mark, .. } if salt_mark == terms.salt_mark() => owner,
+            OwnerSource::Inherited { .. } => return Err(Refusal::UnknownTenant),
         };
         if std::mem::replace(&mut chain.owner, owner) != owner {
             chain.names.clear();
@@ -205,7 +205,7 @@ impl Cache {
 
     fn close_account(&mut self, id: AccountId) {
         self.pool.ledger.close(id);
-        self.pool.memory.erase(id);
+        self.pool.reuse.erase(id);
     }
 
     fn open_unlisted(&mut self, tenant: &Tenant) -> Result<AccountId, Refusal> {
@@ -255,10 +255,10 @@ impl Cache {
     }
 
     pub fn report(&self) -> CacheReport {
-        let Pool { ledger, memory, tree, capacity, now, .. } = &self.pool;
+        let Pool { ledger, reuse, tree, capacity, now, .. } = &self.pool;
         let pinned = ledger[AccountId::SHARED].held();
-        let need = memory.pool_need(ledger, pinned, *now);
-        let (hits, curve) = memory.curve(ledger, &need, pinned, *now);
+        let need = reuse.pool_need(ledger, pinned, *now);
+        let (hits, curve) = reuse.curve(ledger, &need, pinned, *now);
         let shown = ledger.tenants().filter(|(.., account)| account.is_active() || !account.is_unlisted());
         let tenants = shown.map(|(tenant, id, account)| TenantReport {
             tenant: tenant.clone(),
@@ -266,7 +266,7 @@ impl Cache {
             limit: account.limit(),
             running: account.running,
             retained: account.retained,
-            pressure: memory.tenant_pressure(id, account.limit(), *now),
+            pressure: reuse.tenant_pressure(id, account.limit(), *now),
             departed: account.departed,
             breaches: account.breaches,
         });

@@ -25,8 +25,8 @@ pub struct Content {
 }
 
 impl Content {
-    /// Spells out the positions in `span`, so that equal words after an equal beginning mean equal state.
-    pub(crate) fn spell(&self, span: Range<usize>, words: &mut Vec<u32>) {
+    /// Encodes the positions in `span`, so that equal words after an equal beginning mean equal state.
+    pub(crate) fn encode(&self, span: Range<usize>, words: &mut Vec<u32>) {
         let mut marks: Vec<_> = self.marks().filter(|(position, ..)| span.contains(position)).collect();
         marks.sort_unstable();
         let mut next = span.start;
@@ -39,8 +39,8 @@ impl Content {
         words.extend_from_slice(&self.tokens[next..span.end]);
     }
 
-    /// Appends what [`Self::spell`] wrote. An image's end is not spelled, and no match depends on it.
-    pub(crate) fn extend_spelled(&mut self, words: &[u32]) {
+    /// Appends what [`Self::encode`] wrote. An image's end is not encoded, and no match depends on it.
+    pub(crate) fn extend_encoded(&mut self, words: &[u32]) {
         for item in items(words) {
             let (position, digest) =
                 (self.tokens.len(), || bytemuck::pod_read_unaligned(bytemuck::cast_slice(&item[1..])));
@@ -74,7 +74,7 @@ impl Content {
 
 /// What a chain's owner is worked out from, besides its tenant.
 #[derive(Clone, Copy)]
-pub(crate) enum Division {
+pub(crate) enum OwnerSource {
     /// The hash of a request's `cache_salt`.
     CacheSalt(Digest),
     /// The owner that another replica gave these blocks, the mark of the salt that it was made with, and when they
@@ -95,7 +95,7 @@ pub struct Chain {
     pub(crate) content: Content,
     pub(crate) prompt_len: usize,
     pub(crate) account: AccountId,
-    pub(crate) division: Division,
+    pub(crate) owner_source: OwnerSource,
     /// Binds the tenant, its salt and the request's salt.
     pub(crate) owner: Digest,
     /// The account's epoch and limit when the request was admitted.
@@ -139,7 +139,7 @@ impl Chain {
     }
 
     pub(crate) fn is_inherited(&self) -> bool {
-        matches!(self.division, Division::Inherited { .. })
+        matches!(self.owner_source, OwnerSource::Inherited { .. })
     }
 
     pub(crate) fn name_blocks(&mut self) {
@@ -147,7 +147,7 @@ impl Chain {
         let mut words = Vec::new();
         for index in self.names.len()..self.content.tokens.len() / size {
             words.clear();
-            self.content.spell(index * size..(index + 1) * size, &mut words);
+            self.content.encode(index * size..(index + 1) * size, &mut words);
             self.names.push(Name::after(self.names.last(), &self.owner, &words));
         }
     }
@@ -161,7 +161,7 @@ pub(crate) fn common_len(a: &[u32], b: &[u32]) -> usize {
     a.iter().zip(b).take_while(|(a, b)| a == b).count()
 }
 
-/// Each token and each mark in spelled words. A mark that was cut short is its own last item.
+/// Each token and each mark in encoded words. A mark that was cut short is its own last item.
 fn items(mut words: &[u32]) -> impl Iterator<Item = &[u32]> {
     std::iter::from_fn(move || {
         let len = if *words.first()? >= IMAGE_MARK { MARK_WORDS.min(words.len()) } else { 1 };

@@ -74,7 +74,7 @@ impl Cache {
                 account.epoch += u64::from(salt_is_gone);
             });
             if salt_is_gone {
-                self.pool.memory.erase(id);
+                self.pool.reuse.erase(id);
                 forgotten.insert(id);
             }
         }

@@ -5,7 +5,7 @@ use std::time::Duration;
 use kvlodge_backend::{BlockId, Digest};
 
 use crate::cache::SHARED_OWNER;
-use crate::chain::{Division, Hit, adapter_in, common_len};
+use crate::chain::{Hit, OwnerSource, adapter_in, common_len};
 use crate::ledger::AccountId;
 use crate::tree::{HEADER, ROOT, block_key};
 use crate::{Cache, Chain, MissReason};
@@ -118,7 +118,7 @@ impl Cache {
 
     /// Why no more than `cached` tokens of the prompt are held, from its own tenant's history alone.
     pub fn explain(&self, chain: &Chain, cached: usize) -> MissReason {
-        if cached + 1 >= chain.prompt_len { MissReason::None } else { self.pool.memory.explain(chain, cached) }
+        if cached + 1 >= chain.prompt_len { MissReason::None } else { self.pool.reuse.explain(chain, cached) }
     }
 
     /// Whether [`Self::acquire`] would succeed.
@@ -248,12 +248,12 @@ impl Cache {
             let tree = &self.pool.tree;
             let pinned = lease.blocks.iter().take_while(|id| tree[**id].account == AccountId::SHARED).count();
             let account = &self.pool.ledger[chain.account];
-            let verdicts =
-                self.pool.memory.record(chain, pinned..lease.blocks.len(), lease.computed, account, self.pool.now);
-            for (id, verdict) in lease.blocks[pinned..].iter().zip(verdicts) {
+            let rankings =
+                self.pool.reuse.record(chain, pinned..lease.blocks.len(), lease.computed, account, self.pool.now);
+            for (id, ranking) in lease.blocks[pinned..].iter().zip(rankings) {
                 let node = &mut self.pool.tree[*id];
-                node.rank = verdict.rank;
-                for checkpoint in verdict.checkpoints {
+                node.rank = ranking.rank;
+                for checkpoint in ranking.checkpoints {
                     if !node.checkpoints.contains(&checkpoint) {
                         node.checkpoints.push(checkpoint);
                     }
@@ -267,7 +267,7 @@ impl Cache {
     pub fn pause(&mut self, chain: &Chain, lease: Lease) {
         for id in &lease.blocks {
             let node = &mut self.pool.tree[*id];
-            node.rank = node.rank.max(self.pool.memory.rank_now(chain.is_inherited()));
+            node.rank = node.rank.max(self.pool.reuse.rank_now(chain.is_inherited()));
         }
         self.let_go(chain, lease);
     }
@@ -275,7 +275,8 @@ impl Cache {
     fn let_go(&mut self, chain: &Chain, lease: Lease) {
         let is_partial = !lease.computed.is_multiple_of(self.block_size);
         let partial = is_partial.then(|| lease.blocks[lease.computed / self.block_size]);
-        let used = if let Division::Inherited { last_used, .. } = chain.division { last_used } else { self.pool.now };
+        let used =
+            if let OwnerSource::Inherited { last_used, .. } = chain.owner_source { last_used } else { self.pool.now };
         lease.blocks.iter().rev().for_each(|id| self.pool.let_go(*id, used));
         if let Some(id) = partial.filter(|id| self.pool.tree.get(*id).is_some()) {
             self.absorb_shorter(id);

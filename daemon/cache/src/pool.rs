@@ -6,14 +6,14 @@ use std::time::Duration;
 use kvlodge_backend::BlockId;
 
 use crate::ledger::{AccountId, Ledger};
-use crate::memory::Memory;
+use crate::reuse::ReuseTracker;
 use crate::tree::{ROOT, Tree};
 use crate::{Departure, Traveller};
 
 pub(crate) struct Pool {
     pub tree: Tree,
     pub ledger: Ledger,
-    pub memory: Memory,
+    pub reuse: ReuseTracker,
     pub capacity: usize,
     pub now: Duration,
     /// Evicted blocks whose slots have not been written since, if there is somewhere to spill them.
@@ -23,9 +23,9 @@ pub(crate) struct Pool {
 }
 
 impl Pool {
-    pub fn new(capacity: usize, memory: Memory) -> Self {
+    pub fn new(capacity: usize, reuse: ReuseTracker) -> Self {
         let (tree, ledger) = (Tree::new(capacity), Ledger::new());
-        Self { tree, ledger, memory, capacity, now: Duration::ZERO, spilled: None, expiries: BTreeSet::new() }
+        Self { tree, ledger, reuse, capacity, now: Duration::ZERO, spilled: None, expiries: BTreeSet::new() }
     }
 
     /// Evicts if it must. The caller has checked that there is room.
@@ -38,7 +38,7 @@ impl Pool {
             let victim = self.ledger.victim_for(account).expect("there is room");
             self.evict_for(account, victim);
         }
-        self.memory.count_taken_block();
+        self.reuse.count_taken_block();
         self.count_running(account, 1, 0);
         self.tree.add(account)
     }
@@ -102,7 +102,7 @@ impl Pool {
         }
         let checkpoints = self.discard(id);
         self.ledger.update(account, |account| account.departed[why as usize] += 1);
-        self.memory.note_departure(account, &checkpoints, why);
+        self.reuse.note_departure(account, &checkpoints, why);
     }
 
     /// Evicts a block to make room for `taker`.
@@ -181,6 +181,6 @@ impl Pool {
             account.running = account.running.strict_add_signed(running);
             account.retained = account.retained.strict_add_signed(retained);
         });
-        self.memory.note_running(id, self.ledger[id].running, self.now);
+        self.reuse.note_running(id, self.ledger[id].running, self.now);
     }
 }

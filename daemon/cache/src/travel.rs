@@ -5,7 +5,7 @@ use std::time::Duration;
 use kvlodge_backend::{BlockId, Digest};
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use crate::chain::Division;
+use crate::chain::OwnerSource;
 use crate::pool::Pool;
 use crate::tree::{Node, ROOT};
 use crate::{Cache, Chain, Content, Directory, News, Outlook, Refusal, Tenant};
@@ -179,7 +179,7 @@ impl Cache {
                 }
                 given.insert(id);
                 bequest.new_blocks += usize::from(is_new);
-                bequest.content.extend_spelled(tree[id].words());
+                bequest.content.extend_encoded(tree[id].words());
             }
             tokens += bequest.content.tokens.len();
             if bequest.new_blocks == 0 || tokens > MOST_BEQUEATHED_TOKENS {
@@ -195,6 +195,6 @@ impl Cache {
     pub fn open_inherited(&mut self, bequest: Bequest) -> Result<Chain, Refusal> {
         let Bequest { tenant, salt_mark, owner, content, idle, .. } = bequest;
         let last_used = self.pool.now.saturating_sub(idle);
-        self.open_divided(&tenant, Division::Inherited { owner, salt_mark, last_used }, content)
+        self.open_chain(&tenant, OwnerSource::Inherited { owner, salt_mark, last_used }, content)
     }
 }

@@ -22,7 +22,7 @@ pub(crate) const HEADER: usize = 8;
 pub(crate) fn block_key(owner: &Digest, content: &Content, span: Range<usize>) -> Vec<u32> {
     let mut key = Vec::with_capacity(HEADER + span.len());
     key.extend_from_slice(&digest_words(owner));
-    content.spell(span, &mut key);
+    content.encode(span, &mut key);
     key
 }
 

@@ -79,7 +79,7 @@ pub fn replay(trace: &[TracedPrompt], fleet: Fleet) -> Replayed {
     let eviction = || match fleet.order {
         Order::Learned => Eviction::Learned,
         Order::Lru => Eviction::Lru,
-        Order::Optimal => foresight(&prompts, ids.len()),
+        Order::Optimal => optimal(&prompts, ids.len()),
     };
     let work = prompts.iter().map(Vec::len).sum();
     let arrivals = || trace.iter().map(|prompt| prompt.arrival);
@@ -98,13 +98,13 @@ pub fn replay(trace: &[TracedPrompt], fleet: Fleet) -> Replayed {
     totals
 }
 
-fn foresight(prompts: &[Vec<Token>], ids: usize) -> Eviction {
+fn optimal(prompts: &[Vec<Token>], ids: usize) -> Eviction {
     // For each block, the prompts that use it, the next one last.
     let mut uses = vec![Vec::new(); ids];
     for (index, prompt) in prompts.iter().enumerate().rev() {
         prompt.iter().step_by(WHOLE).for_each(|id| uses[*id as usize].push(index as u64));
     }
-    Eviction::Foresight(Box::new(move |block| {
+    Eviction::Optimal(Box::new(move |block| {
         let uses = &mut uses[block[0] as usize];
         uses.pop();
         uses.last().copied().unwrap_or(u64::MAX)

@@ -47,7 +47,7 @@ impl Entry {
 struct Generation {
     entries: FxHashMap<u64, Entry>,
     /// Fingerprints that only miss reasons need.
-    traces: FxHashSet<u64>,
+    hints: FxHashSet<u64>,
 }
 
 #[derive(Default)]
@@ -80,12 +80,12 @@ impl History {
         self.insert(prefix, Entry { watch, ..entry });
     }
 
-    pub fn has_trace(&self, trace: u64) -> bool {
-        self.recent.traces.contains(&trace) || self.older.traces.contains(&trace)
+    pub fn has_hint(&self, hint: u64) -> bool {
+        self.recent.hints.contains(&hint) || self.older.hints.contains(&hint)
     }
 
-    pub fn leave_trace(&mut self, trace: u64) {
-        self.recent.traces.insert(trace);
+    pub fn add_hint(&mut self, hint: u64) {
+        self.recent.hints.insert(hint);
     }
 
     /// Starts a generation if the recent one has `size` entries, and returns the entries that this drops.

@@ -8,7 +8,7 @@
 use std::ops::AddAssign;
 use std::time::Duration;
 
-use super::Memory;
+use super::ReuseTracker;
 use super::pressure::Need;
 use crate::CurvePoint;
 use crate::ledger::Ledger;
@@ -43,13 +43,13 @@ impl AddAssign for Hits {
     }
 }
 
-impl Memory {
+impl ReuseTracker {
     /// Returns the hits of the real pool too.
     pub fn curve(&self, ledger: &Ledger, need: &Need, pinned: usize, now: Duration) -> (Hits, Vec<CurvePoint>) {
         let mut hits = Hits::default();
         let mut unbounded = 0.0;
-        for past in ledger.tenants().filter_map(|(_, id, _)| self.pasts.get(&id)) {
-            let traffic = past.demand.traffic(now, self.config.pressure_window);
+        for tenant in ledger.tenants().filter_map(|(_, id, _)| self.tenants.get(&id)) {
+            let traffic = tenant.demand.traffic(now, self.config.pressure_window);
             hits += traffic.hits;
             unbounded += traffic.reuse.0.values().sum::<u64>() as f64;
         }

@@ -39,38 +39,38 @@ type NextUse = Box<dyn FnMut(&[Token]) -> u64 + Send>;
 pub enum Eviction {
     Learned,
     Lru,
-    Foresight(NextUse),
+    Optimal(NextUse),
 }
 
 /// What a finished request says about one of its blocks.
-pub(crate) struct Verdict {
+pub(crate) struct Ranking {
     pub rank: Rank,
     pub checkpoints: Vec<u64>,
 }
 
 /// Nothing of one tenant's past is visible to another.
 #[derive(Default)]
-struct Past {
+struct TenantHistory {
     history: History,
     recency: Recency,
     demand: Demand,
 }
 
-pub(crate) struct Memory {
+pub(crate) struct ReuseTracker {
     config: CacheConfig,
-    pasts: FxHashMap<AccountId, Past>,
+    tenants: FxHashMap<AccountId, TenantHistory>,
     lifetimes: Lifetimes,
     serial: u64,
     /// When the latest one began, and the deadline of its blocks.
     inheritance: Option<(u64, u64)>,
 }
 
-impl Memory {
+impl ReuseTracker {
     pub fn new(config: CacheConfig) -> Self {
         Self {
             lifetimes: Lifetimes::new(config.blocks),
             config,
-            pasts: FxHashMap::default(),
+            tenants: FxHashMap::default(),
             serial: 0,
             inheritance: None,
         }
@@ -82,22 +82,23 @@ impl Memory {
 
     pub fn note_running(&mut self, account: AccountId, blocks: usize, now: Duration) {
         if account != AccountId::SHARED {
-            self.pasts.entry(account).or_default().demand.set_running(blocks, now, self.config.pressure_window);
+            self.tenants.entry(account).or_default().demand.set_running(blocks, now, self.config.pressure_window);
         }
     }
 
     pub fn note_departure(&mut self, account: AccountId, checkpoints: &[u64], why: Departure) {
-        let Some(past) = self.pasts.get_mut(&account) else { return };
+        let Some(tenant) = self.tenants.get_mut(&account) else { return };
         for checkpoint in checkpoints {
-            if let Some(entry) = past.history.get_mut(*checkpoint) {
+            if let Some(entry) = tenant.history.get_mut(*checkpoint) {
                 entry.departure = Some(why);
             }
         }
     }
 
     pub fn erase(&mut self, account: AccountId) {
-        if let Some(past) = self.pasts.remove(&account) {
-            past.history
+        if let Some(tenant) = self.tenants.remove(&account) {
+            tenant
+                .history
                 .into_entries()
                 .filter_map(|entry| entry.watch)
                 .for_each(|watch| self.lifetimes.lose(watch.wait));
@@ -125,7 +126,7 @@ impl Memory {
         computed: usize,
         account: &Account,
         now: Duration,
-    ) -> Vec<Verdict> {
+    ) -> Vec<Ranking> {
         let size = self.config.block_size;
         let mut reusable_until = chain.prompt_len.min(blocks.start * size);
         let spans: Vec<_> = blocks
@@ -134,7 +135,7 @@ impl Memory {
             .collect();
         let prints = Fingerprints::new(chain, computed);
         let generation = self.generation_size(account.limit());
-        let Past { history, recency, demand } = self.pasts.entry(chain.account).or_default();
+        let TenantHistory { history, recency, demand } = self.tenants.entry(chain.account).or_default();
 
         // First what an unbounded cache would have reused, while distances are as this request found them.
         let ttl = account.ttl();
@@ -176,7 +177,7 @@ impl Memory {
         self.lifetimes.count_request();
         let turn = earlier.last().map_or(0, Entry::next_turn);
         let added = spans.len() - earlier.len();
-        let mut verdicts = Vec::with_capacity(spans.len());
+        let mut rankings = Vec::with_capacity(spans.len());
         for (index, span) in spans.iter().enumerate() {
             let uses = earlier.get(index).map_or(1, |entry| entry.uses.saturating_add(1));
             let class = Class::new(uses, turn, added, span.len() < size);
@@ -197,26 +198,26 @@ impl Memory {
                 history.touch(checkpoints[1], entry);
             }
             if self.config.explains_misses && !is_recent {
-                explain::leave_traces(history, chain, &prints, span.clone());
+                explain::add_hints(history, chain, &prints, span.clone());
             }
             self.serial += 1;
             let deadline = match &mut self.config.eviction {
                 Eviction::Learned => self.lifetimes.deadline(class),
                 Eviction::Lru => 0,
-                Eviction::Foresight(next_use) => u64::MAX - next_use(&chain.tokens()[span.clone()]),
+                Eviction::Optimal(next_use) => u64::MAX - next_use(&chain.tokens()[span.clone()]),
             };
-            verdicts.push(Verdict { rank: Rank { deadline, serial: self.serial }, checkpoints });
+            rankings.push(Ranking { rank: Rank { deadline, serial: self.serial }, checkpoints });
         }
 
         for watch in history.age(generation).filter_map(|entry| entry.watch) {
             self.lifetimes.lose(watch.wait);
             recency.remove(watch.place);
         }
-        verdicts
+        rankings
     }
 
     fn generation_size(&self, limit: usize) -> usize {
-        let share = SMALL_HISTORY_OF_ALL.max(HISTORY_PER_BLOCK * self.config.blocks) / self.pasts.len().max(1);
+        let share = SMALL_HISTORY_OF_ALL.max(HISTORY_PER_BLOCK * self.config.blocks) / self.tenants.len().max(1);
         SMALL_HISTORY.max(HISTORY_PER_BLOCK * limit).min(share).max(LEAST_HISTORY)
     }
 }

@@ -5,7 +5,7 @@
 //! The pool is then divided among the classes where a block held for a unit of time buys the most reuse, which gives
 //! each class a lifetime. A block's rank is its last use plus its lifetime. With nothing learned, that is LRU.
 
-use super::hull::stretches;
+use super::hull::segments;
 
 /// Ages are counted in slots.
 const SLOTS_PER_POOL: usize = 16;
@@ -180,13 +180,13 @@ impl Lifetimes {
                 waiting -= reused;
                 (waiting + reused / 2.0, reused)
             });
-            offers.extend(stretches(steps).into_iter().map(|stretch| (class, stretch)));
+            offers.extend(segments(steps).into_iter().map(|segment| (class, segment)));
         }
-        offers.sort_by(|(_, a), (_, b)| b.yield_rate().total_cmp(&a.yield_rate()));
+        offers.sort_by(|(_, a), (_, b)| b.slope().total_cmp(&a.slope()));
         let mut spare = self.pool as f64;
-        for (class, stretch) in offers {
-            self.records[class].lifetime = stretch.last_step + 1;
-            spare -= stretch.cost;
+        for (class, segment) in offers {
+            self.records[class].lifetime = segment.last_step + 1;
+            spare -= segment.cost;
             if spare <= 0.0 {
                 break;
             }

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::Memory;
+use super::ReuseTracker;
 use super::fingerprint::{Fingerprints, PHRASE};
 use super::history::History;
 use crate::{Chain, Departure, MissReason};
@@ -10,26 +10,26 @@ use crate::{Chain, Departure, MissReason};
 /// Phrases are stored at every fourth position and looked up at every one, so text is found however far it moved.
 const PHRASE_STRIDE: usize = 4;
 
-/// Notes what [`Memory::explain`] needs of one block.
-pub(super) fn leave_traces(history: &mut History, chain: &Chain, prints: &Fingerprints, span: Range<usize>) {
+/// Notes what [`ReuseTracker::explain`] needs of one block.
+pub(super) fn add_hints(history: &mut History, chain: &Chain, prints: &Fingerprints, span: Range<usize>) {
     let ends = span.start + 1..=span.end;
     for end in ends.clone().filter(|end| *end >= PHRASE && end % PHRASE_STRIDE == 0) {
-        history.leave_trace(prints.phrase(end));
+        history.add_hint(prints.phrase(end));
     }
     if let Some((from, _)) = chain.content.adapter {
         for end in [span.end, chain.prompt_len].into_iter().filter(|end| ends.contains(end) && from < *end) {
-            history.leave_trace(prints.prefix_without_adapter(end));
+            history.add_hint(prints.prefix_without_adapter(end));
         }
     }
     for (image, _) in chain.content.images.iter().filter(|(image, _)| span.contains(&image.start)) {
-        history.leave_trace(prints.lead_in(image.start));
+        history.add_hint(prints.lead_in(image.start));
     }
 }
 
-impl Memory {
+impl ReuseTracker {
     pub fn explain(&self, chain: &Chain, cached: usize) -> MissReason {
-        let Some(past) = self.pasts.get(&chain.account) else { return MissReason::New };
-        let (history, len, size) = (&past.history, chain.prompt_len, self.config.block_size);
+        let Some(tenant) = self.tenants.get(&chain.account) else { return MissReason::New };
+        let (history, len, size) = (&tenant.history, chain.prompt_len, self.config.block_size);
         let prints = Fingerprints::new(chain, len);
         // History has an entry wherever a block, a prompt or an answer ended, so the first missed block decides.
         let ends = || cached + 1..=len.min((cached / size + 1) * size);
@@ -43,15 +43,15 @@ impl Memory {
             };
         }
         let mut plain = ends().map(|end| prints.prefix_without_adapter(end));
-        if plain.any(|prefix| history.get(prefix).is_some() || history.has_trace(prefix)) {
+        if plain.any(|prefix| history.get(prefix).is_some() || history.has_hint(prefix)) {
             return MissReason::Adapter;
         }
         let mut starts = chain.content.images.iter().map(|(image, _)| image.start);
-        if starts.any(|start| (cached..=cached + 1).contains(&start) && history.has_trace(prints.lead_in(start))) {
+        if starts.any(|start| (cached..=cached + 1).contains(&start) && history.has_hint(prints.lead_in(start))) {
             return MissReason::Media;
         }
         let (mut seen, mut seen_until) = (0, cached);
-        for end in (cached + PHRASE..=len).filter(|end| history.has_trace(prints.phrase(*end))) {
+        for end in (cached + PHRASE..=len).filter(|end| history.has_hint(prints.phrase(*end))) {
             seen += PHRASE.min(end - seen_until);
             seen_until = end;
         }

@@ -2,8 +2,8 @@
 
 use std::time::Duration;
 
-use super::Memory;
-use super::hull::{Stretch, stretches};
+use super::ReuseTracker;
+use super::hull::{Segment, segments};
 use crate::ledger::{AccountId, Ledger};
 
 /// The reuse that may be given up: of an unbounded cache's, or of all prompt tokens, whichever is more.
@@ -16,17 +16,17 @@ pub(crate) struct Need {
     prompt_tokens: f64,
     running: f64,
     /// Reused tokens for further blocks.
-    stretches: Vec<Stretch>,
+    segments: Vec<Segment>,
 }
 
 impl Need {
     pub fn blocks(&self) -> f64 {
-        let reusable: f64 = self.stretches.iter().map(|stretch| stretch.gain).sum();
+        let reusable: f64 = self.segments.iter().map(|segment| segment.gain).sum();
         let mut wanted = reusable - (reusable * REUSE_TOLERANCE).max(self.prompt_tokens * PROMPT_TOLERANCE);
         let mut blocks = self.running;
-        for stretch in &self.stretches {
-            blocks += stretch.cost * (wanted / stretch.gain).clamp(0.0, 1.0);
-            wanted -= stretch.gain;
+        for segment in &self.segments {
+            blocks += segment.cost * (wanted / segment.gain).clamp(0.0, 1.0);
+            wanted -= segment.gain;
         }
         blocks
     }
@@ -34,15 +34,15 @@ impl Need {
     pub fn reused_tokens(&self, blocks: usize) -> f64 {
         let mut spare = blocks as f64 - self.running;
         let mut reused = 0.0;
-        for stretch in &self.stretches {
-            reused += stretch.gain * (spare / stretch.cost).clamp(0.0, 1.0);
-            spare -= stretch.cost;
+        for segment in &self.segments {
+            reused += segment.gain * (spare / segment.cost).clamp(0.0, 1.0);
+            spare -= segment.cost;
         }
         reused
     }
 }
 
-impl Memory {
+impl ReuseTracker {
     pub fn tenant_pressure(&self, account: AccountId, limit: usize, now: Duration) -> f64 {
         self.need(account, f64::INFINITY, now).blocks() / limit.max(1) as f64
     }
@@ -56,31 +56,31 @@ impl Memory {
             let need = self.need(id, cap, now);
             total.prompt_tokens += need.prompt_tokens;
             total.running += need.running;
-            total.stretches.extend(need.stretches);
+            total.segments.extend(need.segments);
         }
-        total.stretches.sort_by(|a, b| b.yield_rate().total_cmp(&a.yield_rate()));
+        total.segments.sort_by(|a, b| b.slope().total_cmp(&a.slope()));
         total
     }
 
     /// What a tenant needs within `cap` blocks.
     fn need(&self, account: AccountId, cap: f64, now: Duration) -> Need {
-        let Some(past) = self.pasts.get(&account) else { return Need::default() };
+        let Some(tenant) = self.tenants.get(&account) else { return Need::default() };
         let window = self.config.pressure_window;
-        let traffic = past.demand.traffic(now, window);
+        let traffic = tenant.demand.traffic(now, window);
         let running = (traffic.block_seconds / window.as_secs_f64().max(f64::MIN_POSITIVE)).min(cap);
         let mut nearer = 0;
         let steps =
             traffic.reuse.0.iter().map(|(distance, tokens)| {
                 ((distance - std::mem::replace(&mut nearer, *distance)) as f64, *tokens as f64)
             });
-        let mut stretches = stretches(steps);
+        let mut segments = segments(steps);
         let mut spare = cap - running;
-        stretches.retain_mut(|stretch| {
-            let share = (spare / stretch.cost).min(1.0);
-            spare -= stretch.cost;
-            (stretch.cost, stretch.gain) = (stretch.cost * share, stretch.gain * share);
+        segments.retain_mut(|segment| {
+            let share = (spare / segment.cost).min(1.0);
+            spare -= segment.cost;
+            (segment.cost, segment.gain) = (segment.cost * share, segment.gain * share);
             share > 0.0
         });
-        Need { prompt_tokens: traffic.prompt_tokens as f64, running, stretches }
+        Need { prompt_tokens: traffic.prompt_tokens as f64, running, segments }
     }
 }
