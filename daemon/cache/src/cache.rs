@@ -124,13 +124,12 @@ impl Cache {
             None => self.open_unlisted(tenant)?,
         };
         let mut chain = self.new_chain(account, prompt, owner_source);
-        match self.renew(&mut chain) {
-            Ok(()) => Ok(chain),
-            Err(refusal) => {
-                self.close(chain);
-                Err(refusal)
-            }
+        let renewal = self.renew(&mut chain);
+        if let Err(refusal) = renewal {
+            self.close(chain);
+            return Err(refusal);
         }
+        Ok(chain)
     }
 
     pub fn open_shared(&mut self, tokens: Vec<Token>) -> Chain {
@@ -149,16 +148,15 @@ impl Cache {
     fn new_chain(&mut self, account: AccountId, content: Content, owner_source: OwnerSource) -> Chain {
         self.pool.ledger.update(account, |account| account.chains += 1);
         let prompt_len = content.tokens.len();
-        let (owner, limit) = (SHARED_OWNER, self.pool.capacity);
         let named_size = (self.blocks_travel() && account != AccountId::SHARED).then_some(self.block_size);
         Chain {
             content,
             prompt_len,
             account,
             owner_source,
-            owner,
+            owner: SHARED_OWNER,
             epoch: 0,
-            limit,
+            limit: self.pool.capacity,
             names: Vec::new(),
             named_size,
             first_hit: OnceLock::new(),
@@ -183,11 +181,13 @@ impl Cache {
             OwnerSource::Inherited { owner, salt_mark, .. } if salt_mark == terms.salt_mark() => owner,
             OwnerSource::Inherited { .. } => return Err(Refusal::UnknownTenant),
         };
-        if std::mem::replace(&mut chain.owner, owner) != owner {
+        if chain.owner != owner {
+            chain.owner = owner;
             chain.names.clear();
             chain.name_blocks();
         }
-        (chain.epoch, chain.limit) = (account.epoch, terms.limit_blocks);
+        chain.epoch = account.epoch;
+        chain.limit = terms.limit_blocks;
         Ok(())
     }
 

@@ -42,8 +42,8 @@ impl Content {
     /// Appends what [`Self::encode`] wrote. An image's end is not encoded, and no match depends on it.
     pub(crate) fn extend_encoded(&mut self, words: &[u32]) {
         for item in items(words) {
-            let (position, digest) =
-                (self.tokens.len(), || bytemuck::pod_read_unaligned(bytemuck::cast_slice(&item[1..])));
+            let position = self.tokens.len();
+            let digest = || bytemuck::pod_read_unaligned(bytemuck::cast_slice(&item[1..]));
             match item[0] {
                 ADAPTER_MARK => self.adapter = Some((position, digest())),
                 IMAGE_MARK => self.images.push((position..position + 1, digest())),
@@ -59,7 +59,8 @@ impl Content {
 
     /// The tokens before any adapter or image starts.
     pub(crate) fn plain_tokens(&self) -> &[Token] {
-        &self.tokens[..self.marks().map(|(position, ..)| position).fold(self.tokens.len(), usize::min)]
+        let end = self.marks().map(|(position, ..)| position).fold(self.tokens.len(), usize::min);
+        &self.tokens[..end]
     }
 
     /// How many leading positions have the same state in both.

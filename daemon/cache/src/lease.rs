@@ -61,18 +61,19 @@ impl Cache {
     pub fn find(&self, chain: &Chain, at_most: usize) -> Match {
         let shared = self.find_shared(chain, at_most);
         // The tenant's own blocks may branch off at any depth: they can be older than the shared prefix.
-        let mut best = (0, self.descend(chain, &chain.owner, &[], at_most));
+        let mut own = self.descend(chain, &chain.owner, &[], at_most);
+        let mut own_depth = 0;
         for depth in 1..=shared.whole.len() {
-            let own = self.descend(chain, &chain.owner, &shared.whole[..depth], at_most);
-            if own.tokens >= best.1.tokens {
-                best = (depth, own);
+            let branch = self.descend(chain, &chain.owner, &shared.whole[..depth], at_most);
+            if branch.tokens >= own.tokens {
+                own = branch;
+                own_depth = depth;
             }
         }
-        let (depth, mut own) = best;
         if shared.tokens > own.tokens {
             return shared;
         }
-        own.whole.splice(..0, shared.whole[..depth].iter().copied());
+        own.whole.splice(..0, shared.whole[..own_depth].iter().copied());
         own
     }
 
@@ -130,7 +131,8 @@ impl Cache {
     pub fn least_need(&self, chain: &Chain, at_most: usize) -> usize {
         let shared = self.find_shared(chain, at_most).whole;
         let in_use = |depth| depth + self.blocks_in_use(&self.descend(chain, &chain.owner, &shared[..depth], at_most));
-        chain.tokens().len().div_ceil(self.block_size) - (0..=shared.len()).map(in_use).max().unwrap_or(0)
+        let most_in_use = (0..=shared.len()).map(in_use).max().unwrap_or(0);
+        chain.tokens().len().div_ceil(self.block_size) - most_in_use
     }
 
     fn blocks_in_use(&self, found: &Match) -> usize {
@@ -144,7 +146,9 @@ impl Cache {
             .first_hit
             .get_or_init(|| Hit { tokens: found.tokens, shared_tokens: found.tokens.min(self.shared_len(chain)) });
         let wanted = chain.tokens().len().div_ceil(self.block_size);
-        found.whole.iter().for_each(|id| self.pool.hold(*id));
+        for id in &found.whole {
+            self.pool.hold(*id);
+        }
         let whole = found.whole.len();
         // A retained block with nothing beyond the match is taken over, not copied.
         let taken_over = found.partial.filter(|(id, tokens)| {
@@ -153,7 +157,9 @@ impl Cache {
         });
         let checkpoints = taken_over.map(|(id, _)| self.pool.discard(id));
         let mut lease = Lease { blocks: found.whole, computed: whole * self.block_size };
-        lease.blocks.extend((whole..wanted).map(|_| self.pool.take(chain.account)));
+        for _ in whole..wanted {
+            lease.blocks.push(self.pool.take(chain.account));
+        }
         if let Some(checkpoints) = checkpoints {
             self.pool.tree[lease.blocks[whole]].checkpoints = checkpoints;
         }
@@ -165,9 +171,12 @@ impl Cache {
     /// Makes room for `tokens` positions in all, or changes nothing.
     pub fn grow(&mut self, chain: &Chain, lease: &mut Lease, tokens: usize) -> Result<(), Shortage> {
         let more = tokens.div_ceil(self.block_size).saturating_sub(lease.blocks.len());
-        if more > 0 {
-            self.check_room(chain, more)?;
-            lease.blocks.extend((0..more).map(|_| self.pool.take(chain.account)));
+        if more == 0 {
+            return Ok(());
+        }
+        self.check_room(chain, more)?;
+        for _ in 0..more {
+            lease.blocks.push(self.pool.take(chain.account));
         }
         Ok(())
     }
@@ -190,8 +199,10 @@ impl Cache {
     pub fn evict_guaranteed(&mut self, taker: AccountId) -> bool {
         let others = self.pool.ledger.tenants().filter(|(_, id, account)| *id != taker && account.reclaimable() == 0);
         let leaf = others.filter_map(|(.., account)| account.leaves.first().copied()).min();
-        let leaf = leaf.map(|(_, id)| id).or_else(|| self.pool.ledger.victim_for(taker));
-        leaf.map(|id| self.pool.evict_for(taker, id)).is_some()
+        let victim = leaf.map(|(_, id)| id).or_else(|| self.pool.ledger.victim_for(taker));
+        let Some(victim) = victim else { return false };
+        self.pool.evict_for(taker, victim);
+        true
     }
 
     /// Makes the first `computed` positions matchable.
@@ -199,17 +210,19 @@ impl Cache {
         while lease.computed < computed {
             let index = lease.computed / self.block_size;
             let span = index * self.block_size..computed.min((index + 1) * self.block_size);
-            let (id, parent) = (lease.blocks[index], index.checked_sub(1).map_or(ROOT, |up| lease.blocks[up]));
+            let id = lease.blocks[index];
+            let parent = if index == 0 { ROOT } else { lease.blocks[index - 1] };
             let key = block_key(&chain.owner, &chain.content, span.clone());
-            let stale = self.is_stale(chain)
-                || adapter_in(&key[HEADER..]).is_some_and(|adapter| !self.adapters.contains(&adapter))
-                || [parent, id].iter().any(|id| self.pool.tree.get(*id).is_some_and(|node| node.stale));
+            let lost_adapter = adapter_in(&key[HEADER..]).is_some_and(|adapter| !self.adapters.contains(&adapter));
+            let was_forgotten = |id| self.pool.tree.get(id).is_some_and(|node| node.stale);
+            let stale = self.is_stale(chain) || lost_adapter || was_forgotten(parent) || was_forgotten(id);
 
             let tree = &mut self.pool.tree;
             if tree[id].len == 0 {
                 tree.attach(id, parent);
             }
-            (tree[id].len, tree[id].stale) = (span.len(), stale);
+            tree[id].len = span.len();
+            tree[id].stale = stale;
             tree.set_key(id, (!stale).then(|| key.into()));
             if span.len() == self.block_size {
                 lease.blocks[index] = self.share_whole(id);
@@ -277,7 +290,9 @@ impl Cache {
         let partial = is_partial.then(|| lease.blocks[lease.computed / self.block_size]);
         let used =
             if let OwnerSource::Inherited { last_used, .. } = chain.owner_source { last_used } else { self.pool.now };
-        lease.blocks.iter().rev().for_each(|id| self.pool.let_go(*id, used));
+        for id in lease.blocks.iter().rev() {
+            self.pool.let_go(*id, used);
+        }
         if let Some(id) = partial.filter(|id| self.pool.tree.get(*id).is_some()) {
             self.absorb_shorter(id);
             if let Some(longer) = self.pool.tree.covering(id) {

@@ -161,7 +161,8 @@ impl Ledger {
 
     /// The block that makes room for this account in a full pool.
     pub fn victim_for(&self, id: AccountId) -> Option<BlockId> {
-        let (lent, own) = (self.offers.first(), self[id].leaves.first());
+        let lent = self.offers.first();
+        let own = self[id].leaves.first();
         let takes_back = self[id].held() < self[id].guaranteed();
         let leaf = if takes_back { lent.or(own) } else { lent.into_iter().chain(own).min() };
         leaf.map(|(_, block)| *block)
@@ -169,13 +170,17 @@ impl Ledger {
 
     pub fn unlisted_departed(&self) -> [u64; 4] {
         let mut total = self.closed_unlisted;
-        self.accounts.values().filter(|account| account.is_unlisted()).for_each(|one| add_departures(&mut total, one));
+        for account in self.accounts.values().filter(|account| account.is_unlisted()) {
+            add_departures(&mut total, account);
+        }
         total
     }
 }
 
 fn add_departures(total: &mut [u64; 4], account: &Account) {
-    total.iter_mut().zip(account.departed).for_each(|(total, departed)| *total += departed);
+    for (total, departed) in total.iter_mut().zip(account.departed) {
+        *total += departed;
+    }
 }
 
 impl Index<AccountId> for Ledger {

@@ -7,7 +7,7 @@ use kvlodge_backend::BlockId;
 
 use crate::ledger::{AccountId, Ledger};
 use crate::reuse::ReuseTracker;
-use crate::tree::{ROOT, Tree};
+use crate::tree::{Node, ROOT, Tree};
 use crate::{Departure, Traveller};
 
 pub(crate) struct Pool {
@@ -24,15 +24,25 @@ pub(crate) struct Pool {
 
 impl Pool {
     pub fn new(capacity: usize, reuse: ReuseTracker) -> Self {
-        let (tree, ledger) = (Tree::new(capacity), Ledger::new());
-        Self { tree, ledger, reuse, capacity, now: Duration::ZERO, spilled: None, expiries: BTreeSet::new() }
+        Self {
+            tree: Tree::new(capacity),
+            ledger: Ledger::new(),
+            reuse,
+            capacity,
+            now: Duration::ZERO,
+            spilled: None,
+            expiries: BTreeSet::new(),
+        }
     }
 
     /// Evicts if it must. The caller has checked that there is room.
     pub fn take(&mut self, account: AccountId) -> BlockId {
         let payer = &self.ledger[account];
-        if let Some(&(_, own)) = payer.leaves.first().filter(|_| payer.held() >= payer.limit()) {
-            self.evict(own, if payer.limit() < self.capacity { Departure::Limit } else { Departure::Evicted });
+        if payer.held() >= payer.limit()
+            && let Some(&(_, own)) = payer.leaves.first()
+        {
+            let why = if payer.limit() < self.capacity { Departure::Limit } else { Departure::Evicted };
+            self.evict(own, why);
         }
         if self.tree.free() == 0 {
             let victim = self.ledger.victim_for(account).expect("there is room");
@@ -50,7 +60,7 @@ impl Pool {
         }
     }
 
-    /// Ends one lease. Children are let go before their parents.
+    /// Ends one lease. Children are let go before tsurvivor parents.
     pub fn let_go(&mut self, id: BlockId, used: Duration) {
         self.change(id, |tree| {
             tree[id].leases -= 1;
@@ -60,26 +70,26 @@ impl Pool {
         if node.leases > 0 {
             return;
         }
-        let (account, is_empty, is_stale) = (node.account, node.len == 0, node.stale);
+        let Node { account, len, stale, .. } = *node;
         self.count_running(account, -1, 1);
-        if is_empty {
+        if len == 0 {
             self.discard(id);
-        } else if is_stale || account == AccountId::SHARED {
+        } else if stale || account == AccountId::SHARED {
             self.forget(id);
         }
     }
 
-    /// Removes a retained block because `heir` holds the same tokens.
-    pub fn merge(&mut self, id: BlockId, heir: BlockId) {
-        let (rank, last_used) = (self.tree[id].rank, self.tree[id].last_used);
+    /// Removes a retained block because `survivor` holds the same tokens.
+    pub fn merge(&mut self, id: BlockId, survivor: BlockId) {
+        let Node { rank, last_used, .. } = self.tree[id];
         let checkpoints = self.discard(id);
-        self.change(heir, |tree| {
-            let heir = &mut tree[heir];
-            heir.rank = heir.rank.max(rank);
-            heir.last_used = heir.last_used.max(last_used);
-            heir.checkpoints.extend(checkpoints);
-            heir.checkpoints.sort_unstable();
-            heir.checkpoints.dedup();
+        self.change(survivor, |tree| {
+            let survivor = &mut tree[survivor];
+            survivor.rank = survivor.rank.max(rank);
+            survivor.last_used = survivor.last_used.max(last_used);
+            survivor.checkpoints.extend(checkpoints);
+            survivor.checkpoints.sort_unstable();
+            survivor.checkpoints.dedup();
         });
     }
 
@@ -96,13 +106,20 @@ impl Pool {
 
     pub fn evict(&mut self, id: BlockId, why: Departure) {
         let account = self.tree[id].account;
-        let spills = self.spilled.is_some() && matches!(why, Departure::Evicted | Departure::Limit);
-        if let (Some(traveller), Some(spilled)) = (spills.then(|| self.traveller(id)).flatten(), &mut self.spilled) {
-            spilled.push((id, traveller));
+        if matches!(why, Departure::Evicted | Departure::Limit) {
+            self.queue_spill(id);
         }
         let checkpoints = self.discard(id);
         self.ledger.update(account, |account| account.departed[why as usize] += 1);
         self.reuse.note_departure(account, &checkpoints, why);
+    }
+
+    fn queue_spill(&mut self, id: BlockId) {
+        if self.spilled.is_none() {
+            return;
+        }
+        let Some(traveller) = self.traveller(id) else { return };
+        self.spilled.get_or_insert_default().push((id, traveller));
     }
 
     /// Evicts a block to make room for `taker`.
@@ -114,7 +131,7 @@ impl Pool {
         self.evict(id, Departure::Evicted);
     }
 
-    /// A block and all below it match nothing from now on. Those in use go when their leases end.
+    /// A block and all below it match nothing from now on. Those in use go when tsurvivor leases end.
     pub fn forget(&mut self, top: BlockId) {
         for id in self.tree.subtree(top).into_iter().rev() {
             if self.tree[id].leases == 0 {
@@ -148,7 +165,8 @@ impl Pool {
 
     fn expiry(&self, id: BlockId) -> Option<(Duration, BlockId)> {
         let node = &self.tree[id];
-        Some((node.last_used.checked_add(self.ledger[node.account].ttl()?)?, id))
+        let ttl = self.ledger[node.account].ttl()?;
+        Some((node.last_used.checked_add(ttl)?, id))
     }
 
     /// Changes what a block is queued by.
@@ -161,10 +179,10 @@ impl Pool {
     fn set_queued(&mut self, id: BlockId, queued: bool) {
         fn set<T: Ord>(queue: &mut BTreeSet<T>, item: T, queued: bool) {
             if queued {
-                queue.insert(item)
+                queue.insert(item);
             } else {
-                queue.remove(&item)
-            };
+                queue.remove(&item);
+            }
         }
         let node = &self.tree[id];
         if !node.is_evictable() {

@@ -86,9 +86,11 @@ impl Register {
 
 impl Pool {
     pub fn traveller(&self, id: BlockId) -> Option<Traveller> {
-        let (node, account) = (&self.tree[id], &self.ledger[self.tree[id].account]);
+        let node = &self.tree[id];
+        let account = &self.ledger[node.account];
         let Label { name, depth, adapter } = **node.label.as_ref()?;
-        let (tenant, salt_mark) = (account.tenant.clone()?, account.terms.as_ref()?.salt_mark());
+        let tenant = account.tenant.clone()?;
+        let salt_mark = account.terms.as_ref()?.salt_mark();
         let idle = if node.leases > 0 { Duration::ZERO } else { self.now - node.last_used };
         Some(Traveller { name, tenant, salt_mark, owner: node.owner()?, adapter, depth, idle })
     }
@@ -125,8 +127,9 @@ impl Cache {
         let Pool { spilled: Some(spilled), ledger, .. } = &mut self.pool else { return };
         spilled.retain(|(_, block)| {
             let terms = ledger.find(&block.tenant).and_then(|id| ledger[id].terms.as_ref());
-            terms.is_some_and(|terms| terms.salt_mark() == block.salt_mark)
-                && block.adapter.is_none_or(|adapter| self.adapters.contains(&adapter))
+            let has_salt = terms.is_some_and(|terms| terms.salt_mark() == block.salt_mark);
+            let has_adapter = block.adapter.is_none_or(|adapter| self.adapters.contains(&adapter));
+            has_salt && has_adapter
         });
     }
 
@@ -166,11 +169,13 @@ impl Cache {
         named.retain(|(id, ..)| !parents.contains(id));
         named.sort_by_key(|(_, node, depth)| std::cmp::Reverse((node.leases > 0, node.rank, *depth)));
 
-        let (mut given, mut bequests, mut tokens) = (FxHashSet::default(), Vec::new(), 0);
+        let mut given = FxHashSet::default();
+        let mut bequests = Vec::new();
+        let mut tokens = 0;
         for (leaf, ..) in named {
             let Some(Traveller { tenant, salt_mark, owner, idle, .. }) = self.pool.traveller(leaf) else { continue };
-            let lineage: Vec<_> =
-                std::iter::successors(Some(leaf), |id| Some(tree[*id].parent).filter(|up| *up != ROOT)).collect();
+            let parent_of = |id: &BlockId| Some(tree[*id].parent).filter(|parent| *parent != ROOT);
+            let lineage: Vec<_> = std::iter::successors(Some(leaf), parent_of).collect();
             let mut bequest = Bequest { tenant, salt_mark, owner, content: Content::default(), idle, new_blocks: 0 };
             for id in lineage.into_iter().rev() {
                 let is_new = tree[id].label.is_some() && !given.contains(&id);

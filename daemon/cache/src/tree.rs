@@ -71,8 +71,13 @@ pub(crate) struct Tree {
 
 impl Tree {
     pub fn new(capacity: usize) -> Self {
-        let (nodes, vacant, first_blocks, register) = Default::default();
-        Self { nodes, vacant, capacity, first_blocks, register }
+        Self {
+            nodes: Vec::new(),
+            vacant: Vec::new(),
+            capacity,
+            first_blocks: Siblings::Empty,
+            register: Register::default(),
+        }
     }
 
     pub fn free(&self) -> usize {
@@ -130,7 +135,8 @@ impl Tree {
 
     /// The block must have been attached.
     pub fn set_key(&mut self, id: BlockId, key: Option<Arc<[u32]>>) {
-        let (parent, old) = (self[id].parent, std::mem::replace(&mut self[id].key, key.clone()));
+        let parent = self[id].parent;
+        let old = std::mem::replace(&mut self[id].key, key.clone());
         let siblings = if parent == ROOT { &mut self.first_blocks } else { &mut self[parent].matchable_children };
         if let Some(old) = old {
             siblings.remove(&(old, id));
@@ -138,7 +144,8 @@ impl Tree {
         if let Some(key) = key {
             siblings.insert((key, id));
         }
-        if let Some(label) = self[id].label.take() {
+        let label = self[id].label.take();
+        if let Some(label) = label {
             self.register.remove(label.name, id);
         }
     }

@@ -10,8 +10,8 @@ use std::time::Duration;
 
 use super::ReuseTracker;
 use super::pressure::Need;
-use crate::CurvePoint;
 use crate::ledger::Ledger;
+use crate::{Chain, CurvePoint};
 
 /// The curve's pool sizes, in eighths of the real one.
 const CURVE_EIGHTHS: [usize; 12] = [0, 1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 64];
@@ -29,6 +29,19 @@ pub(crate) struct Hits {
 }
 
 impl Hits {
+    /// Takes how many of the chain's leading tokens an unbounded pool would have held.
+    pub fn of(chain: &Chain, reusable: usize) -> Self {
+        let Some(hit) = chain.first_hit.get().filter(|_| !chain.is_fork) else { return Self::default() };
+        // The last token is computed whatever is held.
+        let reusable = reusable.min(chain.prompt_len.saturating_sub(1));
+        Self {
+            prompts: chain.prompt_len as u64,
+            shared: hit.shared_tokens as u64,
+            own: (hit.tokens - hit.shared_tokens) as u64,
+            avoidable_misses: reusable.saturating_sub(hit.tokens) as u64,
+        }
+    }
+
     pub fn total(&self) -> u64 {
         self.shared + self.own
     }

@@ -16,8 +16,15 @@ pub(super) struct Reuse(pub BTreeMap<usize, u64>);
 
 impl Reuse {
     pub fn add(&mut self, distance: usize, tokens: usize) {
-        let step = 1 << (usize::BITS - distance.leading_zeros()).saturating_sub(DISTANCE_BITS);
+        let bits = usize::BITS - distance.leading_zeros();
+        let step = 1 << bits.saturating_sub(DISTANCE_BITS);
         *self.0.entry(distance.next_multiple_of(step)).or_default() += tokens as u64;
+    }
+
+    /// From each distance to the next: the further blocks, and the further tokens.
+    pub fn steps(&self) -> impl Iterator<Item = (f64, f64)> {
+        let nearer = std::iter::once(&0).chain(self.0.keys());
+        self.0.iter().zip(nearer).map(|((distance, tokens), nearer)| ((distance - nearer) as f64, *tokens as f64))
     }
 }
 
@@ -42,7 +49,8 @@ impl Demand {
         if now > self.running_since {
             self.slice(now, window).block_seconds += self.uncounted_block_seconds(now, window);
         }
-        (self.running, self.running_since) = (blocks, now);
+        self.running = blocks;
+        self.running_since = now;
     }
 
     pub fn count_request(&mut self, prompt_tokens: usize, now: Duration, window: Duration) -> &mut Traffic {
@@ -69,7 +77,9 @@ impl Demand {
     }
 
     fn slice(&mut self, now: Duration, window: Duration) -> &mut Traffic {
-        while self.slices.pop_front_if(|(start, _)| now - *start >= window).is_some() {}
+        while self.slices.front().is_some_and(|(start, _)| now - *start >= window) {
+            self.slices.pop_front();
+        }
         if self.slices.back().is_none_or(|(start, _)| now - *start > window / SLICES) {
             self.slices.push_back((now, Traffic::default()));
         }

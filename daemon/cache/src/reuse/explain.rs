@@ -29,7 +29,9 @@ pub(super) fn add_hints(history: &mut History, chain: &Chain, prints: &Fingerpri
 impl ReuseTracker {
     pub fn explain(&self, chain: &Chain, cached: usize) -> MissReason {
         let Some(tenant) = self.tenants.get(&chain.account) else { return MissReason::New };
-        let (history, len, size) = (&tenant.history, chain.prompt_len, self.config.block_size);
+        let history = &tenant.history;
+        let len = chain.prompt_len;
+        let size = self.config.block_size;
         let prints = Fingerprints::new(chain, len);
         // History has an entry wherever a block, a prompt or an answer ended, so the first missed block decides.
         let ends = || cached + 1..=len.min((cached / size + 1) * size);
@@ -50,7 +52,8 @@ impl ReuseTracker {
         if starts.any(|start| (cached..=cached + 1).contains(&start) && history.has_hint(prints.lead_in(start))) {
             return MissReason::Media;
         }
-        let (mut seen, mut seen_until) = (0, cached);
+        let mut seen = 0;
+        let mut seen_until = cached;
         for end in (cached + PHRASE..=len).filter(|end| history.has_hint(prints.phrase(*end))) {
             seen += PHRASE.min(end - seen_until);
             seen_until = end;

@@ -29,16 +29,18 @@ impl Fingerprints {
     pub fn new(chain: &Chain, len: usize) -> Self {
         let mut symbols: Vec<u64> = chain.tokens()[..len].iter().map(|token| u64::from(*token)).collect();
         for (span, identity) in &chain.content.images {
-            symbols.iter_mut().take(span.end).skip(span.start).for_each(|symbol| *symbol ^= first_word(identity));
+            for symbol in symbols.iter_mut().take(span.end).skip(span.start) {
+                *symbol ^= first_word(identity);
+            }
         }
         let seed = first_word(&chain.owner);
         let mut state = seed;
         let mut prefixes = Vec::with_capacity(len + 1);
         prefixes.push(state);
-        prefixes.extend(symbols.iter().map(|symbol| {
+        for symbol in &symbols {
             state = mix(state, *symbol);
-            state
-        }));
+            prefixes.push(state);
+        }
         let adapter = chain.content.adapter.map(|(from, digest)| (from, mix(first_word(&digest), from as u64)));
         Self { seed, adapter, symbols, prefixes }
     }

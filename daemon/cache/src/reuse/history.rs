@@ -71,7 +71,8 @@ impl History {
 
     /// Returns the entry that it replaces.
     pub fn insert(&mut self, prefix: u64, entry: Entry) -> Option<Entry> {
-        self.recent.entries.insert(prefix, entry).or_else(|| self.older.entries.remove(&prefix))
+        let replaced = self.recent.entries.insert(prefix, entry);
+        replaced.or_else(|| self.older.entries.remove(&prefix))
     }
 
     /// Inserts an entry, and keeps the watch of the one that it replaces.
@@ -90,9 +91,12 @@ impl History {
 
     /// Starts a generation if the recent one has `size` entries, and returns the entries that this drops.
     pub fn age(&mut self, size: usize) -> impl Iterator<Item = Entry> + use<> {
-        let is_full = self.recent.entries.len() >= size;
-        let dropped = is_full.then(|| std::mem::replace(&mut self.older, std::mem::take(&mut self.recent)));
-        dropped.into_iter().flat_map(|generation| generation.entries.into_values())
+        let mut dropped = Generation::default();
+        if self.recent.entries.len() >= size {
+            dropped = std::mem::take(&mut self.older);
+            self.older = std::mem::take(&mut self.recent);
+        }
+        dropped.entries.into_values()
     }
 
     pub fn into_entries(self) -> impl Iterator<Item = Entry> {

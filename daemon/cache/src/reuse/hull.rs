@@ -19,9 +19,14 @@ impl Segment {
 pub(super) fn segments(steps: impl Iterator<Item = (f64, f64)>) -> Vec<Segment> {
     let mut hull: Vec<Segment> = Vec::new();
     for (last_step, (mut cost, mut gain)) in steps.enumerate() {
-        while let Some(before) = hull.pop_if(|before| before.gain * cost <= gain * before.cost) {
+        while let Some(&before) = hull.last() {
+            let is_steeper = before.gain * cost > gain * before.cost;
+            if is_steeper {
+                break;
+            }
             cost += before.cost;
             gain += before.gain;
+            hull.pop();
         }
         hull.push(Segment { last_step, cost, gain });
     }

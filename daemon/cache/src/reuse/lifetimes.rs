@@ -29,7 +29,8 @@ impl Class {
             (uses.ilog2() as usize).min(USE_CLASSES)
         } else {
             let size = (added_blocks.max(1).ilog2() as usize / 2).min(SIZE_CLASSES - 1);
-            1 + USE_CLASSES + usize::from(turn).min(TURN_CLASSES - 1) * SIZE_CLASSES + size
+            let turn = usize::from(turn).min(TURN_CLASSES - 1);
+            1 + USE_CLASSES + turn * SIZE_CLASSES + size
         };
         Self(index as u8)
     }
@@ -94,7 +95,8 @@ impl Lifetimes {
     }
 
     pub fn reuse(&mut self, wait: Wait) {
-        if let Some(age) = self.stop_waiting(wait) {
+        let age = self.stop_waiting(wait);
+        if let Some(age) = age {
             self.records[usize::from(wait.class.0)].reused[age] += 1.0;
         }
     }
@@ -105,7 +107,10 @@ impl Lifetimes {
     }
 
     fn stop_waiting(&mut self, wait: Wait) -> Option<usize> {
-        let age = Some(self.slot().wrapping_sub(wait.since_slot) as usize).filter(|age| *age < AGES)?;
+        let age = self.slot().wrapping_sub(wait.since_slot) as usize;
+        if age >= AGES {
+            return None;
+        }
         let waiting = &mut self.records[usize::from(wait.class.0)].waiting[wait.since_slot as usize % AGES];
         *waiting = waiting.saturating_sub(1);
         Some(age)
@@ -129,8 +134,8 @@ impl Lifetimes {
             record.waiting[slot] = 0;
             record.arrivals *= fade;
             for age in 0..AGES {
-                record.reached[age] =
-                    record.reached[age] * fade + f64::from(record.waiting[(slot + AGES - age) % AGES]);
+                let waiting = record.waiting[(slot + AGES - age) % AGES];
+                record.reached[age] = record.reached[age] * fade + f64::from(waiting);
                 record.reused[age] *= fade;
             }
         }
@@ -138,18 +143,14 @@ impl Lifetimes {
 
     /// The chance of reuse at each age over all classes, and how many times that each class has.
     fn common_curve(&self, prior: f64) -> ([f64; AGES], [f64; CLASSES]) {
-        let (mut common, mut factors) = ([0.0; AGES], [1.0; CLASSES]);
+        let mut common = [0.0; AGES];
+        let mut factors = [1.0; CLASSES];
         for _ in 0..2 {
             common = std::array::from_fn(|age| {
                 let reused: f64 = self.records.iter().map(|record| record.reused[age]).sum();
-                reused
-                    / (self
-                        .records
-                        .iter()
-                        .zip(factors)
-                        .map(|(record, factor)| factor * record.reached[age])
-                        .sum::<f64>()
-                        + 1.0)
+                let weighted = self.records.iter().zip(factors).map(|(record, factor)| factor * record.reached[age]);
+                let reached: f64 = weighted.sum();
+                reused / (reached + 1.0)
             });
             factors = std::array::from_fn(|class| {
                 let Record { reached, reused, .. } = &self.records[class];
@@ -167,7 +168,8 @@ impl Lifetimes {
     fn divide_pool(&mut self) {
         let mut offers = Vec::new();
         let arrivals: f64 = self.records.iter().map(|record| record.arrivals).sum();
-        let prior = PRIOR_REQUESTS * (arrivals / self.requests.max(1.0)).max(1.0);
+        let blocks_per_request = (arrivals / self.requests.max(1.0)).max(1.0);
+        let prior = PRIOR_REQUESTS * blocks_per_request;
         let (common, factors) = self.common_curve(prior);
         for (class, record) in self.records.iter_mut().enumerate() {
             record.lifetime = 0;
@@ -178,7 +180,8 @@ impl Lifetimes {
                 let chance = expected * (record.reused[age] + prior) / (expected * record.reached[age] + prior);
                 let reused = waiting * chance.min(1.0);
                 waiting -= reused;
-                (waiting + reused / 2.0, reused)
+                let held_on_average = waiting + reused / 2.0;
+                (held_on_average, reused)
             });
             offers.extend(segments(steps).into_iter().map(|segment| (class, segment)));
         }

@@ -22,7 +22,8 @@ pub(crate) struct Need {
 impl Need {
     pub fn blocks(&self) -> f64 {
         let reusable: f64 = self.segments.iter().map(|segment| segment.gain).sum();
-        let mut wanted = reusable - (reusable * REUSE_TOLERANCE).max(self.prompt_tokens * PROMPT_TOLERANCE);
+        let tolerated = (reusable * REUSE_TOLERANCE).max(self.prompt_tokens * PROMPT_TOLERANCE);
+        let mut wanted = reusable - tolerated;
         let mut blocks = self.running;
         for segment in &self.segments {
             blocks += segment.cost * (wanted / segment.gain).clamp(0.0, 1.0);
@@ -68,19 +69,22 @@ impl ReuseTracker {
         let window = self.config.pressure_window;
         let traffic = tenant.demand.traffic(now, window);
         let running = (traffic.block_seconds / window.as_secs_f64().max(f64::MIN_POSITIVE)).min(cap);
-        let mut nearer = 0;
-        let steps =
-            traffic.reuse.0.iter().map(|(distance, tokens)| {
-                ((distance - std::mem::replace(&mut nearer, *distance)) as f64, *tokens as f64)
-            });
-        let mut segments = segments(steps);
-        let mut spare = cap - running;
-        segments.retain_mut(|segment| {
-            let share = (spare / segment.cost).min(1.0);
-            spare -= segment.cost;
-            (segment.cost, segment.gain) = (segment.cost * share, segment.gain * share);
-            share > 0.0
-        });
+        let segments = within(segments(traffic.reuse.steps()), cap - running);
         Need { prompt_tokens: traffic.prompt_tokens as f64, running, segments }
     }
+}
+
+/// The leading segments that `blocks` can pay for, the last of them in part.
+fn within(segments: Vec<Segment>, blocks: f64) -> Vec<Segment> {
+    let mut spare = blocks;
+    let mut affordable = Vec::new();
+    for segment in segments {
+        let share = (spare / segment.cost).min(1.0);
+        if share <= 0.0 {
+            break;
+        }
+        affordable.push(Segment { cost: segment.cost * share, gain: segment.gain * share, ..segment });
+        spare -= segment.cost;
+    }
+    affordable
 }
