@@ -10,11 +10,9 @@ use std::time::Duration;
 use futures::StreamExt;
 use futures::executor::block_on;
 use kvlodge_backend::{Backend, BackendError, BlockId, LogitSink, Run, Shape};
-use kvlodge_cache::{
-    Bequest, Cache, CacheConfig, Candidate, Content, Directory, Eviction, Load, Name, News, Policy, Tenant, Terms,
-    choose,
-};
+use kvlodge_cache::{Bequest, Cache, CacheConfig, Content, Eviction, Name, Policy, Tenant, Terms};
 use kvlodge_engine::{Config, Engine, Offer, Supplier, Wanted};
+use kvlodge_routing::{Candidate, Directory, Load, News, choose};
 use serde_json::value::RawValue;
 
 use self::messages::{Update, Will};
@@ -48,7 +46,7 @@ fn route(updates: impl Iterator<Item = Update>) {
         eviction: Eviction::Learned,
         explains_misses: false,
     });
-    cache.start_news();
+    cache.start_events();
     cache.set_policy(policy()).unwrap();
     let prompt = Content { tokens: vec![1; 18], ..Content::default() };
     let chain = cache.open(&Tenant::Listed("a".into()), None, prompt).unwrap();

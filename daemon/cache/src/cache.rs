@@ -250,6 +250,10 @@ impl Cache {
         (self.pool.capacity - self.pinned_blocks) * self.block_size
     }
 
+    pub fn pool_blocks(&self) -> usize {
+        self.pool.capacity
+    }
+
     pub fn free_blocks(&self) -> usize {
         self.pool.tree.free()
     }

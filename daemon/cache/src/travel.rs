@@ -8,7 +8,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use crate::chain::OwnerSource;
 use crate::pool::Pool;
 use crate::tree::{Node, ROOT};
-use crate::{Cache, Chain, Content, Directory, News, Outlook, Refusal, Tenant};
+use crate::{Cache, Chain, Content, Refusal, Tenant};
 
 /// Each bequest spells out its whole chain, so this bounds the memory and the time that listing them takes.
 const MOST_BEQUEATHED_TOKENS: usize = 8 << 20;
@@ -61,25 +61,48 @@ pub struct Bequest {
     pub new_blocks: usize,
 }
 
+/// A prompt as the replica that received it sees it, for routing. Lengths are in tokens.
+pub struct Outlook {
+    /// One for each whole block.
+    pub names: Vec<Name>,
+    pub block_size: usize,
+    pub prompt_tokens: usize,
+    pub held: usize,
+    /// The part that is a shared prefix.
+    pub held_everywhere: usize,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub enum BlockEvent {
+    Stored(Name),
+    Removed(Name),
+}
+
 /// The held blocks by name.
 #[derive(Default)]
 pub(crate) struct Register {
     blocks: FxHashMap<Name, BlockId>,
     /// What peers have not been told yet, if there are peers.
-    news: Option<Vec<(Name, bool)>>,
+    events: Option<Vec<BlockEvent>>,
 }
 
 impl Register {
     pub fn insert(&mut self, name: Name, id: BlockId) {
         self.blocks.insert(name, id);
-        self.news.iter_mut().for_each(|news| news.push((name, true)));
+        self.publish(BlockEvent::Stored(name));
     }
 
     /// Two blocks have one name if one follows a shared prefix and the other the tenant's own copy of it.
     pub fn remove(&mut self, name: Name, id: BlockId) {
         if self.blocks.get(&name) == Some(&id) {
             self.blocks.remove(&name);
-            self.news.iter_mut().for_each(|news| news.push((name, false)));
+            self.publish(BlockEvent::Removed(name));
+        }
+    }
+
+    fn publish(&mut self, event: BlockEvent) {
+        if let Some(events) = &mut self.events {
+            events.push(event);
         }
     }
 }
@@ -102,13 +125,13 @@ impl Cache {
         self.pool.spilled = Some(Vec::new());
     }
 
-    /// From now on, [`Self::take_news`] must be called regularly.
-    pub fn start_news(&mut self) {
-        self.pool.tree.register.news = Some(Vec::new());
+    /// From now on, [`Self::take_events`] must be called regularly.
+    pub fn start_events(&mut self) {
+        self.pool.tree.register.events = Some(Vec::new());
     }
 
     pub(crate) fn blocks_travel(&self) -> bool {
-        self.pool.spilled.is_some() || self.pool.tree.register.news.is_some()
+        self.pool.spilled.is_some() || self.pool.tree.register.events.is_some()
     }
 
     pub(crate) fn label(&mut self, id: BlockId, chain: &Chain, depth: usize) {
@@ -133,9 +156,9 @@ impl Cache {
         });
     }
 
-    pub fn take_news(&mut self) -> News {
-        let changes = self.pool.tree.register.news.as_mut().map(std::mem::take).unwrap_or_default();
-        Directory::news(self.pool.capacity, changes)
+    /// Oldest first.
+    pub fn take_events(&mut self) -> Vec<BlockEvent> {
+        self.pool.tree.register.events.as_mut().map(std::mem::take).unwrap_or_default()
     }
 
     pub fn block_named(&self, name: &Name) -> Option<BlockId> {

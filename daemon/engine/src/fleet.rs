@@ -3,7 +3,8 @@
 use std::sync::Arc;
 
 use futures::channel::oneshot;
-use kvlodge_cache::{Bequest, Load, Name, News, Outlook, Traveller};
+use kvlodge_cache::{Bequest, Name, Outlook, Traveller};
+use kvlodge_routing::{Load, News};
 
 use crate::step::lock;
 use crate::{Engine, Rejection, Request, Supplier, Tier};
@@ -23,13 +24,13 @@ impl Engine {
 
     /// Must come before the first request. From then on, news piles up until [`Self::bulletin`] takes it.
     pub fn start_news(&self) {
-        lock(&self.state).scheduler.cache.start_news();
+        lock(&self.state).scheduler.cache.start_events();
     }
 
     pub fn bulletin(&self) -> Bulletin {
         let scheduler = &mut lock(&self.state).scheduler;
         Bulletin {
-            news: scheduler.cache.take_news(),
+            news: News::of(&scheduler.cache.take_events(), scheduler.cache.pool_blocks()),
             load: scheduler.load(),
             free_blocks: scheduler.cache.free_blocks(),
         }

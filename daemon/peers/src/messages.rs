@@ -3,7 +3,8 @@
 use std::time::Duration;
 
 use kvlodge_backend::{Digest, Token};
-use kvlodge_cache::{Bequest, Content, Load, Tenant};
+use kvlodge_cache::{Bequest, Content, Tenant};
+use kvlodge_routing::Load;
 use serde::{Deserialize, Deserializer, Serialize};
 
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use axum::body::{Body, Bytes};
 use axum::extract::State;
-use kvlodge_cache::News;
+use kvlodge_routing::News;
 
 use crate::messages::{Status, Update};
 use crate::{Caller, Peers};

@@ -4,8 +4,8 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 
 use kvlodge_backend::Digest;
-use kvlodge_cache::{Candidate, choose};
 use kvlodge_engine::{Elsewhere, Request, Supplier};
+use kvlodge_routing::{Candidate, choose};
 use tokio_util::sync::CancellationToken;
 
 use crate::Peers;

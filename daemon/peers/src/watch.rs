@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result};
 use axum::http::Method;
 use futures::{StreamExt, TryStreamExt};
-use kvlodge_cache::{Directory, Load, News};
+use kvlodge_routing::{Directory, Load, News};
 use tokio::time::{sleep, timeout};
 use tokio_util::codec::{FramedRead, LinesCodec};
 use tokio_util::io::StreamReader;

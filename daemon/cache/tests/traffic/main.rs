@@ -1,7 +1,4 @@
-//! What the cache learns from traffic: the eviction order, cache pressure and routing.
+//! What the cache learns from traffic: cache pressure and the reuse curve.
 
 mod curve;
-mod eviction;
 mod pressure;
-mod routing;
-mod traces;

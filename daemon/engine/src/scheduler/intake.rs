@@ -30,7 +30,7 @@ impl Scheduler {
     pub fn submit(&mut self, request: Request, elsewhere: Elsewhere) -> Result<(), Rejection> {
         let (chain, size) = self.open(&request)?;
         self.enqueue(request, chain, size)?.elsewhere = elsewhere;
-        self.share.count(self.now);
+        self.recent_requests.count(self.now);
         Ok(())
     }
 

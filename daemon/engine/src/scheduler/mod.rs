@@ -18,7 +18,8 @@ use std::task::Waker;
 use std::time::Duration;
 
 use kvlodge_backend::{BlockId, Run, Shape};
-use kvlodge_cache::{AccountId, BlockCopy, Cache, CacheConfig, Eviction, Load, Policy, PolicyError, Share, Traveller};
+use kvlodge_cache::{AccountId, BlockCopy, Cache, CacheConfig, Eviction, Policy, PolicyError, Traveller};
+use kvlodge_routing::{Load, RecentRequests};
 
 use self::job::{Job, JobId, Running, Sequence, Ticket};
 use self::pins::Pins;
@@ -71,7 +72,7 @@ pub(crate) struct Scheduler {
     pub tier: Option<Arc<dyn Tier>>,
     /// The time that computing one token of a prompt takes.
     pub token_pace: Duration,
-    share: Share,
+    recent_requests: RecentRequests,
     shape: Shape,
     step_tokens: usize,
     has_policy: bool,
@@ -103,7 +104,7 @@ impl Scheduler {
             cache,
             tier: None,
             token_pace: Duration::from_millis(2),
-            share: Share::default(),
+            recent_requests: RecentRequests::default(),
             shape,
             step_tokens: config.step_tokens.max(1),
             has_policy: false,
@@ -202,7 +203,7 @@ impl Scheduler {
         let waiting = self.queues.values().flat_map(|queue| &queue.sequences).map(|one| one.chain.tokens().len());
         let prefilling = self.running.values().map(Running::uncomputed).filter(|tokens| *tokens > 1);
         let queued_tokens = waiting.chain(prefilling).sum();
-        Load { queued_tokens, streams: self.running.len(), recent_requests: self.share.at(self.now) }
+        Load { queued_tokens, streams: self.running.len(), recent_requests: self.recent_requests.at(self.now) }
     }
 
     pub fn snapshot(&self) -> Snapshot {

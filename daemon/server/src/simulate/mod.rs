@@ -7,7 +7,7 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
 use clap::value_parser;
-use kvlodge_cache::{Fleet, Order, Routing, replay};
+use kvlodge_simulator::{Fleet, Order, Routing, replay};
 use serde_json::json;
 
 const EXAMPLES: &str = r#"A trace has a JSON object for each request, line by line or in an array, and may be compressed with gzip:

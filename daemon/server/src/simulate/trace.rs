@@ -8,7 +8,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use encoding_rs_io::DecodeReaderBytesBuilder;
 use flate2::bufread::MultiGzDecoder;
-use kvlodge_cache::TracedPrompt;
+use kvlodge_simulator::TracedPrompt;
 use serde::Deserialize;
 use serde_json::Number;
 use serde_json::value::RawValue;

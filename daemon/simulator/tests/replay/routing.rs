@@ -1,6 +1,6 @@
 use std::time::Duration;
 
-use kvlodge_cache::{Fleet, Order, Replayed, Routing, TracedPrompt, replay};
+use kvlodge_simulator::{Fleet, Order, Replayed, Routing, TracedPrompt, replay};
 
 use crate::traces::{Maker, single};
 

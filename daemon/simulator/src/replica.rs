@@ -3,17 +3,18 @@
 use std::time::Duration;
 
 use kvlodge_backend::Token;
+use kvlodge_cache::{Cache, CacheConfig, Chain, Content, Eviction, Outlook, Policy, Tenant, Terms};
+use kvlodge_routing::{Load, RecentRequests};
 
-use super::WHOLE;
-use crate::{Cache, CacheConfig, Chain, Content, Eviction, Load, Outlook, Policy, Share, Tenant, Terms};
+use crate::WHOLE;
 
-pub(super) struct Replica {
+pub(crate) struct Replica {
     pub cache: Cache,
     pub requests: usize,
     tokens_per_second: f64,
     /// In seconds.
     busy_until: f64,
-    share: Share,
+    recent_requests: RecentRequests,
 }
 
 impl Replica {
@@ -29,12 +30,13 @@ impl Replica {
         let terms = Terms { salt: [0; 32], guaranteed_blocks: 0, limit_blocks: blocks, ttl: None };
         let policy = Policy { tenants: vec![(String::new(), terms)], ..Policy::default() };
         cache.set_policy(policy).expect("nothing is guaranteed or pinned");
-        Self { cache, requests: 0, tokens_per_second, busy_until: 0.0, share: Share::default() }
+        Self { cache, requests: 0, tokens_per_second, busy_until: 0.0, recent_requests: RecentRequests::default() }
     }
 
     pub fn load(&self, now: Duration) -> Load {
-        let queued_tokens = ((self.busy_until - now.as_secs_f64()) * self.tokens_per_second) as usize;
-        Load { queued_tokens, streams: 0, recent_requests: self.share.at(now) }
+        let busy_seconds = (self.busy_until - now.as_secs_f64()).max(0.0);
+        let queued_tokens = (busy_seconds * self.tokens_per_second) as usize;
+        Load { queued_tokens, streams: 0, recent_requests: self.recent_requests.at(now) }
     }
 
     pub fn outlook(&mut self, tokens: &[Token]) -> Outlook {
@@ -46,7 +48,8 @@ impl Replica {
 
     /// Takes how many tokens a peer supplies, and returns how many were held here.
     pub fn serve(&mut self, now: Duration, tokens: Vec<Token>, supplied: usize) -> usize {
-        let (len, chain) = (tokens.len(), self.open(tokens));
+        let len = tokens.len();
+        let chain = self.open(tokens);
         let found = self.cache.find(&chain, len);
         let held = found.tokens();
         let (mut lease, _) = self.cache.acquire(&chain, found).expect("the prompt fits the pool");
@@ -56,7 +59,7 @@ impl Replica {
 
         let computed = (len - held.max(supplied)) as f64;
         self.busy_until = self.busy_until.max(now.as_secs_f64()) + computed / self.tokens_per_second;
-        self.share.count(now);
+        self.recent_requests.count(now);
         self.requests += 1;
         held
     }

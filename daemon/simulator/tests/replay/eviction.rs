@@ -1,6 +1,6 @@
 use std::time::Duration;
 
-use kvlodge_cache::{Fleet, Order, Replayed, TracedPrompt, replay};
+use kvlodge_simulator::{Fleet, Order, Replayed, TracedPrompt, replay};
 
 use crate::traces::{Maker, single};
 
@@ -53,7 +53,7 @@ fn learned_eviction_is_never_much_worse_than_lru() {
 }
 
 #[test]
-fn learned_eviction_keeps_more_of_a_small_pool_and_foresight_keeps_most() {
+fn learned_eviction_keeps_more_of_a_small_pool_and_the_optimal_order_keeps_most() {
     let trace = Maker::new(2).library(1000, 1);
     let [lru, learned, optimal] = [Order::Lru, Order::Learned, Order::Optimal].map(|order| cached(&trace, 300, order));
     assert!(1.15 * lru < learned && learned < optimal, "{lru} {learned} {optimal}");

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use kvlodge_cache::{Fleet, Order, Routing, TracedPrompt};
+use kvlodge_simulator::{Fleet, Order, Routing, TracedPrompt};
 use rand::rngs::StdRng;
 use rand::{RngExt, SeedableRng};
 

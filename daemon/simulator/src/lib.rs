@@ -6,10 +6,10 @@ mod replica;
 use std::time::Duration;
 
 use kvlodge_backend::Token;
+use kvlodge_cache::Eviction;
 use rustc_hash::FxHashMap;
 
 use self::fleet::Replicas;
-use crate::Eviction;
 
 /// A traced block becomes this many tokens, and a partial one becomes one token.
 const WHOLE: usize = 2;
@@ -64,18 +64,9 @@ pub struct Replayed {
 }
 
 pub fn replay(trace: &[TracedPrompt], fleet: Fleet) -> Replayed {
-    let mut ids = FxHashMap::default();
-    let mut spell = |prompt: &TracedPrompt| {
-        let mut tokens = Vec::new();
-        for id in &prompt.block_ids {
-            let fresh = ids.len() as Token;
-            tokens.extend([*ids.entry(*id).or_insert(fresh); WHOLE]);
-        }
-        tokens.truncate(tokens.len().saturating_sub(usize::from(!prompt.tokens.is_multiple_of(fleet.block_tokens))));
-        tokens
-    };
     let fitting: Vec<_> = trace.iter().filter(|prompt| prompt.block_ids.len() <= fleet.blocks).collect();
-    let prompts: Vec<Vec<Token>> = fitting.iter().map(|prompt| spell(prompt)).collect();
+    let mut ids = FxHashMap::default();
+    let prompts: Vec<_> = fitting.iter().map(|prompt| tokenize(prompt, fleet.block_tokens, &mut ids)).collect();
     let eviction = || match fleet.order {
         Order::Learned => Eviction::Learned,
         Order::Lru => Eviction::Lru,
@@ -89,20 +80,43 @@ pub fn replay(trace: &[TracedPrompt], fleet: Fleet) -> Replayed {
     let prompt_tokens = trace.iter().fold(0u64, |sum, prompt| sum.saturating_add(prompt.tokens));
     let mut totals = Replayed { prompt_tokens, refused: trace.len() - fitting.len(), ..Replayed::default() };
     for (traced, tokens) in fitting.iter().zip(prompts) {
-        let [held, reused] = replicas.serve(traced.arrival, tokens, &mut totals).map(|tokens| {
-            (tokens.div_ceil(WHOLE) as u64).saturating_mul(fleet.block_tokens).min(traced.tokens.saturating_sub(1))
-        });
+        let served = replicas.serve(traced.arrival, tokens, &mut totals);
+        let held = traced_tokens(served.held, traced, fleet.block_tokens);
+        let reused = traced_tokens(served.reused, traced, fleet.block_tokens);
         totals.cached_tokens = totals.cached_tokens.saturating_add(reused);
         totals.copied_tokens = totals.copied_tokens.saturating_add(reused - held);
     }
     totals
 }
 
+/// `ids` has the token that stands for each block id seen so far.
+fn tokenize(prompt: &TracedPrompt, block_tokens: u64, ids: &mut FxHashMap<u64, Token>) -> Vec<Token> {
+    let mut tokens = Vec::new();
+    for id in &prompt.block_ids {
+        let unused = ids.len() as Token;
+        let token = *ids.entry(*id).or_insert(unused);
+        tokens.extend([token; WHOLE]);
+    }
+    let ends_in_a_partial_block = !prompt.tokens.is_multiple_of(block_tokens);
+    if ends_in_a_partial_block {
+        tokens.pop();
+    }
+    tokens
+}
+
+/// The tokens of a traced prompt that `reused` of a replay's own stand for. The last one is always computed.
+fn traced_tokens(reused: usize, prompt: &TracedPrompt, block_tokens: u64) -> u64 {
+    let blocks = reused.div_ceil(WHOLE) as u64;
+    blocks.saturating_mul(block_tokens).min(prompt.tokens.saturating_sub(1))
+}
+
 fn optimal(prompts: &[Vec<Token>], ids: usize) -> Eviction {
     // For each block, the prompts that use it, the next one last.
     let mut uses = vec![Vec::new(); ids];
     for (index, prompt) in prompts.iter().enumerate().rev() {
-        prompt.iter().step_by(WHOLE).for_each(|id| uses[*id as usize].push(index as u64));
+        for id in prompt.iter().step_by(WHOLE) {
+            uses[*id as usize].push(index as u64);
+        }
     }
     Eviction::Optimal(Box::new(move |block| {
         let uses = &mut uses[block[0] as usize];

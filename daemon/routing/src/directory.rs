@@ -1,0 +1,69 @@
+//! What replicas tell each other of their blocks.
+
+use kvlodge_cache::{BlockEvent, Name, Outlook};
+use rustc_hash::FxHashSet;
+
+/// A larger pool tells its peers of an even sample of its blocks, so they see a prefix short by about its stride.
+pub(crate) const MOST_TOLD: usize = 65_536;
+
+/// Changes to a replica's blocks, as the beginnings of their names.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct News {
+    pub gained: Vec<u64>,
+    pub lost: Vec<u64>,
+}
+
+/// What one replica is known to hold.
+#[derive(Default)]
+pub struct Directory(FxHashSet<u64>);
+
+fn short(name: &Name) -> u64 {
+    u64::from_le_bytes(std::array::from_fn(|index| name.0[index]))
+}
+
+impl News {
+    /// Takes the events oldest first, and tells only the last of each block.
+    pub fn of(events: &[BlockEvent], pool_blocks: usize) -> Self {
+        let stride = pool_blocks.div_ceil(MOST_TOLD) as u64;
+        let mut told = FxHashSet::default();
+        let mut news = Self::default();
+        for event in events.iter().rev() {
+            let (list, name) = match event {
+                BlockEvent::Stored(name) => (&mut news.gained, short(name)),
+                BlockEvent::Removed(name) => (&mut news.lost, short(name)),
+            };
+            if name.is_multiple_of(stride) && !told.contains(&name) {
+                told.insert(name);
+                list.push(name);
+            }
+        }
+        news
+    }
+}
+
+impl Directory {
+    pub fn apply(&mut self, news: &News) {
+        for name in &news.lost {
+            self.0.remove(name);
+        }
+        let room = (2 * MOST_TOLD).saturating_sub(self.0.len());
+        self.0.extend(news.gained.iter().take(room));
+    }
+
+    /// What brings an empty directory up to this one.
+    pub fn as_news(&self) -> News {
+        News { gained: self.0.iter().copied().collect(), lost: Vec::new() }
+    }
+
+    /// The prompt's leading tokens that the replica holds.
+    pub fn held(&self, outlook: &Outlook) -> usize {
+        let told = self.told_blocks(outlook) * outlook.block_size;
+        let reusable = outlook.prompt_tokens.saturating_sub(1);
+        told.min(reusable).max(outlook.held_everywhere)
+    }
+
+    /// The prompt's leading blocks, up to the last that the replica has told of. It has all that come before that one.
+    pub fn told_blocks(&self, outlook: &Outlook) -> usize {
+        outlook.names.iter().rposition(|name| self.0.contains(&short(name))).map_or(0, |last| last + 1)
+    }
+}
