@@ -1,4 +1,4 @@
-//! The input is a JSON list of a peer's updates and wills. A salt mark of zeros stands for the right one.
+//! The input is a JSON list of a peer's updates and handovers. A salt mark of zeros stands for the right one.
 
 #[path = "../../daemon/peers/src/messages.rs"]
 mod messages;
@@ -10,12 +10,12 @@ use std::time::Duration;
 use futures::StreamExt;
 use futures::executor::block_on;
 use kvlodge_backend::{Backend, BackendError, BlockId, LogitSink, Run, Shape};
-use kvlodge_cache::{Bequest, Cache, CacheConfig, Content, Eviction, Name, Policy, Tenant, Terms};
+use kvlodge_cache::{Cache, CacheConfig, Content, Eviction, HandoverChain, Name, Policy, Tenant, Terms};
 use kvlodge_engine::{Config, Engine, Offer, Supplier, Wanted};
 use kvlodge_routing::{Candidate, Directory, Load, News, choose};
 use serde_json::value::RawValue;
 
-use self::messages::{Update, Will};
+use self::messages::{HandoverMessage, Update};
 
 const SHAPE: Shape = Shape { vocabulary: 24, blocks: 8, block_size: 4 };
 const CONTEXT: usize = 30;
@@ -25,9 +25,10 @@ const TERMS: Terms = Terms { salt: [1; 32], guaranteed_blocks: 2, limit_blocks: 
 pub fn check(input: &[u8]) {
     let messages: Vec<&RawValue> = serde_json::from_slice(input).unwrap_or_default();
     route(messages.iter().filter_map(|message| serde_json::from_str(message.get()).ok()));
-    let wills: Vec<Will> = messages.iter().filter_map(|message| serde_json::from_str(message.get()).ok()).collect();
-    if !wills.is_empty() {
-        inherit(wills);
+    let handovers: Vec<HandoverMessage> =
+        messages.iter().filter_map(|message| serde_json::from_str(message.get()).ok()).collect();
+    if !handovers.is_empty() {
+        accept_handover(handovers);
     }
 }
 
@@ -50,35 +51,39 @@ fn route(updates: impl Iterator<Item = Update>) {
     cache.set_policy(policy()).unwrap();
     let prompt = Content { tokens: vec![1; 18], ..Content::default() };
     let chain = cache.open(&Tenant::Listed("a".into()), None, prompt).unwrap();
-    let (outlook, mut directory) = (cache.outlook(&chain), Directory::default());
+    let (lookup, mut directory) = (cache.lookup_prefix(&chain), Directory::default());
     for Update { status, gained, lost } in updates {
         directory.apply(&News { gained, lost });
         let own = Candidate { id: 0, held: 0, load: Load::default() };
-        let mut peer = Candidate { id: status.instance, held: directory.held(&outlook), load: status.load() };
-        peer.load.add(outlook.prompt_tokens);
-        assert_eq!(choose(&outlook, &[own, peer]), 0);
+        let mut peer = Candidate { id: status.instance, held: directory.held(&lookup), load: status.load() };
+        peer.load.add(lookup.prompt_tokens);
+        assert_eq!(choose(&lookup, &[own, peer]), 0);
     }
 }
 
-/// Wills keep to their tenants' salts and limits, and what an engine holds survives being handed on.
-fn inherit(wills: Vec<Will>) {
+/// Handovers keep to their tenants' salts and limits, and what an engine holds survives being handed on.
+fn accept_handover(handovers: Vec<HandoverMessage>) {
     let first = start_engine();
-    for will in wills {
-        let mut bequest = Bequest::from(will);
-        if bequest.salt_mark == [0; 32] {
-            bequest.salt_mark = TERMS.salt_mark();
+    for message in handovers {
+        let mut handover = HandoverChain::from(message);
+        if handover.salt_mark == [0; 32] {
+            handover.salt_mark = TERMS.salt_mark();
         }
-        let (tenant, has_salt) = (bequest.tenant.clone(), bequest.salt_mark == TERMS.salt_mark());
-        let is_taken = block_on(first.inherit(bequest, Arc::new(Blank)));
-        assert!(has_salt || !is_taken, "a will with another salt was taken");
-        assert!(first.travellers().iter().filter(|block| block.tenant == tenant).count() <= TERMS.limit_blocks);
+        let (tenant, has_salt) = (handover.tenant.clone(), handover.salt_mark == TERMS.salt_mark());
+        let is_taken = block_on(first.accept_handover(handover, Arc::new(Blank)));
+        assert!(has_salt || !is_taken, "a handover with another salt was taken");
+        assert!(
+            first.transferable_blocks().iter().filter(|block| block.tenant == tenant).count() <= TERMS.limit_blocks
+        );
     }
     let second = start_engine();
-    for bequest in first.bequests(SHAPE.blocks) {
-        let will: Will = serde_json::from_slice(&serde_json::to_vec(&Will::from(bequest)).unwrap()).unwrap();
-        assert!(block_on(second.inherit(will.into(), Arc::new(Blank))));
+    for handover in first.handover_chains(SHAPE.blocks) {
+        let message: HandoverMessage =
+            serde_json::from_slice(&serde_json::to_vec(&HandoverMessage::from(handover)).unwrap()).unwrap();
+        assert!(block_on(second.accept_handover(message.into(), Arc::new(Blank))));
     }
-    let names = |engine: &Engine| engine.travellers().iter().map(|block| block.name).collect::<BTreeSet<Name>>();
+    let names =
+        |engine: &Engine| engine.transferable_blocks().iter().map(|block| block.name).collect::<BTreeSet<Name>>();
     let (given, taken) = (names(&first), names(&second));
     assert!(taken.is_subset(&given) && taken.is_empty() == given.is_empty(), "{given:?} became {taken:?}");
 }
@@ -119,7 +124,7 @@ impl Backend for Blank {
     }
 
     fn forward(&mut self, runs: &[Run], _: &mut LogitSink) -> Result<(), BackendError> {
-        assert!(runs.is_empty(), "a will made the model compute");
+        assert!(runs.is_empty(), "a handover made the model compute");
         Ok(())
     }
 }

@@ -7,7 +7,7 @@ use std::sync::LazyLock;
 use std::time::Duration;
 
 use futures::StreamExt;
-use kvlodge_cache::{Name, Policy, Tenant, Terms, Traveller};
+use kvlodge_cache::{BlockMeta, Name, Policy, Tenant, Terms};
 use kvlodge_engine::{Supplier, Tier, Wanted};
 use kvlodge_spill::{Config, Spill};
 
@@ -69,7 +69,7 @@ fn store(spill: &Spill, numbers: std::ops::Range<u8>) {
         let (name, adapter, depth) = (Name([number; 16]), (number == 2).then_some(ADAPTER), number.into());
         let (salt_mark, idle) = (TERMS.salt_mark(), Duration::ZERO);
         spill.store(
-            Traveller { name, tenant, salt_mark, owner: OWNER, adapter, depth, idle },
+            BlockMeta { name, tenant, salt_mark, owner: OWNER, adapter, depth, idle },
             vec![number; BLOCK_BYTES],
         );
     }

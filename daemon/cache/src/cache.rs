@@ -148,7 +148,7 @@ impl Cache {
     fn new_chain(&mut self, account: AccountId, content: Content, owner_source: OwnerSource) -> Chain {
         self.pool.ledger.update(account, |account| account.chains += 1);
         let prompt_len = content.tokens.len();
-        let named_size = (self.blocks_travel() && account != AccountId::SHARED).then_some(self.block_size);
+        let named_size = (self.transfers_blocks() && account != AccountId::SHARED).then_some(self.block_size);
         Chain {
             content,
             prompt_len,
@@ -178,8 +178,8 @@ impl Cache {
                 let mut owner = blake3::Hasher::new_keyed(&terms.salt);
                 owner.update(b"kvlodge owner").update(&[kind]).update(&cache_salt).update(name).finalize().into()
             }
-            OwnerSource::Inherited { owner, salt_mark, .. } if salt_mark == terms.salt_mark() => owner,
-            OwnerSource::Inherited { .. } => return Err(Refusal::UnknownTenant),
+            OwnerSource::HandedOver { owner, salt_mark, .. } if salt_mark == terms.salt_mark() => owner,
+            OwnerSource::HandedOver { .. } => return Err(Refusal::UnknownTenant),
         };
         if chain.owner != owner {
             chain.owner = owner;

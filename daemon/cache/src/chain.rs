@@ -7,7 +7,7 @@ use std::time::Duration;
 use kvlodge_backend::{Digest, Token};
 
 use crate::ledger::AccountId;
-use crate::travel::Name;
+use crate::transfer::Name;
 
 /// In a block's words, these announce a digest that takes effect at the next token. No vocabulary is this large.
 const ADAPTER_MARK: u32 = u32::MAX;
@@ -80,7 +80,7 @@ pub(crate) enum OwnerSource {
     CacheSalt(Digest),
     /// The owner that another replica gave these blocks, the mark of the salt that it was made with, and when they
     /// were last used there.
-    Inherited { owner: Digest, salt_mark: Digest, last_used: Duration },
+    HandedOver { owner: Digest, salt_mark: Digest, last_used: Duration },
 }
 
 /// The leading tokens of a prompt that the pool held.
@@ -102,9 +102,9 @@ pub struct Chain {
     /// The account's epoch and limit when the request was admitted.
     pub(crate) epoch: u64,
     pub(crate) limit: usize,
-    /// One for each whole block, if blocks travel.
+    /// One for each whole block, if blocks are transferred.
     pub(crate) names: Vec<Name>,
-    /// The block size, if they do.
+    /// The block size, if they are.
     pub(crate) named_size: Option<usize>,
     /// Set by its first lease. What a later one finds, after a preemption, is the chain's own work.
     pub(crate) first_hit: OnceLock<Hit>,
@@ -139,8 +139,8 @@ impl Chain {
         &self.owner
     }
 
-    pub(crate) fn is_inherited(&self) -> bool {
-        matches!(self.owner_source, OwnerSource::Inherited { .. })
+    pub(crate) fn is_handed_over(&self) -> bool {
+        matches!(self.owner_source, OwnerSource::HandedOver { .. })
     }
 
     pub(crate) fn name_blocks(&mut self) {

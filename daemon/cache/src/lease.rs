@@ -254,7 +254,7 @@ impl Cache {
 
     /// Gives the blocks back for good, and adds the chain to its tenant's history.
     pub fn release(&mut self, chain: &Chain, lease: Lease) {
-        if chain.is_inherited() {
+        if chain.is_handed_over() {
             return self.pause(chain, lease);
         }
         if chain.account != AccountId::SHARED && !self.is_stale(chain) {
@@ -280,7 +280,7 @@ impl Cache {
     pub fn pause(&mut self, chain: &Chain, lease: Lease) {
         for id in &lease.blocks {
             let node = &mut self.pool.tree[*id];
-            node.rank = node.rank.max(self.pool.reuse.rank_now(chain.is_inherited()));
+            node.rank = node.rank.max(self.pool.reuse.rank_now(chain.is_handed_over()));
         }
         self.let_go(chain, lease);
     }
@@ -289,7 +289,7 @@ impl Cache {
         let is_partial = !lease.computed.is_multiple_of(self.block_size);
         let partial = is_partial.then(|| lease.blocks[lease.computed / self.block_size]);
         let used =
-            if let OwnerSource::Inherited { last_used, .. } = chain.owner_source { last_used } else { self.pool.now };
+            if let OwnerSource::HandedOver { last_used, .. } = chain.owner_source { last_used } else { self.pool.now };
         for id in lease.blocks.iter().rev() {
             self.pool.let_go(*id, used);
         }

@@ -10,7 +10,7 @@ mod pool;
 mod report;
 mod reuse;
 mod siblings;
-mod travel;
+mod transfer;
 mod tree;
 
 pub use cache::{Bound, Cache, CacheConfig, Holding, LargestRequest, Refusal};
@@ -20,4 +20,4 @@ pub use ledger::AccountId;
 pub use policy::{Policy, PolicyError, SharedPrefix, Tenant, Terms};
 pub use report::{CacheReport, CurvePoint, Departure, MissReason, TenantReport};
 pub use reuse::Eviction;
-pub use travel::{Bequest, BlockEvent, Name, Outlook, Traveller};
+pub use transfer::{BlockEvent, BlockMeta, HandoverChain, Name, PrefixLookup};

@@ -8,7 +8,7 @@ use kvlodge_backend::BlockId;
 use crate::ledger::{AccountId, Ledger};
 use crate::reuse::ReuseTracker;
 use crate::tree::{Node, ROOT, Tree};
-use crate::{Departure, Traveller};
+use crate::{BlockMeta, Departure};
 
 pub(crate) struct Pool {
     pub tree: Tree,
@@ -17,7 +17,7 @@ pub(crate) struct Pool {
     pub capacity: usize,
     pub now: Duration,
     /// Evicted blocks whose slots have not been written since, if there is somewhere to spill them.
-    pub spilled: Option<Vec<(BlockId, Traveller)>>,
+    pub spilled: Option<Vec<(BlockId, BlockMeta)>>,
     /// Evictable blocks by when they expire. A parent is used whenever its child is, so it expires no earlier.
     expiries: BTreeSet<(Duration, BlockId)>,
 }
@@ -118,8 +118,8 @@ impl Pool {
         if self.spilled.is_none() {
             return;
         }
-        let Some(traveller) = self.traveller(id) else { return };
-        self.spilled.get_or_insert_default().push((id, traveller));
+        let Some(meta) = self.block_meta(id) else { return };
+        self.spilled.get_or_insert_default().push((id, meta));
     }
 
     /// Evicts a block to make room for `taker`.

@@ -12,7 +12,7 @@ use kvlodge_backend::{BlockId, Digest};
 use crate::chain::{Content, common_len, count_tokens, digest_words};
 use crate::ledger::{AccountId, Rank};
 use crate::siblings::Siblings;
-use crate::travel::{Label, Register};
+use crate::transfer::{Label, NameIndex};
 
 /// The parent of every first block.
 pub(crate) const ROOT: BlockId = BlockId::MAX;
@@ -31,7 +31,7 @@ pub(crate) struct Node {
     pub parent: BlockId,
     /// `None` while the block is empty, and once it is stale.
     key: Option<Arc<[u32]>>,
-    /// Only a tenant's whole, matchable block has one, and only if blocks travel.
+    /// Only a tenant's whole, matchable block has one, and only if blocks are transferred.
     pub label: Option<Box<Label>>,
     /// Computed slots.
     pub len: usize,
@@ -66,7 +66,7 @@ pub(crate) struct Tree {
     vacant: Vec<BlockId>,
     capacity: usize,
     first_blocks: Siblings,
-    pub register: Register,
+    pub by_name: NameIndex,
 }
 
 impl Tree {
@@ -76,7 +76,7 @@ impl Tree {
             vacant: Vec::new(),
             capacity,
             first_blocks: Siblings::Empty,
-            register: Register::default(),
+            by_name: NameIndex::default(),
         }
     }
 
@@ -146,12 +146,12 @@ impl Tree {
         }
         let label = self[id].label.take();
         if let Some(label) = label {
-            self.register.remove(label.name, id);
+            self.by_name.remove(label.name, id);
         }
     }
 
     pub fn set_label(&mut self, id: BlockId, label: Label) {
-        self.register.insert(label.name, id);
+        self.by_name.insert(label.name, id);
         self[id].label = Some(Box::new(label));
     }
 

@@ -3,14 +3,14 @@
 use std::sync::Arc;
 
 use futures::channel::oneshot;
-use kvlodge_cache::{Bequest, Name, Outlook, Traveller};
+use kvlodge_cache::{BlockMeta, HandoverChain, Name, PrefixLookup};
 use kvlodge_routing::{Load, News};
 
 use crate::step::lock;
 use crate::{Engine, Rejection, Request, Supplier, Tier};
 
 /// What a replica tells its peers.
-pub struct Bulletin {
+pub struct FleetUpdate {
     pub news: News,
     pub load: Load,
     pub free_blocks: usize,
@@ -22,14 +22,14 @@ impl Engine {
         lock(&self.state).scheduler.spill_to(tier);
     }
 
-    /// Must come before the first request. From then on, news piles up until [`Self::bulletin`] takes it.
+    /// Must come before the first request. From then on, news piles up until [`Self::take_update`] takes it.
     pub fn start_news(&self) {
         lock(&self.state).scheduler.cache.start_events();
     }
 
-    pub fn bulletin(&self) -> Bulletin {
+    pub fn take_update(&self) -> FleetUpdate {
         let scheduler = &mut lock(&self.state).scheduler;
-        Bulletin {
+        FleetUpdate {
             news: News::of(&scheduler.cache.take_events(), scheduler.cache.pool_blocks()),
             load: scheduler.load(),
             free_blocks: scheduler.cache.free_blocks(),
@@ -37,9 +37,9 @@ impl Engine {
     }
 
     /// What this replica holds of a request that has not been submitted, and how busy it is.
-    pub fn outlook(&self, request: &Request) -> Result<(Outlook, Load), Rejection> {
+    pub fn lookup_prefix(&self, request: &Request) -> Result<(PrefixLookup, Load), Rejection> {
         let scheduler = &mut lock(&self.state).scheduler;
-        Ok((scheduler.outlook(request)?, scheduler.load()))
+        Ok((scheduler.lookup_prefix(request)?, scheduler.load()))
     }
 
     /// The slots of the named blocks, up to the first that is not held. They come between two steps.
@@ -53,21 +53,21 @@ impl Engine {
         async { slots.await.unwrap_or_default() }
     }
 
-    /// Every block that can travel, the most recently used first.
-    pub fn travellers(&self) -> Vec<Traveller> {
-        lock(&self.state).scheduler.cache.travellers()
+    /// Every block that can be transferred, the most recently used first.
+    pub fn transferable_blocks(&self) -> Vec<BlockMeta> {
+        lock(&self.state).scheduler.cache.transferable_blocks()
     }
 
     /// The most valuable chains, with at most `blocks` blocks together.
-    pub fn bequests(&self, blocks: usize) -> Vec<Bequest> {
-        lock(&self.state).scheduler.cache.bequests(blocks)
+    pub fn handover_chains(&self, blocks: usize) -> Vec<HandoverChain> {
+        lock(&self.state).scheduler.cache.handover_chains(blocks)
     }
 
     /// Takes as much of a chain as its tenant's budget admits and the supplier gives. False if it is refused.
-    pub async fn inherit(&self, bequest: Bequest, supplier: Arc<dyn Supplier>) -> bool {
+    pub async fn accept_handover(&self, handover: HandoverChain, supplier: Arc<dyn Supplier>) -> bool {
         let outcome = {
             let mut state = lock(&self.state);
-            if state.is_broken { Err(Rejection::Broken) } else { state.scheduler.inherit(bequest, supplier) }
+            if state.is_broken { Err(Rejection::Broken) } else { state.scheduler.accept_handover(handover, supplier) }
         };
         let Ok(outcome) = outcome else { return false };
         self.thread.unpark();

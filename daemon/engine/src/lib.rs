@@ -11,7 +11,7 @@ mod scheduler;
 mod step;
 mod supply;
 
-pub use fleet::Bulletin;
+pub use fleet::FleetUpdate;
 pub use handle::{Config, Engine, Snapshot};
 pub use request::{Admission, Failure, Finish, Flow, Listener, Rejection, Request, Sampling, Score};
 pub use supply::{Elsewhere, Offer, Supplier, Tier, Wanted};

@@ -16,7 +16,7 @@ use crate::{Rejection, Tier};
 
 /// How often an idle engine frees expired blocks, and a waiting one looks at its deadlines.
 const IDLE_TICK: Duration = Duration::from_millis(250);
-/// Not zero, since inherited blocks were last used before this replica started.
+/// Not zero, since handed-over blocks were last used before this replica started.
 const CLOCK_START: Duration = Duration::from_secs(365 * 24 * 3600);
 /// A step with fewer tokens in a run is bound by reading memory, and says nothing of how fast a prompt is computed.
 const TIMED_TOKENS: usize = 32;
@@ -121,10 +121,10 @@ fn spill(backend: &dyn Backend, tier: &dyn Tier, batch: &mut Batch) -> Result<()
     // Parents come first, since without them their children are of no use.
     let mut leaving = batch.exports.drain(..).rev().peekable();
     while leaving.peek().is_some() && tier.has_room() {
-        let (blocks, travellers): (Vec<_>, Vec<_>) = leaving.by_ref().take(SPILLED_TOGETHER).unzip();
-        let read = travellers.into_iter().zip(backend.export_all(&blocks)?);
-        for (traveller, slots) in read.take_while(|_| tier.has_room()) {
-            tier.store(traveller, slots);
+        let (blocks, metas): (Vec<_>, Vec<_>) = leaving.by_ref().take(SPILLED_TOGETHER).unzip();
+        let read = metas.into_iter().zip(backend.export_all(&blocks)?);
+        for (meta, slots) in read.take_while(|_| tier.has_room()) {
+            tier.store(meta, slots);
             unstored -= 1;
         }
     }

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use futures::stream::BoxStream;
 use kvlodge_backend::Digest;
-use kvlodge_cache::{Name, Policy, Traveller};
+use kvlodge_cache::{BlockMeta, Name, Policy};
 
 /// The next blocks of one sequence.
 pub struct Wanted<'a> {
@@ -38,7 +38,7 @@ pub trait Tier: Supplier {
     /// So many were lost in that way.
     fn count_skipped(&self, _blocks: usize) {}
 
-    fn store(&self, block: Traveller, slots: Vec<u8>);
+    fn store(&self, block: BlockMeta, slots: Vec<u8>);
 }
 
 /// The most that any peer holds of a request's prompt.

@@ -5,7 +5,7 @@ use std::sync::mpsc::{Receiver, channel};
 use std::time::Duration;
 
 use kvlodge_backend::{BackendError, Shape};
-use kvlodge_cache::{Policy, Terms, Traveller};
+use kvlodge_cache::{BlockMeta, Policy, Terms};
 use kvlodge_engine::{Config, Elsewhere, Engine, Failure, Offer, Rejection, Supplier, Tier, Wanted};
 use kvlodge_tests::{Blank, engine_request, eventually};
 
@@ -88,5 +88,5 @@ impl Tier for PanickingTier {
         false
     }
 
-    fn store(&self, _: Traveller, _: Vec<u8>) {}
+    fn store(&self, _: BlockMeta, _: Vec<u8>) {}
 }

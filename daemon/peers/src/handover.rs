@@ -10,79 +10,87 @@ use axum::Json;
 use axum::extract::State;
 use axum::http::{Method, StatusCode};
 use futures::StreamExt;
-use kvlodge_cache::Bequest;
+use kvlodge_cache::HandoverChain;
 
 use crate::blocks::Holder;
-use crate::messages::Will;
+use crate::messages::HandoverMessage;
 use crate::{Caller, Peers, TRANSFERS};
 
 pub const PATH: &str = "/peer/v1/inherit";
 /// A peer with a full pool still takes this part of it: most of what a full pool holds never returns.
 const FULL_POOL_DIVISOR: usize = 4;
 
-/// What has been dealt to whom, so that a second round adds to the first.
+/// What has been assigned to whom, so that a second round adds to the first.
 #[derive(Default)]
-pub struct Estate {
+pub struct HandoverPlan {
     rooms: BTreeMap<SocketAddr, usize>,
     total_room: usize,
-    heirs: HashMap<u64, SocketAddr>,
+    receivers: HashMap<u64, SocketAddr>,
 }
 
-impl Estate {
-    /// `None` if the chain has been dealt, or no heir has room.
-    fn deal(&mut self, bequest: &Bequest) -> Option<SocketAddr> {
-        let chain = self.heirs.hasher().hash_one((
-            bequest.owner,
-            &bequest.content.tokens,
-            bequest.content.adapter,
-            &bequest.content.images,
+impl HandoverPlan {
+    /// `None` if the chain has been assigned, or no receiver has room.
+    fn assign(&mut self, handover: &HandoverChain) -> Option<SocketAddr> {
+        let chain = self.receivers.hasher().hash_one((
+            handover.owner,
+            &handover.content.tokens,
+            handover.content.adapter,
+            &handover.content.images,
         ));
-        let Entry::Vacant(entry) = self.heirs.entry(chain) else { return None };
+        let Entry::Vacant(entry) = self.receivers.entry(chain) else { return None };
         let (address, room) = self.rooms.iter_mut().filter(|(_, room)| **room > 0).max_by_key(|(_, room)| **room)?;
-        *room = room.saturating_sub(bequest.new_blocks);
+        *room = room.saturating_sub(handover.new_blocks);
         Some(*entry.insert(*address))
     }
 }
 
 impl Peers {
-    pub async fn hand_over(&self, estate: &mut Estate) {
-        let heirs = self.heirs();
+    pub async fn hand_over(&self, plan: &mut HandoverPlan) {
+        let receivers = self.receivers();
         // What went to a peer that is now stopping too may not have been passed on.
-        let is_heir = |address: &SocketAddr| heirs.iter().any(|(_, heir)| heir == address);
-        estate.rooms.retain(|address, _| is_heir(address));
-        estate.heirs.retain(|_, address| is_heir(address));
-        for (room, address) in &heirs {
-            estate.rooms.entry(*address).or_insert_with(|| {
-                estate.total_room += room;
+        let is_receiver = |address: &SocketAddr| receivers.iter().any(|(_, receiver)| receiver == address);
+        plan.rooms.retain(|address, _| is_receiver(address));
+        plan.receivers.retain(|_, address| is_receiver(address));
+        for (room, address) in &receivers {
+            plan.rooms.entry(*address).or_insert_with(|| {
+                plan.total_room += room;
                 *room
             });
         }
-        let bequests = self.engine.bequests(estate.total_room).into_iter();
-        let dealt: Vec<_> = bequests.filter_map(|bequest| Some((estate.deal(&bequest)?, bequest))).collect();
-        let transfers = futures::stream::iter(dealt).map(|(heir, bequest)| self.bequeath(heir, bequest));
+        let chains = self.engine.handover_chains(plan.total_room).into_iter();
+        let assigned: Vec<_> = chains.filter_map(|handover| Some((plan.assign(&handover)?, handover))).collect();
+        let transfers = futures::stream::iter(assigned).map(|(receiver, handover)| self.send_chain(receiver, handover));
         let blocks: usize = transfers.buffer_unordered(TRANSFERS).collect::<Vec<_>>().await.into_iter().sum();
-        tracing::info!(blocks, peers = heirs.len(), "handed over");
+        tracing::info!(blocks, peers = receivers.len(), "handed over");
     }
 
-    /// Returns how many blocks were offered, if the heir took the chain.
-    async fn bequeath(&self, heir: SocketAddr, bequest: Bequest) -> usize {
-        let blocks = bequest.new_blocks;
-        let reply = self.call(Method::POST, heir, PATH).json(&Will::from(bequest)).send().await;
+    /// Returns how many blocks were offered, if the receiver took the chain.
+    async fn send_chain(&self, receiver: SocketAddr, handover: HandoverChain) -> usize {
+        let blocks = handover.new_blocks;
+        let reply = self.call(Method::POST, receiver, PATH).json(&HandoverMessage::from(handover)).send().await;
         if reply.is_ok_and(|reply| reply.status().is_success()) { blocks } else { 0 }
     }
 
     /// Each with the blocks that it has room for.
-    fn heirs(&self) -> Vec<(usize, SocketAddr)> {
+    fn receivers(&self) -> Vec<(usize, SocketAddr)> {
         let peers = self.peers.lock();
         let statuses = peers.iter().filter_map(|(address, peer)| Some((&peer.as_ref()?.status, *address)));
-        let heirs = statuses.filter(|(status, _)| !status.is_draining && status.numerics == self.config.numerics);
-        heirs
+        let receivers = statuses.filter(|(status, _)| !status.is_draining && status.numerics == self.config.numerics);
+        receivers
             .map(|(status, address)| (status.free_blocks.max(status.pool_blocks / FULL_POOL_DIVISOR), address))
             .collect()
     }
 }
 
-pub async fn inherit(State(peers): State<Arc<Peers>>, Caller(address): Caller, Json(will): Json<Will>) -> StatusCode {
+pub async fn accept_handover(
+    State(peers): State<Arc<Peers>>,
+    Caller(address): Caller,
+    Json(message): Json<HandoverMessage>,
+) -> StatusCode {
     let holder = Holder { peers: peers.clone(), address, blocks: usize::MAX };
-    if peers.engine.inherit(will.into(), Arc::new(holder)).await { StatusCode::OK } else { StatusCode::CONFLICT }
+    if peers.engine.accept_handover(message.into(), Arc::new(holder)).await {
+        StatusCode::OK
+    } else {
+        StatusCode::CONFLICT
+    }
 }

@@ -35,7 +35,7 @@ use tokio_rustls::server::TlsStream;
 use tokio_util::sync::CancellationToken;
 
 pub use self::forward::{Forwards, REFUSED};
-pub use self::handover::Estate;
+pub use self::handover::HandoverPlan;
 use self::messages::Status;
 pub use self::route::{Destination, Route};
 use self::tls::FleetKey;
@@ -142,7 +142,7 @@ impl Peers {
         let router = Router::new()
             .route(news::PATH, get(news::subscribe))
             .route(blocks::PATH, post(blocks::send))
-            .route(handover::PATH, post(handover::inherit))
+            .route(handover::PATH, post(handover::accept_handover))
             .layer(DefaultBodyLimit::max(MAX_BODY_BYTES))
             .layer(Extension(address));
         Ok((self.acceptor.accept(stream).await?, router.with_state(self.clone())))

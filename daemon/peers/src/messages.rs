@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use kvlodge_backend::{Digest, Token};
-use kvlodge_cache::{Bequest, Content, Tenant};
+use kvlodge_cache::{Content, HandoverChain, Tenant};
 use kvlodge_routing::Load;
 use serde::{Deserialize, Deserializer, Serialize};
 
@@ -50,7 +50,7 @@ pub struct Update {
 }
 
 #[derive(Serialize, Deserialize)]
-pub struct Will {
+pub struct HandoverMessage {
     tenant: String,
     is_listed: bool,
     salt_mark: Digest,
@@ -61,8 +61,8 @@ pub struct Will {
     idle: Duration,
 }
 
-impl From<Bequest> for Will {
-    fn from(Bequest { tenant, salt_mark, owner, content, idle, .. }: Bequest) -> Self {
+impl From<HandoverChain> for HandoverMessage {
+    fn from(HandoverChain { tenant, salt_mark, owner, content, idle, .. }: HandoverChain) -> Self {
         let is_listed = matches!(tenant, Tenant::Listed(_));
         let (Tenant::Listed(tenant) | Tenant::Unlisted(tenant)) = tenant;
         let image_starts = content.images.into_iter().map(|(span, identity)| (span.start, identity)).collect();
@@ -79,11 +79,12 @@ impl From<Bequest> for Will {
     }
 }
 
-impl From<Will> for Bequest {
-    fn from(will: Will) -> Self {
-        let tenant = if will.is_listed { Tenant::Listed(will.tenant) } else { Tenant::Unlisted(will.tenant) };
-        let images = will.image_starts.into_iter().map(|(start, identity)| (start..start.saturating_add(1), identity));
-        let content = Content { tokens: will.tokens, adapter: will.adapter, images: images.collect() };
-        Self { tenant, salt_mark: will.salt_mark, owner: will.owner, content, idle: will.idle, new_blocks: 0 }
+impl From<HandoverMessage> for HandoverChain {
+    fn from(message: HandoverMessage) -> Self {
+        let tenant = if message.is_listed { Tenant::Listed(message.tenant) } else { Tenant::Unlisted(message.tenant) };
+        let images =
+            message.image_starts.into_iter().map(|(start, identity)| (start..start.saturating_add(1), identity));
+        let content = Content { tokens: message.tokens, adapter: message.adapter, images: images.collect() };
+        Self { tenant, salt_mark: message.salt_mark, owner: message.owner, content, idle: message.idle, new_blocks: 0 }
     }
 }

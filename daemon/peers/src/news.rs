@@ -28,21 +28,21 @@ impl Peers {
         let mut last_line = Instant::now();
         loop {
             tokio::time::sleep(INTERVAL).await;
-            let bulletin = self.engine.bulletin();
+            let update = self.engine.take_update();
             let (told, directory) = &mut *self.told.lock();
             let status = Status {
                 agreement: self.agreement.lock().map(hex::encode),
                 is_draining: self.config.draining.is_cancelled(),
-                free_blocks: bulletin.free_blocks,
-                queued_tokens: bulletin.load.queued_tokens,
-                streams: bulletin.load.streams,
-                recent_requests: (bulletin.load.recent_requests * 10.0) as u64,
+                free_blocks: update.free_blocks,
+                queued_tokens: update.load.queued_tokens,
+                streams: update.load.streams,
+                recent_requests: (update.load.recent_requests * 10.0) as u64,
                 ..told.clone()
             };
-            if status != *told || bulletin.news != News::default() || last_line.elapsed() >= HEARTBEAT {
-                directory.apply(&bulletin.news);
+            if status != *told || update.news != News::default() || last_line.elapsed() >= HEARTBEAT {
+                directory.apply(&update.news);
                 (*told, last_line) = (status.clone(), Instant::now());
-                _ = self.updates.send(line(status, bulletin.news));
+                _ = self.updates.send(line(status, update.news));
             }
         }
     }

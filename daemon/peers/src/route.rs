@@ -31,33 +31,33 @@ impl Peers {
         if self.count() == 0 {
             return Route::default();
         }
-        let Ok((outlook, own_load)) = self.engine.outlook(request) else { return Route::default() };
+        let Ok((lookup, own_load)) = self.engine.lookup_prefix(request) else { return Route::default() };
         let own_id = self.told.lock().0.instance;
         let agreement = *self.agreement.lock();
         let spelled = agreement.map(hex::encode);
         let mut peers = self.peers.lock();
         let known = peers.iter_mut().filter_map(|(address, peer)| Some((*address, peer.as_mut()?)));
-        let mut known: Vec<_> = known.map(|(address, peer)| (peer.directory.held(&outlook), address, peer)).collect();
+        let mut known: Vec<_> = known.map(|(address, peer)| (peer.directory.held(&lookup), address, peer)).collect();
 
         let held_tokens = known.iter().map(|(held, ..)| *held).max().unwrap_or(0);
         let holders =
             known.iter().filter(|(.., peer)| agreement.is_some() && peer.status.numerics == self.config.numerics);
         let holder = holders.max_by_key(|(held, _, peer)| (*held, std::cmp::Reverse(peer.load.queued_tokens)));
         let supplier = holder.map(|(_, address, peer)| {
-            let blocks = peer.directory.told_blocks(&outlook);
+            let blocks = peer.directory.told_blocks(&lookup);
             Arc::new(Holder { peers: self.clone(), address: *address, blocks }) as Arc<dyn Supplier>
         });
         let elsewhere = Elsewhere { held_tokens, supplier };
 
         let Some(agreement) = agreement.filter(|_| may_forward) else { return Route { destination: None, elsewhere } };
         known.retain(|(.., peer)| peer.status.agreement == spelled && !peer.status.is_draining);
-        let own = Candidate { id: own_id, held: outlook.held, load: own_load };
+        let own = Candidate { id: own_id, held: lookup.held, load: own_load };
         let others =
             known.iter().map(|(held, _, peer)| Candidate { id: peer.status.instance, held: *held, load: peer.load });
         let replicas = [own].into_iter().chain(others);
-        let destination = choose(&outlook, &replicas.collect::<Vec<_>>()).checked_sub(1).map(|index| {
+        let destination = choose(&lookup, &replicas.collect::<Vec<_>>()).checked_sub(1).map(|index| {
             let (held, address, peer) = &mut known[index];
-            peer.load.add(outlook.prompt_tokens - *held);
+            peer.load.add(lookup.prompt_tokens - *held);
             Destination { address: *address, agreement, lost: peer.lost.clone() }
         });
         Route { destination, elsewhere }

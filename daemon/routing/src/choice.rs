@@ -1,6 +1,6 @@
 //! The rule: a replica costs its queue and its share of recent requests, less the tokens that it holds.
 
-use kvlodge_cache::Outlook;
+use kvlodge_cache::PrefixLookup;
 
 use crate::Load;
 
@@ -26,24 +26,24 @@ pub struct Candidate {
 }
 
 /// Takes the receiving replica first, and returns the index of the one to run the request.
-pub fn choose(outlook: &Outlook, replicas: &[Candidate]) -> usize {
+pub fn choose(lookup: &PrefixLookup, replicas: &[Candidate]) -> usize {
     let all_requests: f64 = replicas.iter().map(|replica| replica.load.recent_requests).sum();
     let even_share = all_requests / replicas.len() as f64;
-    let home = home(outlook, replicas);
+    let home = home(lookup, replicas);
     let cost = |index: usize| {
         let Candidate { held, load, .. } = replicas[index];
         let queue = (load.queued_tokens + STREAM_TOKENS * load.streams) as f64;
 
         let share = (load.recent_requests + SHARE_PRIOR) / (even_share + SHARE_PRIOR);
         let excess = (share - FAIR_SHARE).max(0.0);
-        let imbalance = (SHARE_COST * share + EXCESS_COST * excess) * outlook.prompt_tokens as f64;
+        let imbalance = (SHARE_COST * share + EXCESS_COST * excess) * lookup.prompt_tokens as f64;
 
-        let in_whole_blocks = (held / outlook.block_size * outlook.block_size) as f64;
+        let in_whole_blocks = (held / lookup.block_size * lookup.block_size) as f64;
         let saved = match home {
             Some(home) if index == home => in_whole_blocks * (1.0 + HOME_BONUS),
             Some(_) => in_whole_blocks,
             // Peers' holdings are known by the block, so a smaller gain is no reason to leave.
-            None if index == 0 => (held + outlook.block_size / 2) as f64,
+            None if index == 0 => (held + lookup.block_size / 2) as f64,
             None => held as f64,
         };
         queue + imbalance - saved
@@ -53,18 +53,18 @@ pub fn choose(outlook: &Outlook, replicas: &[Candidate]) -> usize {
 
 /// If several replicas hold most of the prompt, the one that all agree to prefer, by rendezvous hashing. The other
 /// copies then go cold, where taking turns would keep each of them in a pool.
-fn home(outlook: &Outlook, replicas: &[Candidate]) -> Option<usize> {
-    let blocks = |replica: &Candidate| replica.held / outlook.block_size;
+fn home(lookup: &PrefixLookup, replicas: &[Candidate]) -> Option<usize> {
+    let blocks = |replica: &Candidate| replica.held / lookup.block_size;
     let most_blocks = replicas.iter().map(blocks).max()?;
-    let too_few_tokens = outlook.held_everywhere.max(outlook.prompt_tokens / 2);
-    if most_blocks * outlook.block_size <= too_few_tokens {
+    let too_few_tokens = lookup.held_everywhere.max(lookup.prompt_tokens / 2);
+    if most_blocks * lookup.block_size <= too_few_tokens {
         return None;
     }
     let holders: Vec<usize> = (0..replicas.len()).filter(|index| blocks(&replicas[*index]) == most_blocks).collect();
     if holders.len() < 2 {
         return None;
     }
-    let name = outlook.names.get(most_blocks - 1)?;
+    let name = lookup.names.get(most_blocks - 1)?;
     let weight = |index: &usize| {
         *blake3::Hasher::new().update(&name.0).update(&replicas[*index].id.to_le_bytes()).finalize().as_bytes()
     };

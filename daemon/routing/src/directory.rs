@@ -1,6 +1,6 @@
 //! What replicas tell each other of their blocks.
 
-use kvlodge_cache::{BlockEvent, Name, Outlook};
+use kvlodge_cache::{BlockEvent, Name, PrefixLookup};
 use rustc_hash::FxHashSet;
 
 /// A larger pool tells its peers of an even sample of its blocks, so they see a prefix short by about its stride.
@@ -56,14 +56,14 @@ impl Directory {
     }
 
     /// The prompt's leading tokens that the replica holds.
-    pub fn held(&self, outlook: &Outlook) -> usize {
-        let told = self.told_blocks(outlook) * outlook.block_size;
-        let reusable = outlook.prompt_tokens.saturating_sub(1);
-        told.min(reusable).max(outlook.held_everywhere)
+    pub fn held(&self, lookup: &PrefixLookup) -> usize {
+        let told = self.told_blocks(lookup) * lookup.block_size;
+        let reusable = lookup.prompt_tokens.saturating_sub(1);
+        told.min(reusable).max(lookup.held_everywhere)
     }
 
     /// The prompt's leading blocks, up to the last that the replica has told of. It has all that come before that one.
-    pub fn told_blocks(&self, outlook: &Outlook) -> usize {
-        outlook.names.iter().rposition(|name| self.0.contains(&short(name))).map_or(0, |last| last + 1)
+    pub fn told_blocks(&self, lookup: &PrefixLookup) -> usize {
+        lookup.names.iter().rposition(|name| self.0.contains(&short(name))).map_or(0, |last| last + 1)
     }
 }

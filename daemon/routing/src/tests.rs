@@ -1,4 +1,4 @@
-use kvlodge_cache::{BlockEvent, Name, Outlook};
+use kvlodge_cache::{BlockEvent, Name, PrefixLookup};
 use rustc_hash::FxHashSet;
 
 use crate::directory::MOST_TOLD;
@@ -9,17 +9,17 @@ fn name(number: u64) -> Name {
     Name(std::array::from_fn(|index| hash.as_bytes()[index]))
 }
 
-fn outlook(blocks: u64) -> Outlook {
+fn lookup(blocks: u64) -> PrefixLookup {
     let names = (0..blocks).map(name).collect();
     let prompt_tokens = blocks as usize * 16 + 5;
-    Outlook { names, block_size: 16, prompt_tokens, held: 0, held_everywhere: 0 }
+    PrefixLookup { names, block_size: 16, prompt_tokens, held: 0, held_everywhere: 0 }
 }
 
 #[test]
 fn held_tokens_are_weighed_against_queue_and_share() {
     let load = |queued_tokens, recent_requests| Load { queued_tokens, streams: 0, recent_requests };
     let own = Candidate { id: 0, held: 0, load: load(0, 100.0) };
-    let choice = |(held, load)| choose(&outlook(100), &[own, Candidate { id: 1, held, load }]);
+    let choice = |(held, load)| choose(&lookup(100), &[own, Candidate { id: 1, held, load }]);
     assert_eq!(choice((0, load(0, 100.0))), 0);
     assert_eq!(choice((1500, load(1000, 100.0))), 1);
     assert_eq!(choice((1500, load(2000, 100.0))), 0);
@@ -35,7 +35,7 @@ fn all_replicas_send_a_prefix_that_several_hold_to_the_same_one() {
             let held = |id| blocks as usize * 16 + if id == receiver { 4 } else { 0 };
             let mut replicas = [0, 1, 2].map(|id| Candidate { id, held: held(id), load: Load::default() });
             replicas.rotate_left(receiver as usize);
-            replicas[choose(&outlook(blocks), &replicas)].id
+            replicas[choose(&lookup(blocks), &replicas)].id
         });
         assert_eq!(chosen, [chosen[0]; 3]);
         homes.insert(chosen[0]);
@@ -49,7 +49,7 @@ fn the_last_change_to_a_block_is_the_one_told() {
     let stored = |number| BlockEvent::Stored(name(number));
     let removed = |number| BlockEvent::Removed(name(number));
     directory.apply(&News::of(&[stored(0), stored(1), stored(2), removed(2), removed(1), stored(1)], 100));
-    assert_eq!(directory.held(&outlook(10)), 32);
+    assert_eq!(directory.held(&lookup(10)), 32);
 }
 
 #[test]
@@ -59,5 +59,5 @@ fn a_huge_pool_tells_of_a_bounded_sample() {
     let mut directory = Directory::default();
     directory.apply(&News::of(&events, pool));
     assert!(directory.as_news().gained.len() < MOST_TOLD * 11 / 10);
-    assert!(directory.held(&outlook(500)) > 480 * 16);
+    assert!(directory.held(&lookup(500)) > 480 * 16);
 }

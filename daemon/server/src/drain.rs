@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use kvlodge_engine::{Engine, Tier};
-use kvlodge_peers::{Estate, Peers};
+use kvlodge_peers::{HandoverPlan, Peers};
 use kvlodge_spill::Spill;
 use tokio::task::JoinHandle;
 use tokio::time::timeout;
@@ -21,9 +21,9 @@ const SPILL_BATCH_BYTES: u64 = 32 << 20;
 pub async fn drain(replica: &Replica, tenants: JoinHandle<()>, closing: CancellationToken, admins: JoinHandle<()>) {
     replica.draining.cancel();
     let peers = replica.peers.get();
-    let mut estate = Estate::default();
+    let mut plan = HandoverPlan::default();
     // At once, since new requests already go elsewhere, and again for what the last requests added.
-    _ = tokio::join!(hand_over(peers, &mut estate), tenants, replica.guests.write());
+    _ = tokio::join!(hand_over(peers, &mut plan), tenants, replica.guests.write());
     let spill = async {
         if let Some(model) = replica.state().map(|state| state.model.clone())
             && let Some(spill) = &model.spill
@@ -32,7 +32,7 @@ pub async fn drain(replica: &Replica, tenants: JoinHandle<()>, closing: Cancella
             _ = timeout(SPILL_TIMEOUT, spill_pool(&model.engine, spill, batch)).await;
         }
     };
-    tokio::join!(hand_over(peers, &mut estate), spill);
+    tokio::join!(hand_over(peers, &mut plan), spill);
     if let Some(peers) = peers {
         peers.close();
         closing.cancel();
@@ -40,14 +40,14 @@ pub async fn drain(replica: &Replica, tenants: JoinHandle<()>, closing: Cancella
     }
 }
 
-async fn hand_over(peers: Option<&Arc<Peers>>, estate: &mut Estate) {
+async fn hand_over(peers: Option<&Arc<Peers>>, plan: &mut HandoverPlan) {
     if let Some(peers) = peers {
-        _ = timeout(HANDOVER_TIMEOUT, peers.hand_over(estate)).await;
+        _ = timeout(HANDOVER_TIMEOUT, peers.hand_over(plan)).await;
     }
 }
 
 async fn spill_pool(engine: &Engine, spill: &Arc<Spill>, batch: usize) {
-    for blocks in engine.travellers().chunks(batch) {
+    for blocks in engine.transferable_blocks().chunks(batch) {
         let slots = engine.read_blocks(blocks.iter().map(|block| block.name).collect()).await;
         blocks.iter().zip(slots).for_each(|(block, slots)| spill.store(block.clone(), slots));
         let spill = spill.clone();

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use kvlodge_backend::Token;
-use kvlodge_cache::{Eviction, Outlook};
+use kvlodge_cache::{Eviction, PrefixLookup};
 use kvlodge_routing::{Candidate, Directory, Load, News, choose};
 
 use crate::replica::Replica;
@@ -68,9 +68,9 @@ impl Replicas {
             if self.heard_at.is_none_or(|at| self.now - at >= NEWS_INTERVAL) {
                 self.exchange_news(totals);
             }
-            let outlook = self.replicas[entry].outlook(&tokens);
-            runner = self.route(entry, &outlook);
-            supplied = self.supplied_by_a_peer(runner, &outlook);
+            let lookup = self.replicas[entry].lookup_prefix(&tokens);
+            runner = self.route(entry, &lookup);
+            supplied = self.supplied_by_a_peer(runner, &lookup);
         }
         let held = self.replicas[runner].serve(self.now, tokens, supplied);
         totals.forwarded += usize::from(runner != entry);
@@ -87,30 +87,30 @@ impl Replicas {
     }
 
     /// The replica that runs the request.
-    fn route(&mut self, entry: usize, outlook: &Outlook) -> usize {
+    fn route(&mut self, entry: usize, lookup: &PrefixLookup) -> usize {
         let heard = (0..).zip(&self.heard);
         let mut known: Vec<_> =
-            heard.map(|(id, (directory, load))| Candidate { id, held: directory.held(outlook), load: *load }).collect();
+            heard.map(|(id, (directory, load))| Candidate { id, held: directory.held(lookup), load: *load }).collect();
         for sent in self.sent.iter().filter(|sent| sent.from == entry) {
             known[sent.to].load.add(sent.uncached_tokens);
         }
-        known[entry].held = outlook.held;
+        known[entry].held = lookup.held;
         known[entry].load = self.replicas[entry].load(self.now);
         known.rotate_left(entry);
-        let choice = choose(outlook, &known);
+        let choice = choose(lookup, &known);
         let runner = (entry + choice) % known.len();
-        self.sent.push(Sent { from: entry, to: runner, uncached_tokens: outlook.prompt_tokens - known[choice].held });
+        self.sent.push(Sent { from: entry, to: runner, uncached_tokens: lookup.prompt_tokens - known[choice].held });
         runner
     }
 
     /// The leading tokens that the runner can copy from the peer that told of the most.
-    fn supplied_by_a_peer(&self, runner: usize, outlook: &Outlook) -> usize {
+    fn supplied_by_a_peer(&self, runner: usize, lookup: &PrefixLookup) -> usize {
         let peers = self.heard.iter().enumerate().filter(|(index, _)| *index != runner);
-        let best = peers.map(|(index, (directory, _))| (directory.held(outlook), index)).max();
+        let best = peers.map(|(index, (directory, _))| (directory.held(lookup), index)).max();
         let Some((told, holder)) = best else { return 0 };
         // The holder may have lost blocks since it told of them.
-        let last_held = outlook.names.iter().rposition(|name| self.replicas[holder].cache.block_named(name).is_some());
-        let held = last_held.map_or(0, |last| (last + 1) * outlook.block_size);
+        let last_held = lookup.names.iter().rposition(|name| self.replicas[holder].cache.block_named(name).is_some());
+        let held = last_held.map_or(0, |last| (last + 1) * lookup.block_size);
         told.min(held)
     }
 

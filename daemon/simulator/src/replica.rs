@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use kvlodge_backend::Token;
-use kvlodge_cache::{Cache, CacheConfig, Chain, Content, Eviction, Outlook, Policy, Tenant, Terms};
+use kvlodge_cache::{Cache, CacheConfig, Chain, Content, Eviction, Policy, PrefixLookup, Tenant, Terms};
 use kvlodge_routing::{Load, RecentRequests};
 
 use crate::WHOLE;
@@ -39,11 +39,11 @@ impl Replica {
         Load { queued_tokens, streams: 0, recent_requests: self.recent_requests.at(now) }
     }
 
-    pub fn outlook(&mut self, tokens: &[Token]) -> Outlook {
+    pub fn lookup_prefix(&mut self, tokens: &[Token]) -> PrefixLookup {
         let chain = self.open(tokens.to_vec());
-        let outlook = self.cache.outlook(&chain);
+        let lookup = self.cache.lookup_prefix(&chain);
         self.cache.close(chain);
-        outlook
+        lookup
     }
 
     /// Takes how many tokens a peer supplies, and returns how many were held here.

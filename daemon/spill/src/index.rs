@@ -4,7 +4,7 @@ use std::cmp::Reverse;
 use std::collections::{BTreeSet, HashMap, HashSet};
 
 use kvlodge_backend::Digest;
-use kvlodge_cache::{Name, Policy, Tenant, Terms, Traveller};
+use kvlodge_cache::{BlockMeta, Name, Policy, Tenant, Terms};
 
 use crate::record::{Alias, Header, NEVER};
 
@@ -211,7 +211,7 @@ impl Index {
     }
 
     /// `None` if the block's salt is no longer in force.
-    pub fn header(&self, block: &Traveller, numerics: Digest, now: u64) -> Option<Header> {
+    pub fn header(&self, block: &BlockMeta, numerics: Digest, now: u64) -> Option<Header> {
         let entry = entry_of(&block.tenant);
         let terms = self.entries.get(&entry)?;
         if terms.salt_mark() != block.salt_mark {

@@ -17,7 +17,7 @@ use std::thread;
 
 use futures::StreamExt;
 use kvlodge_backend::Digest;
-use kvlodge_cache::{Policy, Traveller};
+use kvlodge_cache::{BlockMeta, Policy};
 use kvlodge_engine::{Offer, Supplier, Tier, Wanted};
 use parking_lot::Mutex;
 
@@ -161,7 +161,7 @@ impl Tier for Spill {
         self.disk.counts.lock().skipped += blocks as u64;
     }
 
-    fn store(&self, block: Traveller, slots: Vec<u8>) {
+    fn store(&self, block: BlockMeta, slots: Vec<u8>) {
         let index = self.disk.index.lock();
         let Some(header) = index.header(&block, self.disk.numerics, self.disk.clock.now()) else { return };
         self.disk.queued_writes.fetch_add(1, Relaxed);

@@ -3,7 +3,7 @@
 use aws_lc_rs::aead::{AES_256_GCM, Aad, LessSafeKey, Nonce, UnboundKey};
 use bytemuck::{Pod, Zeroable};
 use kvlodge_backend::Digest;
-use kvlodge_cache::Traveller;
+use kvlodge_cache::BlockMeta;
 
 const MAGIC: [u8; 8] = *b"kvlodge\n";
 const VERSION: u32 = 1;
@@ -41,7 +41,7 @@ pub fn file_bytes(block_bytes: usize) -> usize {
 }
 
 impl Header {
-    pub fn new(numerics: Digest, block: &Traveller, terms: Alias, payer: Alias) -> Self {
+    pub fn new(numerics: Digest, block: &BlockMeta, terms: Alias, payer: Alias) -> Self {
         Self {
             magic: MAGIC,
             version: VERSION.to_le_bytes(),

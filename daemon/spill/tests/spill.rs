@@ -11,7 +11,7 @@ use std::time::{Duration, SystemTime};
 
 use futures::StreamExt;
 use kvlodge_backend::Shape;
-use kvlodge_cache::{Name, Policy, Tenant, Terms, Traveller};
+use kvlodge_cache::{BlockMeta, Name, Policy, Tenant, Terms};
 use kvlodge_engine::{Elsewhere, Engine, Supplier, Tier, Wanted};
 use kvlodge_spill::{Config, Host, Spill};
 use kvlodge_tests::{Blank, engine_request};
@@ -58,10 +58,10 @@ fn copy_of(volume: &Path) -> tempfile::TempDir {
 }
 
 /// A higher number was used more recently.
-fn block(tenant: &str, number: u8) -> Traveller {
+fn block(tenant: &str, number: u8) -> BlockMeta {
     let tenant = if tenant.len() == 1 { Tenant::Listed(tenant.into()) } else { Tenant::Unlisted(tenant.into()) };
     let (name, idle) = (Name([number; 16]), Duration::from_secs(60 * u64::from(255 - number)));
-    Traveller { name, tenant, salt_mark: terms().salt_mark(), owner: OWNER, adapter: None, depth: 0, idle }
+    BlockMeta { name, tenant, salt_mark: terms().salt_mark(), owner: OWNER, adapter: None, depth: 0, idle }
 }
 
 fn store(spill: &Spill, tenant: &str, numbers: Range<u8>) {
@@ -157,7 +157,7 @@ fn forgetting_reaches_the_disk_for_good_and_other_blocks_stay() {
     for (edit, kept) in edits {
         let volume = tempdir().unwrap();
         let running = open(volume.path(), terms());
-        running.store(Traveller { adapter: Some([7; 32]), ..block("a", 2) }, vec![2; BLOCK_BYTES]);
+        running.store(BlockMeta { adapter: Some([7; 32]), ..block("a", 2) }, vec![2; BLOCK_BYTES]);
         store(&running, "a", 1..2);
         store(&running, "b", 3..4);
         let copy = copy_of(volume.path());
@@ -217,7 +217,7 @@ fn a_file_of_version_1_opens() {
 fn what_expired_while_the_daemon_was_down_stays_gone_under_a_longer_ttl() {
     let (volume, ttl) = (tempdir().unwrap(), Duration::from_secs(3600));
     let spill = open(volume.path(), Terms { ttl: Some(ttl), ..terms() });
-    spill.store(Traveller { idle: ttl - Duration::from_millis(500), ..block("a", 1) }, vec![1; BLOCK_BYTES]);
+    spill.store(BlockMeta { idle: ttl - Duration::from_millis(500), ..block("a", 1) }, vec![1; BLOCK_BYTES]);
     store(&spill, "a", 254..255);
     let copy = copy_of(volume.path());
     std::thread::sleep(Duration::from_millis(500));

@@ -1,7 +1,7 @@
 //! Taking a request, or saying at once why not.
 
 use kvlodge_backend::{Adapter, Token};
-use kvlodge_cache::{Chain, Content, LargestRequest, Outlook, Refusal, Tenant};
+use kvlodge_cache::{Chain, Content, LargestRequest, PrefixLookup, Refusal, Tenant};
 
 use super::Scheduler;
 use super::job::{Job, Sequence};
@@ -34,11 +34,11 @@ impl Scheduler {
         Ok(())
     }
 
-    pub fn outlook(&mut self, request: &Request) -> Result<Outlook, Rejection> {
+    pub fn lookup_prefix(&mut self, request: &Request) -> Result<PrefixLookup, Rejection> {
         let (chain, _) = self.open(request)?;
-        let outlook = self.cache.outlook(&chain);
+        let lookup = self.cache.lookup_prefix(&chain);
         self.cache.close(chain);
-        Ok(outlook)
+        Ok(lookup)
     }
 
     /// The request's chain, and the most tokens that it may reach.

@@ -41,7 +41,7 @@ pub(super) struct Job {
     /// Held back while blocks may still be supplied.
     pub unannounced: Option<Admission>,
     pub elsewhere: Elsewhere,
-    /// The job is an inheritance, and ends when no more blocks are supplied.
+    /// The job is a handover, and ends when no more blocks are supplied.
     pub only_restores: bool,
 }
 

@@ -4,7 +4,7 @@
 //! [`Scheduler::complete`]. Requests and policies may arrive in between: neither touches a leased block.
 
 mod batch;
-mod inherit;
+mod handover;
 mod intake;
 mod job;
 mod memory;
@@ -18,7 +18,7 @@ use std::task::Waker;
 use std::time::Duration;
 
 use kvlodge_backend::{BlockId, Run, Shape};
-use kvlodge_cache::{AccountId, BlockCopy, Cache, CacheConfig, Eviction, Policy, PolicyError, Traveller};
+use kvlodge_cache::{AccountId, BlockCopy, BlockMeta, Cache, CacheConfig, Eviction, Policy, PolicyError};
 use kvlodge_routing::{Load, RecentRequests};
 
 use self::job::{Job, JobId, Running, Sequence, Ticket};
@@ -28,7 +28,7 @@ use crate::{Config, Failure, Snapshot, Tier};
 /// One step's work, in the order in which it must be done. It is reused, so that its buffers are too.
 #[derive(Default)]
 pub(crate) struct Batch {
-    pub exports: Vec<(BlockId, Traveller)>,
+    pub exports: Vec<(BlockId, BlockMeta)>,
     pub copies: Vec<BlockCopy>,
     pub imports: Vec<(BlockId, Vec<u8>)>,
     pub runs: Vec<Run>,

@@ -13,8 +13,8 @@ use crate::{Offer, Supplier, Wanted};
 
 /// Added to the time that a supply may take, for a round trip or a seek.
 const PATIENCE: Duration = Duration::from_secs(1);
-/// An inheritance has nothing else to do, so it is given up only when no block has come for this long.
-const HEIR_PATIENCE: Duration = Duration::from_secs(10);
+/// A handover has nothing else to do, so it is given up only when no block has come for this long.
+const HANDOVER_PATIENCE: Duration = Duration::from_secs(10);
 /// Copying in this many steps' worth of tokens takes far less than computing one step.
 const STEPS_OF_IMPORTS: usize = 8;
 
@@ -53,7 +53,7 @@ impl Scheduler {
         };
         let (job, chain, size) = (&self.jobs[&sequence.job], &sequence.chain, self.shape.block_size);
         let end = job.first_logit(chain).min(chain.names().len() * size);
-        let least = if job.only_restores { self.now + HEIR_PATIENCE } else { Duration::ZERO };
+        let least = if job.only_restores { self.now + HANDOVER_PATIENCE } else { Duration::ZERO };
         let pace = self.token_pace.mul_f64(size as f64);
         let mut room = STEPS_OF_IMPORTS * self.step_tokens.div_ceil(size);
         while lease.computed() < end {

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::task::Poll;
 
 use futures::StreamExt;
-use kvlodge_cache::{Name, Policy, Traveller};
+use kvlodge_cache::{BlockMeta, Name, Policy};
 use parking_lot::Mutex;
 
 use crate::{Offer, Supplier, Tier, Wanted};
@@ -45,7 +45,7 @@ impl Tier for Disk {
         true
     }
 
-    fn store(&self, block: Traveller, slots: Vec<u8>) {
+    fn store(&self, block: BlockMeta, slots: Vec<u8>) {
         let earlier = self.blocks.lock().insert(block.name, slots.clone());
         assert!(earlier.is_none_or(|earlier| earlier == slots), "Spill: one name has two contents");
     }

@@ -54,8 +54,8 @@ impl Model {
     }
 
     pub fn transfer(&mut self, batch: &mut Batch, tier: Option<&dyn Tier>) {
-        for (block, traveller) in batch.exports.drain(..) {
-            tier.unwrap().store(traveller, self.export(block));
+        for (block, meta) in batch.exports.drain(..) {
+            tier.unwrap().store(meta, self.export(block));
         }
         for copy in &batch.copies {
             let slots = self.blocks[copy.from as usize][..copy.slots].to_vec();

@@ -180,26 +180,31 @@ fn an_heir_takes_blocks_within_its_own_limit_under_the_same_salt_and_with_their_
         ..Ask::plain("a", text(1, 100), 1)
     };
     answer(&mut old, ask.clone());
-    for block in old.scheduler.cache.travellers() {
+    for block in old.scheduler.cache.transferable_blocks() {
         let slots = old.model.export(old.scheduler.cache.block_named(&block.name).unwrap());
         wire.store(block, slots);
     }
     old.wait(Duration::from_secs(50));
-    assert_eq!(old.scheduler.cache.bequests(4)[0].content.tokens.len(), 64);
-    let [bequest] = &old.scheduler.cache.bequests(BLOCKS)[..] else { panic!("one chain is held") };
-    assert!(spilling(policy(|terms| terms.salt = [2; 32])).scheduler.inherit(bequest.clone(), wire.clone()).is_err());
+    assert_eq!(old.scheduler.cache.handover_chains(4)[0].content.tokens.len(), 64);
+    let [handover] = &old.scheduler.cache.handover_chains(BLOCKS)[..] else { panic!("one chain is held") };
+    assert!(
+        spilling(policy(|terms| terms.salt = [2; 32]))
+            .scheduler
+            .accept_handover(handover.clone(), wire.clone())
+            .is_err()
+    );
 
     for (limit, held) in [(BLOCKS, 96), (3, 48)] {
-        let mut heir = spilling(policy(|terms| terms.limit_blocks = limit));
-        heir.wait(Duration::from_secs(1000));
-        let mut outcome = heir.scheduler.inherit(bequest.clone(), wire.clone()).unwrap();
+        let mut receiver = spilling(policy(|terms| terms.limit_blocks = limit));
+        receiver.wait(Duration::from_secs(1000));
+        let mut outcome = receiver.scheduler.accept_handover(handover.clone(), wire.clone()).unwrap();
         while outcome.try_recv().unwrap().is_none() {
-            heir.scheduler.plan(&mut heir.batch, std::task::Waker::noop());
-            assert!(heir.batch.runs.is_empty());
+            receiver.scheduler.plan(&mut receiver.batch, std::task::Waker::noop());
+            assert!(receiver.batch.runs.is_empty());
         }
         for (ttl, held) in [(51, held), (50, 0)] {
-            heir.scheduler.set_policy(policy(|terms| terms.ttl = Some(Duration::from_secs(ttl)))).unwrap();
-            assert_eq!(heir.scheduler.outlook(&ask.request().0).unwrap().held, held);
+            receiver.scheduler.set_policy(policy(|terms| terms.ttl = Some(Duration::from_secs(ttl)))).unwrap();
+            assert_eq!(receiver.scheduler.lookup_prefix(&ask.request().0).unwrap().held, held);
         }
     }
 }

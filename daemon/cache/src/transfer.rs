@@ -10,8 +10,8 @@ use crate::pool::Pool;
 use crate::tree::{Node, ROOT};
 use crate::{Cache, Chain, Content, Refusal, Tenant};
 
-/// Each bequest spells out its whole chain, so this bounds the memory and the time that listing them takes.
-const MOST_BEQUEATHED_TOKENS: usize = 8 << 20;
+/// Each chain is listed with all its tokens, so this bounds the memory and the time that listing them takes.
+const MOST_HANDOVER_TOKENS: usize = 8 << 20;
 
 /// A keyed hash of a whole block and all before it. It is the same on every replica that has the tenant's salt, and
 /// tells nothing to anyone who has not.
@@ -35,7 +35,7 @@ pub(crate) struct Label {
 
 /// All that another tier needs to keep the policy's promises about one block.
 #[derive(Clone)]
-pub struct Traveller {
+pub struct BlockMeta {
     pub name: Name,
     pub tenant: Tenant,
     pub salt_mark: Digest,
@@ -48,21 +48,21 @@ pub struct Traveller {
     pub idle: Duration,
 }
 
-/// A chain of whole blocks that a stopping replica leaves to another.
+/// A chain of whole blocks that a stopping replica hands over to another.
 #[derive(Clone)]
-pub struct Bequest {
+pub struct HandoverChain {
     pub tenant: Tenant,
     pub salt_mark: Digest,
     pub owner: Digest,
     pub content: Content,
     /// Since the last use of its last block.
     pub idle: Duration,
-    /// Those of its blocks that no earlier bequest has.
+    /// Those of its blocks that no earlier chain has.
     pub new_blocks: usize,
 }
 
 /// A prompt as the replica that received it sees it, for routing. Lengths are in tokens.
-pub struct Outlook {
+pub struct PrefixLookup {
     /// One for each whole block.
     pub names: Vec<Name>,
     pub block_size: usize,
@@ -80,13 +80,13 @@ pub enum BlockEvent {
 
 /// The held blocks by name.
 #[derive(Default)]
-pub(crate) struct Register {
+pub(crate) struct NameIndex {
     blocks: FxHashMap<Name, BlockId>,
     /// What peers have not been told yet, if there are peers.
     events: Option<Vec<BlockEvent>>,
 }
 
-impl Register {
+impl NameIndex {
     pub fn insert(&mut self, name: Name, id: BlockId) {
         self.blocks.insert(name, id);
         self.publish(BlockEvent::Stored(name));
@@ -108,14 +108,14 @@ impl Register {
 }
 
 impl Pool {
-    pub fn traveller(&self, id: BlockId) -> Option<Traveller> {
+    pub fn block_meta(&self, id: BlockId) -> Option<BlockMeta> {
         let node = &self.tree[id];
         let account = &self.ledger[node.account];
         let Label { name, depth, adapter } = **node.label.as_ref()?;
         let tenant = account.tenant.clone()?;
         let salt_mark = account.terms.as_ref()?.salt_mark();
         let idle = if node.leases > 0 { Duration::ZERO } else { self.now - node.last_used };
-        Some(Traveller { name, tenant, salt_mark, owner: node.owner()?, adapter, depth, idle })
+        Some(BlockMeta { name, tenant, salt_mark, owner: node.owner()?, adapter, depth, idle })
     }
 }
 
@@ -127,11 +127,11 @@ impl Cache {
 
     /// From now on, [`Self::take_events`] must be called regularly.
     pub fn start_events(&mut self) {
-        self.pool.tree.register.events = Some(Vec::new());
+        self.pool.tree.by_name.events = Some(Vec::new());
     }
 
-    pub(crate) fn blocks_travel(&self) -> bool {
-        self.pool.spilled.is_some() || self.pool.tree.register.events.is_some()
+    pub(crate) fn transfers_blocks(&self) -> bool {
+        self.pool.spilled.is_some() || self.pool.tree.by_name.events.is_some()
     }
 
     pub(crate) fn label(&mut self, id: BlockId, chain: &Chain, depth: usize) {
@@ -142,7 +142,7 @@ impl Cache {
     }
 
     /// The blocks evicted since the last call. Their slots must be read before anything is written.
-    pub fn take_spilled(&mut self) -> Vec<(BlockId, Traveller)> {
+    pub fn take_spilled(&mut self) -> Vec<(BlockId, BlockMeta)> {
         self.pool.spilled.as_mut().map(std::mem::take).unwrap_or_default()
     }
 
@@ -158,23 +158,23 @@ impl Cache {
 
     /// Oldest first.
     pub fn take_events(&mut self) -> Vec<BlockEvent> {
-        self.pool.tree.register.events.as_mut().map(std::mem::take).unwrap_or_default()
+        self.pool.tree.by_name.events.as_mut().map(std::mem::take).unwrap_or_default()
     }
 
     pub fn block_named(&self, name: &Name) -> Option<BlockId> {
-        self.pool.tree.register.blocks.get(name).copied()
+        self.pool.tree.by_name.blocks.get(name).copied()
     }
 
-    /// Every block that can travel, each after its parent.
-    pub fn travellers(&self) -> Vec<Traveller> {
-        let mut all: Vec<_> = self.pool.tree.iter().filter_map(|(id, _)| self.pool.traveller(id)).collect();
+    /// Every block that can be transferred, each after its parent.
+    pub fn transferable_blocks(&self) -> Vec<BlockMeta> {
+        let mut all: Vec<_> = self.pool.tree.iter().filter_map(|(id, _)| self.pool.block_meta(id)).collect();
         all.sort_by_key(|block| (block.idle, block.depth));
         all
     }
 
-    pub fn outlook(&self, chain: &Chain) -> Outlook {
+    pub fn lookup_prefix(&self, chain: &Chain) -> PrefixLookup {
         let last = chain.prompt_len.saturating_sub(1);
-        Outlook {
+        PrefixLookup {
             names: chain.names.clone(),
             block_size: self.block_size,
             prompt_tokens: chain.prompt_len,
@@ -184,7 +184,7 @@ impl Cache {
     }
 
     /// The held chains, those that eviction would keep longest first, until they have `blocks` blocks together.
-    pub fn bequests(&self, mut blocks: usize) -> Vec<Bequest> {
+    pub fn handover_chains(&self, mut blocks: usize) -> Vec<HandoverChain> {
         let tree = &self.pool.tree;
         let mut named: Vec<(BlockId, &Node, usize)> =
             tree.iter().filter_map(|(id, node)| Some((id, node, node.label.as_ref()?.depth))).collect();
@@ -193,36 +193,37 @@ impl Cache {
         named.sort_by_key(|(_, node, depth)| std::cmp::Reverse((node.leases > 0, node.rank, *depth)));
 
         let mut given = FxHashSet::default();
-        let mut bequests = Vec::new();
+        let mut chains = Vec::new();
         let mut tokens = 0;
         for (leaf, ..) in named {
-            let Some(Traveller { tenant, salt_mark, owner, idle, .. }) = self.pool.traveller(leaf) else { continue };
+            let Some(BlockMeta { tenant, salt_mark, owner, idle, .. }) = self.pool.block_meta(leaf) else { continue };
             let parent_of = |id: &BlockId| Some(tree[*id].parent).filter(|parent| *parent != ROOT);
             let lineage: Vec<_> = std::iter::successors(Some(leaf), parent_of).collect();
-            let mut bequest = Bequest { tenant, salt_mark, owner, content: Content::default(), idle, new_blocks: 0 };
+            let mut handover =
+                HandoverChain { tenant, salt_mark, owner, content: Content::default(), idle, new_blocks: 0 };
             for id in lineage.into_iter().rev() {
                 let is_new = tree[id].label.is_some() && !given.contains(&id);
-                if is_new && bequest.new_blocks == blocks {
+                if is_new && handover.new_blocks == blocks {
                     break;
                 }
                 given.insert(id);
-                bequest.new_blocks += usize::from(is_new);
-                bequest.content.extend_encoded(tree[id].words());
+                handover.new_blocks += usize::from(is_new);
+                handover.content.extend_encoded(tree[id].words());
             }
-            tokens += bequest.content.tokens.len();
-            if bequest.new_blocks == 0 || tokens > MOST_BEQUEATHED_TOKENS {
+            tokens += handover.content.tokens.len();
+            if handover.new_blocks == 0 || tokens > MOST_HANDOVER_TOKENS {
                 break;
             }
-            blocks -= bequest.new_blocks;
-            bequests.push(bequest);
+            blocks -= handover.new_blocks;
+            chains.push(handover);
         }
-        bequests
+        chains
     }
 
     /// Refused unless the tenant has the same salt here.
-    pub fn open_inherited(&mut self, bequest: Bequest) -> Result<Chain, Refusal> {
-        let Bequest { tenant, salt_mark, owner, content, idle, .. } = bequest;
+    pub fn open_handover(&mut self, handover: HandoverChain) -> Result<Chain, Refusal> {
+        let HandoverChain { tenant, salt_mark, owner, content, idle, .. } = handover;
         let last_used = self.pool.now.saturating_sub(idle);
-        self.open_chain(&tenant, OwnerSource::Inherited { owner, salt_mark, last_used }, content)
+        self.open_chain(&tenant, OwnerSource::HandedOver { owner, salt_mark, last_used }, content)
     }
 }

@@ -1,27 +1,27 @@
-//! Blocks that a stopping replica leaves to this one. They come in as a request does, so budgets apply to them.
+//! Blocks that a stopping replica hands over to this one. They come in as a request does, so budgets apply to them.
 
 use std::sync::Arc;
 
 use futures::channel::oneshot;
 use kvlodge_backend::Token;
-use kvlodge_cache::Bequest;
+use kvlodge_cache::HandoverChain;
 
 use super::Scheduler;
 use crate::{Admission, Elsewhere, Failure, Finish, Flow, Listener, Rejection, Request, Sampling, Score, Supplier};
 
 impl Scheduler {
     /// Dropping the receiver cancels the transfer.
-    pub fn inherit(
+    pub fn accept_handover(
         &mut self,
-        mut bequest: Bequest,
+        mut handover: HandoverChain,
         supplier: Arc<dyn Supplier>,
     ) -> Result<oneshot::Receiver<()>, Rejection> {
-        bequest.content.tokens.truncate(self.largest_request(&bequest.tenant)?.tokens);
-        let size = self.size(&bequest.tenant, bequest.content.tokens.len(), Some(0))?;
-        self.check_vocabulary(&bequest.content.tokens)?;
+        handover.content.tokens.truncate(self.largest_request(&handover.tenant)?.tokens);
+        let size = self.size(&handover.tenant, handover.content.tokens.len(), Some(0))?;
+        self.check_vocabulary(&handover.content.tokens)?;
         let (done, outcome) = oneshot::channel();
         let request = Request {
-            tenant: bequest.tenant.clone(),
+            tenant: handover.tenant.clone(),
             cache_salt: None,
             prompt: Vec::new(),
             adapter: None,
@@ -32,18 +32,18 @@ impl Scheduler {
             logprobs: None,
             prompt_logprobs: None,
             choices: vec![None],
-            listener: Box::new(Heir(Some(done))),
+            listener: Box::new(HandoverListener(Some(done))),
         };
-        let chain = self.cache.open_inherited(bequest)?;
+        let chain = self.cache.open_handover(handover)?;
         let job = self.enqueue(request, chain, size)?;
         (job.only_restores, job.elsewhere) = (true, Elsewhere { held_tokens: 0, supplier: Some(supplier) });
         Ok(outcome)
     }
 }
 
-struct Heir(Option<oneshot::Sender<()>>);
+struct HandoverListener(Option<oneshot::Sender<()>>);
 
-impl Listener for Heir {
+impl Listener for HandoverListener {
     fn admitted(&mut self, _: Admission) {}
 
     fn prompt_score(&mut self, _: Token, _: Score) {}
