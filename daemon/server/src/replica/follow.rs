@@ -58,7 +58,11 @@ fn follow_date(watch: &mut DateWatch, model: &Model, origin: &Origin, adapters: 
     // The fallback is kept only while it is the one in force.
     let Some(policy) = origin.settings.fallback.as_ref().or(origin.settings.policy.as_ref()) else { return };
     let has_changed = watch.finds_change(model, policy);
-    if has_changed && let Err(error) = enforce(model, policy, adapters) {
+    if !has_changed {
+        return;
+    }
+    let outcome = enforce(model, policy, adapters);
+    if let Err(error) = outcome {
         tracing::warn!("the shared prefixes keep an earlier date, so they do not match: {error:#}");
     }
 }
