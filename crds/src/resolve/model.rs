@@ -12,7 +12,7 @@ use crate::resources::{
     self, Device, Forwarding, InferenceModelSpec, MODEL_NAME, MODEL_NAME_RULE, Period, Placement, Quantization, Size,
 };
 use crate::settings::{
-    Adapter, DEFAULT_BLOCK_SIZE, DEFAULT_PRESSURE_WINDOW, Digest, Model, Settings, Source, Spill, Token,
+    Adapter, DEFAULT_BLOCK_SIZE, DEFAULT_PRESSURE_WINDOW, Digest, Location, Model, Settings, Spill, Token,
 };
 
 static NAME: LazyLock<Regex> = LazyLock::new(|| Regex::new(MODEL_NAME).expect("the pattern is valid"));
@@ -91,10 +91,10 @@ fn fits_container(spec: &InferenceModelSpec, pool_bytes: Option<u64>) -> Result<
     require(pool < limit, "spec.kvCache.memory", &message)
 }
 
-fn source(source: &resources::SourceSpec, field: &str) -> Result<Source, Problem> {
+fn source(source: &resources::SourceSpec, field: &str) -> Result<Location, Problem> {
     match (&source.hugging_face, &source.path) {
-        (Some(hub), None) => Ok(Source::Hub { repo: hub.repo.clone(), revision: hub.revision.clone() }),
-        (None, Some(path)) => Ok(Source::Path(path.into())),
+        (Some(hub), None) => Ok(Location::Hub { repo: hub.repo.clone(), revision: hub.revision.clone() }),
+        (None, Some(path)) => Ok(Location::Path(path.into())),
         _ => Err(Problem::at(field, "set exactly one of huggingFace and path")),
     }
 }

@@ -44,7 +44,7 @@ pub struct Settings {
 #[serde(rename_all = "camelCase")]
 pub struct Model {
     pub name: String,
-    pub source: Source,
+    pub source: Location,
     pub device: Device,
     pub quantization: Quantization,
     pub max_context: Option<usize>,
@@ -56,9 +56,10 @@ pub struct Model {
     pub pressure_window: Duration,
 }
 
+/// Where the files of a model or an adapter are.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
-pub enum Source {
+pub enum Location {
     Hub { repo: String, revision: String },
     Path(PathBuf),
 }
@@ -73,7 +74,7 @@ pub struct Spill {
 #[serde(rename_all = "camelCase")]
 pub struct Adapter {
     pub name: String,
-    pub source: Source,
+    pub source: Location,
     pub hub_token: Option<Token>,
     /// A change means that the files must be read again.
     pub generation: i64,
@@ -94,9 +95,9 @@ impl Settings {
     pub fn for_model(name: &str) -> Self {
         let is_path = Path::new(name).is_dir() || Path::new(name).is_absolute() || name.starts_with('.');
         let source = if is_path {
-            Source::Path(name.into())
+            Location::Path(name.into())
         } else {
-            Source::Hub { repo: name.into(), revision: main_branch() }
+            Location::Hub { repo: name.into(), revision: main_branch() }
         };
         let root = crate::new_root_secret();
         Self {

@@ -3,18 +3,18 @@
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, bail, ensure};
-use kvlodge_crds::settings::{Source, Token};
+use kvlodge_crds::settings::{Location, Token};
 use kvlodge_hub::Repo;
 
 /// Picks the needed files from a repository's listing.
 type Select = fn(&[String]) -> Vec<String>;
 
 /// The folder that holds a source's files. When the Hub cannot be asked, that is the cached snapshot.
-pub async fn folder(source: &Source, token: Option<&Token>, select: Select) -> Result<PathBuf> {
+pub async fn folder(source: &Location, token: Option<&Token>, select: Select) -> Result<PathBuf> {
     match source {
-        Source::Path(path) if path.is_dir() => Ok(path.clone()),
-        Source::Path(path) => bail!("{} is not a folder", path.display()),
-        Source::Hub { repo, revision } => {
+        Location::Path(path) if path.is_dir() => Ok(path.clone()),
+        Location::Path(path) => bail!("{} is not a folder", path.display()),
+        Location::Hub { repo, revision } => {
             let folder = download(repo, revision, token, select).await;
             folder.with_context(|| format!("cannot download {repo} at revision {revision}"))
         }

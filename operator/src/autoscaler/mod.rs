@@ -227,7 +227,7 @@ impl Autoscaler {
         self.scale(current - 1, why, now)
     }
 
-    /// Replicas that never served hold no cache, so they go together once the others have been enough.
+    /// Stuck replicas hold no cache, so they go together once the others have been enough.
     fn consider_dropping_stuck(
         &mut self,
         goal: &Goal,
