@@ -60,6 +60,14 @@ fn check_warns_of_what_was_probably_not_meant() {
 }
 
 #[test]
+fn a_pod_that_asks_for_no_key_says_so_at_the_start() {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    fs::write(&file, kvlodge_crds::Settings::for_model("/no/weights/here").encode().unwrap()).unwrap();
+    let output = Command::new(PROGRAM).args(SERVE).arg("--settings").arg(file.path()).output().unwrap();
+    assert!(String::from_utf8_lossy(&output.stderr).contains("the model has no cachePolicyRef"), "{output:?}");
+}
+
+#[test]
 fn what_cannot_be_served_is_named_at_the_start() {
     let refused = |field: &str, value: Value, words: &[&str]| {
         let mut manifests = Manifests::new(8, json!({"acme": {}}));
