@@ -65,8 +65,9 @@ extern "C" const char* kvlodge_launch(const char* name, unsigned blocks, unsigne
     return threads::failure.empty() ? nullptr : threads::failure.c_str();
 }
 
-// cublasGemmEx's C = Aᵀ B + beta C, on packed column-major matrices: A is k by m, B is k by n, and C is m by n.
-extern "C" void kvlodge_multiply(int m, int n, int k, const bf16* a, const bf16* b, float beta, void* c, bool is_f32) {
+// cublasGemmEx's C = alpha Aᵀ B + beta C, on packed column-major matrices: A is k by m, B is k by n, and C is m by n.
+extern "C" void kvlodge_multiply(int m, int n, int k, float alpha, const bf16* a, const bf16* b, float beta, void* c,
+                                 bool is_f32) {
     constexpr size_t WIDTH = 16;
     const size_t padded = (k + WIDTH - 1) / WIDTH * WIDTH;
     std::vector<float> left(padded), right(padded * n);
@@ -85,7 +86,7 @@ extern "C" void kvlodge_multiply(int m, int n, int k, const bf16* a, const bf16*
             const size_t at = row + column * m;
             const float before = is_f32 ? static_cast<float*>(c)[at] : shim::half(static_cast<bf16*>(c)[at], 0);
             float sum = beta == 0.0f ? 0.0f : beta * before;
-            for (size_t lane = 0; lane < WIDTH; lane++) sum += sums[lane];
+            for (size_t lane = 0; lane < WIDTH; lane++) sum += alpha * sums[lane];
             if (is_f32) {
                 static_cast<float*>(c)[at] = sum;
             } else {

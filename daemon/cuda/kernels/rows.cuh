@@ -20,10 +20,11 @@ KERNEL(ROW_THREADS) normalize(Span<float> rows, Span<float> gain, Span<bf16> out
     for (int i = threadIdx.x; i < width; i += ROW_THREADS) out[first + i] = narrow(rows[first + i] * scale * gain[i]);
 }
 
-// A block for each row, and a warp for each head. `gains` has a head's length for queries and one for keys, or is empty.
+// A block for each row, and a warp for each head. Both gains have a head's length, or are empty.
 KERNEL(ROW_THREADS)
-rotate_and_store(Span<float> qkv, Span<Place> places, Span<float> frequencies, Span<float> gains, Span<bf16> queries,
-                 Span<bf16> pool, int layer_line, int heads, int kv_heads, int size, float epsilon) {
+rotate_and_store(Span<float> qkv, Span<Place> places, Span<float> frequencies, Span<float> query_gain,
+                 Span<float> key_gain, Span<bf16> queries, Span<bf16> pool, int layer_line, int heads, int kv_heads,
+                 int size, float epsilon, float query_scale) {
     const size_t row = blockIdx.x;
     const int lane = threadIdx.x % WARP, half = size / 2;
     const Place place = places[row];
@@ -39,7 +40,8 @@ rotate_and_store(Span<float> qkv, Span<Place> places, Span<float> frequencies, S
     const size_t line = static_cast<size_t>(place.line + layer_line) * 2 * kv_heads;
     for (int head = threadIdx.x / WARP; head < heads + 2 * kv_heads; head += ROW_THREADS / WARP) {
         const bool is_query = head < heads, is_rotated = head < heads + kv_heads;
-        const bool is_normalized = is_rotated && gains.bytes > 0;
+        const Span<float> gain = is_query ? query_gain : key_gain;
+        const bool is_normalized = is_rotated && gain.bytes > 0;
         const size_t from = (row * (heads + 2 * kv_heads) + head) * size;
         const size_t to = (is_query ? row * heads + head : line + head - heads) * size;
         const Span<bf16> out = is_query ? queries : pool;
@@ -52,8 +54,12 @@ rotate_and_store(Span<float> qkv, Span<Place> places, Span<float> frequencies, S
         for (int i = lane; i < half; i += WARP) {
             float x = qkv[from + i], y = qkv[from + half + i];
             if (is_normalized) {
-                x *= scale * gains[(is_query ? 0 : size) + i];
-                y *= scale * gains[(is_query ? 0 : size) + half + i];
+                x *= scale * gain[i];
+                y *= scale * gain[half + i];
+            }
+            if (is_query) {
+                x *= query_scale;
+                y *= query_scale;
             }
             out[to + i] = narrow(is_rotated ? x * cosines[i] - y * sines[i] : x);
             out[to + half + i] = narrow(is_rotated ? y * cosines[i] + x * sines[i] : y);

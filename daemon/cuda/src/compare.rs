@@ -74,7 +74,7 @@ impl Comparison {
                 let (input, weight) =
                     (values(1, &[5, self.hidden], DType::BF16)?, values(2, &[72, self.hidden], DType::BF16)?);
                 let outs = vec![values(3, &[5, 72], DType::F32)?, values(3, &[5, 72], DType::BF16)?];
-                for (out, write) in outs.iter().flat_map(|out| [(out, Write::Replace), (out, Write::Add)]) {
+                for (out, write) in outs.iter().flat_map(|out| [(out, Write::Replace(0.75)), (out, Write::Add(0.5))]) {
                     ops.multiply(&input, &weight, out, write)?;
                 }
                 outs
@@ -120,12 +120,13 @@ impl Comparison {
             let (qkv, gains) =
                 (values(3, &[rows, (heads + 2 * kv) * size], DType::F32)?, values(4, &[2, size], DType::F32)?);
             let frequencies = &values(5, &[size / 2], DType::F32)?;
-            for (layer, gains) in [None, Some(&gains)].into_iter().enumerate() {
+            let (query_gain, key_gain) = (gains.get(0)?, gains.get(1)?);
+            for (layer, gains) in [None, Some([&query_gain, &key_gain])].into_iter().enumerate() {
                 ops.rotate_and_store(
                     &batch,
                     layer,
                     &qkv,
-                    &Rotation { frequencies, gains, epsilon: 0.1 },
+                    &Rotation { frequencies, gains, epsilon: 0.1, query_scale: 0.75 },
                     &outs[layer],
                 )?;
             }

@@ -3,12 +3,14 @@
 use std::path::Path;
 use std::sync::Arc;
 
-use candle_core::{Device, Result};
+use candle_core::{Device, Error, Result};
 
 use crate::driver::{self, Driver};
 
 /// Names a library built from `host/emulator.cpp`, which then stands in for the GPU.
 const EMULATOR_VARIABLE: &str = "KVLODGE_GPU_EMULATOR";
+/// Names a file from `kernels/compile`, which then takes the place of the kernels that were built in.
+const KERNELS_VARIABLE: &str = "KVLODGE_GPU_KERNELS";
 
 #[derive(Clone, Debug)]
 #[non_exhaustive]
@@ -33,7 +35,11 @@ pub struct Gpu {
 impl Gpu {
     /// The first GPU that this process may use.
     pub fn open() -> Result<Self> {
-        std::env::var_os(EMULATOR_VARIABLE).map_or_else(driver::open, |library| Self::emulated(library.as_ref()))
+        if let Some(library) = std::env::var_os(EMULATOR_VARIABLE) {
+            return Self::emulated(library.as_ref());
+        }
+        let file = std::env::var_os(KERNELS_VARIABLE).filter(|file| !file.is_empty());
+        driver::open(file.map(|file| read_kernels(file.as_ref())).transpose()?)
     }
 
     /// Runs the kernels on the CPU, very slowly, with a library built from `host/emulator.cpp`.
@@ -62,4 +68,14 @@ impl Gpu {
     pub fn free_bytes(&self) -> Result<u64> {
         self.driver.free_bytes()
     }
+}
+
+fn read_kernels(file: &Path) -> Result<Vec<u8>> {
+    const FATBIN_MAGIC: [u8; 4] = 0xba55_ed50_u32.to_le_bytes();
+    let refusal = |problem: &str| Error::Msg(format!("{KERNELS_VARIABLE}: {}: {problem}", file.display()));
+    let bytes = std::fs::read(file).map_err(|error| refusal(&error.to_string()))?;
+    if !bytes.starts_with(&FATBIN_MAGIC) {
+        return Err(refusal("this is not a fatbin; make one with the script `compile` beside the kernels' source"));
+    }
+    Ok(bytes)
 }

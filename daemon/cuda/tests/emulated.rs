@@ -29,9 +29,9 @@ fn every_kernel_agrees_on_every_kind_of_shape() {
 
 /// One build has at most one fault in each kernel.
 fn assert_found(faults: &[(Kernel, &str, &str, &str)]) {
-    let gpu = gpu(&faults.iter().map(|(_, right, wrong, _)| (*right, *wrong)).collect::<Vec<_>>());
+    let planted: Vec<_> = faults.iter().map(|(_, right, wrong, _)| (*right, *wrong)).collect();
     for (kernel, right, _, finding) in faults {
-        let verdict = shape(4, 1, 64, 16).run(&gpu, *kernel).unwrap();
+        let verdict = shape(4, 1, 64, 16).run(&gpu(&planted), *kernel).unwrap();
         assert!(verdict.is_fault() && verdict.to_string().contains(finding), "without `{right}`, {kernel} {verdict}");
     }
 }

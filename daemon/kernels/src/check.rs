@@ -46,7 +46,7 @@ fn answer(cpu: &mut Cpu) -> Result<Vec<f32>, Error> {
     let (mut pool, mut step) = (KvPool::new(cpu, HEADS, 1, 32)?, Attention::new(cpu, HEADS, 16, ROWS)?);
     let tables = &|_| &[1, 0][..];
     step.plan(&mut (0..ROWS).map(|position| (0, position)), tables);
-    cpu.store(&step, &mut qkv, Rotation { angles: &angles, norms: None }, &mut pool, 0);
+    cpu.store(&step, &mut qkv, Rotation::plain(&angles), &mut pool, 0);
     cpu.attend(&step, Context { pool: &pool, layer: 0, tables, window: usize::MAX, queries: &qkv }, &mut rows);
     Ok((0..ROWS).flat_map(|row| rows.row(row)).copied().collect())
 }

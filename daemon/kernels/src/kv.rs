@@ -158,6 +158,15 @@ pub struct Rotation<'a> {
     pub angles: &'a Rows,
     /// For query heads and key heads.
     pub norms: Option<[Norm<'a>; 2]>,
+    /// What the product of a query and a key is divided by.
+    pub score_divisor: f32,
+}
+
+impl<'a> Rotation<'a> {
+    /// With no norms, and scores divided by the root of the head size.
+    pub fn plain(angles: &'a Rows) -> Self {
+        Self { angles, norms: None, score_divisor: (angles.width as f32).sqrt() }
+    }
 }
 
 impl Cpu {
@@ -186,7 +195,7 @@ impl Rotation<'_> {
     fn apply<S: Vector>(&self, s: S, heads: Heads, row: usize, values: &mut [f32]) {
         let (cosines, sines) = self.angles.row(row).split_at(heads.size / 2);
         // Scores come out as powers of two.
-        let query_scale = LOG2_E / (heads.size as f32).sqrt();
+        let query_scale = LOG2_E / self.score_divisor;
         for (index, head) in values.chunks_exact_mut(heads.size).take(heads.queries + heads.kv).enumerate() {
             let is_key = index >= heads.queries;
             if let Some(norms) = self.norms {

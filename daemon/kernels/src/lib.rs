@@ -8,6 +8,7 @@
 mod attention;
 mod check;
 mod cpu;
+mod experts;
 mod kv;
 mod limits;
 mod matrix;
@@ -23,6 +24,7 @@ mod vector;
 
 pub use attention::{Attention, Context, Tables};
 pub use cpu::{Cpu, Error};
+pub use experts::{Choice, Experts, Mixture, MixtureSize, Routed};
 pub use kv::{Heads, KvPool, Rotation};
 pub use matrix::Matrix;
 pub use memory::Arena;

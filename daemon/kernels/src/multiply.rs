@@ -7,7 +7,7 @@ use crate::cpu::Cpu;
 use crate::matrix::Matrix;
 use crate::memory::Parts;
 use crate::packing::{Format, GROUP, PAIRS, QUADS};
-use crate::rows::{Layout, Operand, Rows};
+use crate::rows::{Layout, Operand, Rows, add_scaled};
 use crate::set::{compiled_for, with_vectors};
 use crate::tile::{Ahead, Columns, Tile, with_rows};
 use crate::vector::Vector;
@@ -40,7 +40,8 @@ pub struct Product<'a> {
 
 pub enum Output<'a> {
     Replace(&'a mut Rows),
-    Add(&'a mut Rows),
+    /// Adds the product, times a scale.
+    Add(&'a mut Rows, f32),
     Pack(&'a mut Operand),
     /// `silu(gate) * up`, from a matrix whose rows are placed by [`gated_row`].
     Gate(&'a mut Operand),
@@ -54,15 +55,63 @@ pub fn gated_row(row: usize, up: bool) -> usize {
 }
 
 enum Target<'a> {
-    Rows { values: Parts<'a, f32>, stride: usize, add: bool },
-    Operand { words: Parts<'a, u32>, layout: Layout, gated: bool, gelu: bool },
+    Rows { values: Parts<'a, f32>, stride: usize, added_scale: Option<f32> },
+    Operand { words: Parts<'a, u32>, layout: Layout, activation: Activation },
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Activation {
+    None,
+    Gate,
+    Gelu,
 }
 
 struct Job<'a> {
     input: &'a Operand,
     matrix: &'a Matrix,
     updates: Option<(Updates<'a>, &'a Operand)>,
-    target: Target<'a>,
+    target: &'a Target<'a>,
+}
+
+/// Rows in bands of whole tiles, as even as can be and none over [`TASK_ROWS`].
+struct Bands {
+    rows: Range<usize>,
+    tiles: Range<usize>,
+    tile_rows: usize,
+    count: usize,
+}
+
+impl Bands {
+    fn new(rows: Range<usize>, tile_rows: usize) -> Self {
+        let tiles = rows.start / tile_rows..rows.end.div_ceil(tile_rows);
+        Self { count: tiles.len().div_ceil(TASK_ROWS / tile_rows), rows, tiles, tile_rows }
+    }
+
+    fn rows(&self, band: usize) -> Range<usize> {
+        let first_tile = |band: usize| self.tiles.start + band * self.tiles.len() / self.count;
+        let bound = |band: usize| (first_tile(band) * self.tile_rows).clamp(self.rows.start, self.rows.end);
+        bound(band)..bound(band + 1)
+    }
+}
+
+/// A matrix's outputs in strips, none over [`TASK_COLUMNS`].
+struct Strips {
+    outputs: usize,
+    width: usize,
+    count: usize,
+}
+
+impl Strips {
+    /// Narrow enough that every thread has work when each strip makes `tasks_per_strip` tasks.
+    fn new(outputs: usize, target: &Target, tasks_per_strip: usize, threads: usize) -> Self {
+        let unit = GROUP * target.groups_per_write();
+        let width = (tasks_per_strip * outputs / (TASKS_PER_THREAD * threads)).clamp(unit, TASK_COLUMNS) / unit * unit;
+        Self { outputs, width, count: outputs.div_ceil(width) }
+    }
+
+    fn columns(&self, strip: usize) -> Range<usize> {
+        strip * self.width..self.outputs.min((strip + 1) * self.width)
+    }
 }
 
 impl Cpu {
@@ -81,33 +130,44 @@ impl Cpu {
         updates: Option<(Updates<'a>, &'a Operand)>,
         output: Output<'a>,
     ) {
-        let (add, gated) = (matches!(output, Output::Add(_)), matches!(output, Output::Gate(_)));
-        let gelu = matches!(output, Output::Gelu(_));
-        let target = match output {
-            Output::Replace(to) | Output::Add(to) => {
-                assert_eq!(to.stride, matrix.outputs);
-                Target::Rows { values: Parts::new(&mut to.values), stride: to.stride, add }
-            }
-            Output::Pack(to) | Output::Gate(to) | Output::Gelu(to) => {
-                assert_eq!(to.layout.packing, self.packing);
-                Target::Operand { words: Parts::new(&mut to.words), layout: to.layout, gated, gelu }
-            }
-        };
+        let target = &Target::new(output, matrix);
         let job = Job { input, matrix, updates, target };
-
-        let (tile_rows, threads) = (self.packing.tile_rows(), self.threads.count());
-        let tiles = rows.start / tile_rows..rows.end.div_ceil(tile_rows);
-        let bands = tiles.len().div_ceil(TASK_ROWS / tile_rows);
-        let unit = if gated { 2 * GROUP } else { GROUP };
-        let width = (bands * matrix.outputs / (TASKS_PER_THREAD * threads)).clamp(unit, TASK_COLUMNS) / unit * unit;
-        let strips = matrix.outputs.div_ceil(width);
-        let bound = |band: usize| ((tiles.start + band * tiles.len() / bands) * tile_rows).clamp(rows.start, rows.end);
-        self.threads.run(bands * strips, &|task, scratch| {
-            let (band, strip) = (task / strips, task % strips);
-            let (rows, columns) =
-                (bound(band)..bound(band + 1), strip * width..matrix.outputs.min((strip + 1) * width));
+        let bands = Bands::new(rows, self.packing.tile_rows());
+        let strips = Strips::new(matrix.outputs, target, bands.count, self.threads.count());
+        self.threads.run(bands.count * strips.count, &|task, scratch| {
+            let (rows, columns) = (bands.rows(task / strips.count), strips.columns(task % strips.count));
             // SAFETY: bands and strips do not overlap, and each pair of them is one task.
             with_vectors!(matrix.packing.vectors, |s| unsafe { job.compute(s, rows, columns, scratch) });
+        });
+    }
+
+    /// For each index in `used`, multiplies that group of rows by that matrix. The matrices have one shape.
+    ///
+    /// # Panics
+    ///
+    /// Unless the used groups follow one another.
+    pub(crate) fn multiply_groups(
+        &mut self,
+        input: &Operand,
+        matrices: &[Matrix],
+        groups: &[Range<usize>],
+        used: &[usize],
+        output: Output,
+    ) {
+        assert!(used.windows(2).all(|pair| pair[0] < pair[1] && groups[pair[0]].end <= groups[pair[1]].start));
+        let target = &Target::new(output, &matrices[0]);
+        let strips = Strips::new(matrices[0].outputs, target, used.len(), self.threads.count());
+        let tile_rows = self.packing.tile_rows();
+        // A task takes all of a group's rows through its strip, whose weights then come from memory once.
+        self.threads.run(used.len() * strips.count, &|task, scratch| {
+            let group = used[task / strips.count];
+            let job = Job { input, matrix: &matrices[group], updates: None, target };
+            let bands = Bands::new(groups[group].clone(), tile_rows);
+            for band in 0..bands.count {
+                let (rows, columns) = (bands.rows(band), strips.columns(task % strips.count));
+                // SAFETY: groups and strips do not overlap, and each pair of them is one task.
+                with_vectors!(job.matrix.packing.vectors, |s| unsafe { job.compute(s, rows, columns, scratch) });
+            }
         });
     }
 }
@@ -143,31 +203,58 @@ impl Job<'_> {
     }
 }
 
-impl Target<'_> {
+impl<'a> Target<'a> {
+    fn new(output: Output<'a>, matrix: &Matrix) -> Self {
+        let rows = |to: &'a mut Rows, added_scale| {
+            assert_eq!(to.stride, matrix.outputs);
+            Self::Rows { values: Parts::new(&mut to.values), stride: to.stride, added_scale }
+        };
+        let operand = |to: &'a mut Operand, activation| {
+            assert_eq!(to.layout.packing, matrix.packing);
+            Self::Operand { words: Parts::new(&mut to.words), layout: to.layout, activation }
+        };
+        match output {
+            Output::Replace(to) => rows(to, None),
+            Output::Add(to, scale) => rows(to, Some(scale)),
+            Output::Pack(to) => operand(to, Activation::None),
+            Output::Gate(to) => operand(to, Activation::Gate),
+            Output::Gelu(to) => operand(to, Activation::Gelu),
+        }
+    }
+
+    /// A group of gates is written together with the group that it gates.
+    #[inline(always)]
+    fn groups_per_write(&self) -> usize {
+        if matches!(self, Self::Operand { activation: Activation::Gate, .. }) { 2 } else { 1 }
+    }
+
     /// # Safety
     ///
     /// Nothing else may use these columns of this row.
     #[inline(always)]
     unsafe fn write<S: Vector>(&self, s: S, row: usize, column: usize, sums: &[f32]) {
         match self {
-            Self::Rows { values, stride, add } => {
+            Self::Rows { values, stride, added_scale } => {
                 let start = row * stride + column;
                 // SAFETY: the caller has this part alone.
                 let values = unsafe { values.part(start..start + sums.len()) };
+                if let Some(scale) = added_scale {
+                    return add_scaled(s, values, sums, *scale);
+                }
                 for (values, sums) in values.chunks_exact_mut(S::LANES).zip(sums.chunks_exact(S::LANES)) {
-                    s.store(values, if *add { s.add(s.load(values), s.load(sums)) } else { s.load(sums) });
+                    s.store(values, s.load(sums));
                 }
             }
-            Self::Operand { words, layout, gated, gelu } => {
-                let unit = if *gated { 2 } else { 1 };
+            Self::Operand { words, layout, activation } => {
+                let unit = self.groups_per_write();
                 for (group, sums) in (column / GROUP / unit..).zip(sums.as_chunks().0.chunks_exact(unit)) {
-                    let values = match () {
-                        _ if *gated => gate(s, &sums[0], &sums[1]),
-                        _ if *gelu => gelu_as_gate(s, &sums[0]),
-                        _ => sums[0],
+                    let values = match activation {
+                        Activation::Gate => gate(s, &sums[0], &sums[1]),
+                        Activation::Gelu => gelu_as_gate(s, &sums[0]),
+                        Activation::None => sums[0],
                     };
                     // SAFETY: the caller has this group alone.
-                    layout.packing.format.encode(s, &values, unsafe { words.part(layout.place::<S>(row, group)) });
+                    layout.packing.format.encode(s, &values, unsafe { words.part(layout.place(s, row, group)) });
                 }
             }
         }
@@ -239,7 +326,7 @@ fn accumulate<S: Vector>(
                 let share = matrix.words.as_ptr().wrapping_add(next).wrapping_byte_add(fetched);
                 let ahead = Ahead::along(share, (count * pace).div_ceil(256));
                 let sums = &mut sums[(top - rows.start) * TASK_COLUMNS + (panel - panels.start) * 2 * S::LANES..];
-                let inputs = &input.words[input.layout.place::<S>(top, first).start..];
+                let inputs = &input.words[input.layout.place(s, top, first).start..];
                 match format {
                     Format::Bf16 => with_rows!(s: S, count, |R| bf16_tile::<S, R>(s, sums, inputs, weights, ahead)),
                     Format::Int8 => with_rows!(s: S, count, |R| int8_tile::<S, R>(s, sums, inputs, weights, ahead)),

@@ -61,7 +61,7 @@ impl Operand {
 impl Layout {
     /// The words of one row's group. No two overlap.
     #[inline(always)]
-    pub fn place<S: Vector>(self, row: usize, group: usize) -> Range<usize> {
+    pub fn place<S: Vector>(self, _: S, row: usize, group: usize) -> Range<usize> {
         assert!(group < self.groups);
         let len = self.packing.format.row_words::<S>();
         let start = ((row / S::TILE_ROWS * self.groups + group) * S::TILE_ROWS + row % S::TILE_ROWS) * len;
@@ -127,7 +127,15 @@ unsafe fn pack_row<S: Vector>(
                 }
             }
             // SAFETY: the caller has this row alone.
-            layout.packing.format.encode(s, &scaled, unsafe { words.part(layout.place::<S>(row, group)) });
+            layout.packing.format.encode(s, &scaled, unsafe { words.part(layout.place(s, row, group)) });
         }
     });
+}
+
+/// Both are whole vectors long.
+#[inline(always)]
+pub(crate) fn add_scaled<S: Vector>(s: S, sums: &mut [f32], values: &[f32], scale: f32) {
+    for (sums, values) in sums.chunks_exact_mut(S::LANES).zip(values.chunks_exact(S::LANES)) {
+        s.store(sums, s.mul_add(s.load(values), s.splat(scale), s.load(sums)));
+    }
 }

@@ -1,14 +1,15 @@
 //! What a model folder says about itself, read without its weights.
 
 use std::path::Path;
+use std::sync::Arc;
 
 use kvlodge_backend::{Digest, Token};
+use kvlodge_checkpoint::{ConfigJson, INDEX_FILE, SINGLE_FILE};
 use serde_json::json;
 
-use crate::architecture::Architecture;
+use crate::decoder::Decoder;
 use crate::error::Result;
-use crate::settings::Settings;
-use crate::tensors::{INDEX_FILE, SINGLE_FILE};
+use crate::families;
 
 const CONFIG_FILE: &str = "config.json";
 const GENERATION_FILE: &str = "generation_config.json";
@@ -36,47 +37,63 @@ pub struct SamplingDefaults {
 
 #[derive(Clone, Debug)]
 pub struct Config {
-    pub(crate) architecture: Architecture,
+    pub(crate) decoder: Arc<Decoder>,
     pub(crate) digest: Digest,
+    model_type: String,
     end_tokens: Vec<Token>,
     sampling: SamplingDefaults,
 }
 
 impl Config {
     pub fn read(folder: &Path) -> Result<Self> {
-        let model = Settings::read(&folder.join(CONFIG_FILE))?;
+        let model = ConfigJson::read(&folder.join(CONFIG_FILE))?;
         let generation = folder.join(GENERATION_FILE);
-        let generation = if generation.exists() { Settings::read(&generation)? } else { Settings::default() };
+        let generation = if generation.exists() { ConfigJson::read(&generation)? } else { ConfigJson::default() };
         Self::parse(&model, &generation)
     }
 
-    pub(crate) fn parse(model: &Settings, generation: &Settings) -> Result<Self> {
-        let architecture = Architecture::parse(model)?;
+    pub(crate) fn parse(model: &ConfigJson, generation: &ConfigJson) -> Result<Self> {
+        let decoder = Arc::new(families::describe(model)?);
         let mut ends = end_tokens(generation)?;
-        for fallback in [model, &model.section("text_config")?.unwrap_or_default()] {
+        for fallback in [model, &model.section_or_empty("text_config")?] {
             if ends.is_empty() {
                 ends = end_tokens(fallback)?;
             }
         }
         let digest = blake3::hash(json!(model.values).to_string().as_bytes()).into();
-        Ok(Self { architecture, digest, end_tokens: ends, sampling: sampling(generation)? })
+        Ok(Self {
+            decoder,
+            model_type: model.require("model_type")?,
+            digest,
+            end_tokens: ends,
+            sampling: sampling(generation)?,
+        })
+    }
+
+    pub fn model_type(&self) -> &str {
+        &self.model_type
+    }
+
+    /// The values in the decoder's matrices.
+    pub fn parameters(&self) -> u64 {
+        self.decoder.parameters()
     }
 
     pub fn max_context(&self) -> usize {
-        self.architecture.max_context
+        self.decoder.max_context
     }
 
     pub fn vocabulary(&self) -> usize {
-        self.architecture.vocabulary
+        self.decoder.vocabulary
     }
 
     pub fn hidden_size(&self) -> usize {
-        self.architecture.hidden
+        self.decoder.hidden
     }
 
     /// The pool takes exactly this for each of its slots.
     pub fn kv_bytes_per_token(&self) -> usize {
-        self.architecture.kv_bytes_per_token()
+        self.decoder.kv_bytes_per_token()
     }
 
     pub fn end_tokens(&self) -> &[Token] {
@@ -88,7 +105,7 @@ impl Config {
     }
 }
 
-fn end_tokens(settings: &Settings) -> Result<Vec<Token>> {
+fn end_tokens(settings: &ConfigJson) -> kvlodge_checkpoint::Result<Vec<Token>> {
     const KEY: &str = "eos_token_id";
     if settings.values.get(KEY).is_some_and(|value| value.is_array()) {
         return settings.require(KEY);
@@ -96,7 +113,7 @@ fn end_tokens(settings: &Settings) -> Result<Vec<Token>> {
     Ok(settings.get(KEY)?.into_iter().collect())
 }
 
-fn sampling(settings: &Settings) -> Result<SamplingDefaults> {
+fn sampling(settings: &ConfigJson) -> Result<SamplingDefaults> {
     for key in ["num_beams", "num_beam_groups", "typical_p", "encoder_repetition_penalty", "guidance_scale"] {
         settings.allow_only(key, &[json!(1)])?;
     }

@@ -1,12 +1,9 @@
-use std::fmt::Display;
-use std::path::{Path, PathBuf};
-
 /// Why a model or an adapter cannot be used.
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum Error {
-    #[error("{}: {cause}", path.display())]
-    File { path: PathBuf, cause: String },
+    #[error(transparent)]
+    File(#[from] kvlodge_checkpoint::Error),
     #[error("{0}")]
     Options(String),
     #[error("{0}")]
@@ -14,10 +11,6 @@ pub enum Error {
 }
 
 impl Error {
-    pub(crate) fn file(path: &Path, cause: impl Display) -> Self {
-        Self::File { path: path.into(), cause: cause.to_string() }
-    }
-
     pub(crate) fn memory(cause: std::io::Error) -> Self {
         Self::Options(format!("cannot set aside memory for the weights: {cause}"))
     }

@@ -1,20 +1,20 @@
 //! kvlodge's decoder, its weights and its adapters.
 
-mod architecture;
 mod config;
+mod cpu;
+mod decoder;
 mod error;
+mod families;
+mod forward;
 mod gpu;
 mod load;
+mod lora;
 mod options;
 mod peft;
-mod portable;
-mod rotary;
+mod reference;
+mod routing;
 mod selftest;
-mod settings;
-mod stage;
 mod step;
-mod tensors;
-mod tuned;
 mod weights;
 
 pub use config::{Config, SamplingDefaults, model_files};
@@ -23,4 +23,4 @@ pub use gpu::GPU_STEP_TOKENS;
 pub use load::{AdapterLoader, Model, load, load_on_gpu};
 pub use options::{GpuOptions, Kernels, Options, Quantization};
 pub use peft::ADAPTER_FILES;
-pub use selftest::{Check, GpuCheck, GpuSpeed, gpu_selftest, gpu_speeds, selftest};
+pub use selftest::{CpuCheck, GpuCheck, GpuSelftest, Outcome, cpu_checks, gpu_benchmarks, gpu_checks};

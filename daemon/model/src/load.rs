@@ -5,19 +5,20 @@ use std::path::Path;
 use std::sync::Arc;
 
 use kvlodge_backend::{Adapter, Backend, BackendError, Digest, Run, Shape, Token};
+use kvlodge_checkpoint::{Checkpoint, Safetensors};
 use kvlodge_cuda::{Gpu, Kernel, Verdict};
 use kvlodge_kernels::{Cpu, Format, Packing};
 
-use crate::architecture::Architecture;
 use crate::config::Config;
+use crate::cpu::{CpuAdapter, CpuBackend};
+use crate::decoder::Decoder;
 use crate::error::{Error, Result};
-use crate::gpu::{AdapterRoom, GpuAdapter, OnGpu};
+use crate::gpu::{AdapterBudget, GpuAdapter, GpuBackend};
+use crate::lora::Update;
 use crate::options::{GpuOptions, KERNELS_VARIABLE, Kernels, Options, Quantization};
 use crate::peft::Peft;
-use crate::portable::{Portable, PortableAdapter};
-use crate::tensors::{Files, Source};
-use crate::tuned::{Tuned, TunedAdapter};
-use crate::weights::Weights;
+use crate::reference::{ReferenceAdapter, ReferenceBackend};
+use crate::weights::StoredWeights;
 
 #[non_exhaustive]
 pub struct Model {
@@ -33,23 +34,22 @@ pub struct Model {
 
 /// Reads a model's weights and sets aside its KV pool.
 pub fn load(folder: &Path, config: &Config, options: &Options) -> Result<Model> {
-    let ((backend, adapters), digest) = read(folder, config, |files| backend(config, files, options))?;
+    let ((backend, adapters), digest) = read(folder, config, |files| cpu_backend(config, files, options))?;
     Model::new(backend, adapters, digest, &format!("{} {}", options.kernels, options.quantization))
 }
 
 /// [`load`], into a GPU's memory.
 pub fn load_on_gpu(folder: &Path, config: &Config, gpu: &Gpu, options: &GpuOptions) -> Result<Model> {
-    let architecture = &config.architecture;
-    let (mut backend, digest) =
-        read(folder, config, |source| OnGpu::load(Weights { architecture, source }, gpu, options))?;
+    let fused = if options.fuses { Kernel::ALL } else { &[] };
+    let ((mut backend, adapters), digest) =
+        read(folder, config, |files| gpu_backend(config, files, gpu, options, fused))?;
     let verdicts = std::mem::take(&mut backend.verdicts);
-    let adapters = AdapterLoader::new(config, Form::Gpu(AdapterRoom::new(gpu, options.adapter_bytes)));
     Ok(Model { verdicts, ..Model::new(Box::new(backend), adapters, digest, "cuda")? })
 }
 
 /// Hashes the weights while `build` reads them.
-fn read<T>(folder: &Path, config: &Config, build: impl FnOnce(&dyn Source) -> Result<T>) -> Result<(T, Digest)> {
-    let files = Files::of_model(folder)?;
+fn read<T>(folder: &Path, config: &Config, build: impl FnOnce(&dyn Checkpoint) -> Result<T>) -> Result<(T, Digest)> {
+    let files = Safetensors::of_model(folder)?;
     let (built, weights) = std::thread::scope(|scope| {
         let digest = scope.spawn(|| files.digest());
         (build(&files), digest.join().expect("hashing does not panic"))
@@ -78,9 +78,9 @@ fn numerics(backend: &mut dyn Backend, model: &Digest, arithmetic: &str) -> Resu
     Ok(hasher.update(&backend.export(0)?).finalize().into())
 }
 
-pub(crate) fn backend(
+pub(crate) fn cpu_backend(
     config: &Config,
-    source: &dyn Source,
+    checkpoint: &dyn Checkpoint,
     options: &Options,
 ) -> Result<(Box<dyn Backend>, AdapterLoader)> {
     let Options { blocks, block_size, threads, quantization, kernels } = *options;
@@ -89,61 +89,80 @@ pub(crate) fn backend(
         return Err(Error::Options(format!("cannot run {blocks} blocks of {block_size} tokens on {threads} threads")));
     }
     let shape = Shape { vocabulary: config.vocabulary(), blocks, block_size };
-    let weights = Weights { architecture: &config.architecture, source };
-    weights.check()?;
+    let decoder = config.decoder.clone();
+    let stored = StoredWeights::find(&config.decoder, checkpoint)?;
     let Some(set) = kernels.set() else {
         if quantization != Quantization::None {
             return Err(Error::Options(format!("the portable kernels do not support quantization {quantization}")));
         }
-        return Ok((Box::new(Portable::load(weights, shape)?), AdapterLoader::new(config, Form::Portable)));
+        return Ok((
+            Box::new(ReferenceBackend::load(decoder, &stored, shape)?),
+            AdapterLoader::new(config, Form::Reference),
+        ));
     };
     let format = if quantization == Quantization::Int8 { Format::Int8 } else { Format::Bf16 };
     let start = if kernels == Kernels::Arrays { Cpu::emulated } else { Cpu::new };
     let cpu = start(set, format, threads).map_err(|error| {
         Error::Options(format!("cannot run the {kernels} kernels: {error}; {KERNELS_VARIABLE} chooses others"))
     })?;
-    let adapters = AdapterLoader::new(config, Form::Tuned(cpu.packing()));
-    Ok((Box::new(Tuned::load(weights, shape, cpu, threads)?), adapters))
+    let adapters = AdapterLoader::new(config, Form::Cpu(cpu.packing()));
+    Ok((Box::new(CpuBackend::load(decoder, &stored, shape, cpu, threads)?), adapters))
+}
+
+/// Uses those of the `fused` kernels that prove right on the model's shape.
+pub(crate) fn gpu_backend(
+    config: &Config,
+    checkpoint: &dyn Checkpoint,
+    gpu: &Gpu,
+    options: &GpuOptions,
+    fused: &[Kernel],
+) -> Result<(GpuBackend, AdapterLoader)> {
+    let stored = StoredWeights::find(&config.decoder, checkpoint)?;
+    let backend = GpuBackend::load(config.decoder.clone(), &stored, gpu, options, fused)?;
+    Ok((backend, AdapterLoader::new(config, Form::Gpu(AdapterBudget::new(gpu, options.adapter_bytes)))))
 }
 
 /// Loads adapters for one model, on any thread, while that model runs.
 #[derive(Clone)]
 pub struct AdapterLoader {
-    architecture: Arc<Architecture>,
+    decoder: Arc<Decoder>,
     form: Form,
 }
 
 /// What a back end keeps its adapters as.
 #[derive(Clone)]
 enum Form {
-    Portable,
-    Tuned(Packing),
-    Gpu(Arc<AdapterRoom>),
+    Reference,
+    Cpu(Packing),
+    Gpu(Arc<AdapterBudget>),
 }
 
 impl AdapterLoader {
     fn new(config: &Config, form: Form) -> Self {
-        Self { architecture: Arc::new(config.architecture.clone()), form }
+        Self { decoder: config.decoder.clone(), form }
     }
 
     /// The bytes that the adapter in this PEFT folder takes once it is loaded. Reads only the headers.
     pub fn size(&self, folder: &Path) -> Result<usize> {
-        let targets = Peft::open(folder, &self.architecture)?.targets;
+        let targets = Peft::open(folder, &self.decoder)?.targets.into_iter();
         Ok(match self.form {
-            Form::Portable => PortableAdapter::size(&self.architecture, &targets),
-            Form::Tuned(packing) => TunedAdapter::size(&self.architecture, packing, &targets),
-            Form::Gpu(_) => GpuAdapter::size(&self.architecture, &targets),
+            Form::Reference => ReferenceAdapter::size(&self.decoder, targets),
+            Form::Cpu(packing) => CpuAdapter::size(&self.decoder, packing, targets),
+            Form::Gpu(_) => GpuAdapter::size(&self.decoder, targets),
         })
     }
 
     pub fn load(&self, folder: &Path) -> Result<Adapter> {
-        let peft = Peft::open(folder, &self.architecture)?;
+        let peft = Peft::open(folder, &self.decoder)?;
         let (updates, digest) = peft.read()?;
-        let weights: Box<dyn Any + Send + Sync> = match &self.form {
-            Form::Portable => Box::new(PortableAdapter::new(&self.architecture, &updates)?),
-            Form::Tuned(packing) => Box::new(TunedAdapter::new(&self.architecture, *packing, &updates)?),
-            Form::Gpu(room) => Box::new(GpuAdapter::new(&self.architecture, room, &updates)?),
-        };
-        Ok(Adapter { digest, invocation: peft.invocation, weights })
+        Ok(Adapter { digest, invocation: peft.invocation, weights: self.weights(&updates)? })
+    }
+
+    pub(crate) fn weights(&self, updates: &[Update]) -> Result<Box<dyn Any + Send + Sync>> {
+        Ok(match &self.form {
+            Form::Reference => Box::new(ReferenceAdapter::new(&self.decoder, updates)?),
+            Form::Cpu(packing) => Box::new(CpuAdapter::new(&self.decoder, *packing, updates)?),
+            Form::Gpu(budget) => Box::new(GpuAdapter::new(&self.decoder, budget, updates)?),
+        })
     }
 }

@@ -4,19 +4,15 @@ use std::collections::BTreeSet;
 use std::path::Path;
 
 use kvlodge_backend::{Digest, Token};
+use kvlodge_checkpoint::{Checkpoint, ConfigJson, Error, Result, Safetensors};
 use regex::Regex;
 use serde_json::{Map, Value, json};
 
-use crate::architecture::{Architecture, Projection};
-use crate::error::{Error, Result};
-use crate::settings::Settings;
-use crate::tensors::{Files, Source};
+use crate::decoder::{Decoder, LinearId, Module};
+use crate::lora::{LARGEST_RANK, Target, Update};
 
 /// The files of an adapter's folder that are read.
 pub const ADAPTER_FILES: [&str; 2] = ["adapter_config.json", "adapter_model.safetensors"];
-
-/// Working memory is set aside for this rank before any adapter is known.
-pub(crate) const LARGEST_RANK: usize = 512;
 
 const READ_OPTIONS: [&str; 10] = [
     "alora_invocation_tokens",
@@ -51,74 +47,58 @@ const INERT_OPTIONS: [&str; 16] = [
     "target_modules",
 ];
 
-/// One adapted projection.
-#[derive(Clone, Copy)]
-pub(crate) struct Target {
-    pub layer: usize,
-    pub projection: Projection,
-    pub rank: usize,
-    pub scale: f32,
-}
-
-/// Adds `up · down · x` to a projection of `x`.
-pub(crate) struct Update {
-    pub target: Target,
-    /// `rank` rows of the projection's inputs.
-    pub down: Vec<f32>,
-    /// A row of `rank` for each output, with the scale applied.
-    pub up: Vec<f32>,
-}
-
 /// An adapter that has been checked against a model, without reading its values.
 pub(crate) struct Peft<'a> {
-    architecture: &'a Architecture,
-    files: Files,
+    decoder: &'a Decoder,
+    files: Safetensors,
     pub targets: Vec<Target>,
     pub invocation: Option<Vec<Token>>,
 }
 
 impl<'a> Peft<'a> {
-    pub fn open(folder: &Path, architecture: &'a Architecture) -> Result<Self> {
+    pub fn open(folder: &Path, decoder: &'a Decoder) -> Result<Self> {
         let [config, weights] = ADAPTER_FILES.map(|name| folder.join(name));
-        let settings = Settings::read(&config)?;
+        let settings = ConfigJson::read(&config)?;
         refuse_unsupported(&settings)?;
         let ranks = PerModule::parse(&settings, "r", "rank_pattern")?;
         let alphas = PerModule::parse(&settings, "lora_alpha", "alpha_pattern")?;
         let stabilized = settings.flag("use_rslora")?;
-        let invocation = invocation(&settings, architecture.vocabulary)?;
+        let invocation = invocation(&settings, decoder.vocabulary)?;
 
-        let files = Files::single(&weights)?;
+        let files = Safetensors::single(&weights)?;
         let mut unused: BTreeSet<&str> = files.names().collect();
         let mut targets = Vec::new();
-        for layer in 0..architecture.layers() {
-            for projection in Projection::ALL {
-                let module = architecture.module(layer, projection);
-                let (rank, alpha) = (ranks.of(&module), alphas.of(&module));
+        for (index, linear) in decoder.linears.iter().enumerate() {
+            for (module, Module { name, .. }) in linear.modules.iter().enumerate() {
+                let (rank, alpha) = (ranks.of(name), alphas.of(name));
                 let scale = (alpha / if stabilized { rank.sqrt() } else { rank }) as f32;
-                let target = Target { layer, projection, rank: rank as usize, scale };
-                let tensors = tensors(architecture, target);
-                if tensors.iter().filter(|(name, _)| unused.remove(name.as_str())).count() == 0 {
+                let target = Target { linear: LinearId(index), module, rank: rank as usize, scale };
+                let tensors = tensors(decoder, target);
+                if !tensors.iter().any(|(tensor, _)| files.has_optional(tensor)) {
                     continue;
                 }
                 if rank < 1.0 || rank.fract() != 0.0 || !scale.is_finite() {
-                    return Err(settings.error("r", &format!("and `lora_alpha` are {rank} and {alpha} for {module}")));
+                    return Err(settings.error("r", &format!("and `lora_alpha` are {rank} and {alpha} for {name}")));
                 }
                 if target.rank > LARGEST_RANK {
-                    return Err(settings
-                        .error("r", &format!("is {rank} for {module}, and at most {LARGEST_RANK} is supported")));
+                    let problem = format!("is {rank} for {name}, and at most {LARGEST_RANK} is supported");
+                    return Err(settings.error("r", &problem));
                 }
-                tensors.iter().try_for_each(|(name, shape)| files.check(name, shape))?;
+                for (tensor, shape) in tensors {
+                    files.tensor(&tensor, &shape)?;
+                    unused.remove(tensor.as_str());
+                }
                 targets.push(target);
             }
         }
         if let Some(name) = unused.first() {
             let problem = format!("the tensor {name} is not supported: it is no LoRA matrix of a decoder's projection");
-            return Err(Error::file(&weights, problem));
+            return Err(Error::new(&weights, problem));
         }
         if targets.is_empty() {
-            return Err(Error::file(&weights, "the file holds no tensors"));
+            return Err(Error::new(&weights, "the file holds no tensors"));
         }
-        Ok(Self { architecture, files, targets, invocation })
+        Ok(Self { decoder, files, targets, invocation })
     }
 
     /// The digest covers the very values that are returned, even if the files change meanwhile.
@@ -127,11 +107,11 @@ impl<'a> Peft<'a> {
         hasher.update(format!("{:?}\n", self.invocation).as_bytes());
         let mut updates = Vec::new();
         for &target in &self.targets {
-            let [down, up] = tensors(self.architecture, target).map(|(name, shape)| self.files.whole(&name, &shape));
+            let [down, up] =
+                tensors(self.decoder, target).map(|(name, shape)| self.files.tensor(&name, &shape)?.floats());
             let (down, mut up) = (down?, up?);
             up.iter_mut().for_each(|value| *value *= target.scale);
-            let module = self.architecture.module(target.layer, target.projection);
-            hasher.update(format!("{module} {}\n", target.rank).as_bytes());
+            hasher.update(format!("{} {}\n", target.module(self.decoder).name, target.rank).as_bytes());
             hasher.update(bytemuck::cast_slice(&down)).update(bytemuck::cast_slice(&up));
             updates.push(Update { target, down, up });
         }
@@ -140,14 +120,13 @@ impl<'a> Peft<'a> {
 }
 
 /// The names and shapes of a target's two matrices.
-fn tensors(architecture: &Architecture, target: Target) -> [(String, [usize; 2]); 2] {
-    let module = architecture.module(target.layer, target.projection);
-    let [outputs, inputs] = architecture.shape(target.projection);
-    [("A", [target.rank, inputs]), ("B", [outputs, target.rank])]
-        .map(|(half, shape)| (format!("base_model.model.{module}.lora_{half}.weight"), shape))
+fn tensors(decoder: &Decoder, target: Target) -> [(String, [usize; 2]); 2] {
+    let name = |half| format!("base_model.model.{}.lora_{half}.weight", target.module(decoder).name);
+    let [down, up] = target.shapes(decoder);
+    [(name("A"), down), (name("B"), up)]
 }
 
-fn refuse_unsupported(settings: &Settings) -> Result<()> {
+fn refuse_unsupported(settings: &ConfigJson) -> Result<()> {
     settings.require::<String>("peft_type")?;
     settings.allow_only("peft_type", &[json!("LORA")])?;
     settings.allow_only("task_type", &[json!("CAUSAL_LM")])?;
@@ -161,7 +140,7 @@ fn refuse_unsupported(settings: &Settings) -> Result<()> {
     others.try_for_each(|key| settings.allow_only(key, &[json!(false), json!([]), json!({})]))
 }
 
-fn invocation(settings: &Settings, vocabulary: usize) -> Result<Option<Vec<Token>>> {
+fn invocation(settings: &ConfigJson, vocabulary: usize) -> Result<Option<Vec<Token>>> {
     const KEY: &str = "alora_invocation_tokens";
     let tokens = settings.get::<Vec<Token>>(KEY)?.filter(|tokens| !tokens.is_empty());
     match tokens.iter().flatten().find(|&&token| token as usize >= vocabulary) {
@@ -177,7 +156,7 @@ struct PerModule {
 }
 
 impl PerModule {
-    fn parse(settings: &Settings, key: &str, patterns: &str) -> Result<Self> {
+    fn parse(settings: &ConfigJson, key: &str, patterns: &str) -> Result<Self> {
         let exception = |(pattern, value): (String, Value)| {
             let invalid = |why: &str| settings.error(patterns, &format!("has {pattern:?}, {why}"));
             let regex = Regex::new(&format!(r"^(.*\.)?({pattern})$"));

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use kvlodge_backend::{BackendError, BlockId, Run, Shape};
 
-use crate::architecture::Architecture;
+use crate::decoder::Decoder;
 
 /// On the CPU, larger steps run in several passes, which bounds the working memory and changes no bits.
 pub(crate) const PASS_ROWS: usize = 512;
@@ -17,18 +17,18 @@ pub(crate) struct Row {
 }
 
 /// Where a row's first hidden state comes from.
-pub(crate) enum Input<'a> {
+pub(crate) enum Origin<'a> {
     Token(usize),
     Embedded(&'a [f32]),
 }
 
 impl Row {
-    pub fn input(self, runs: &[Run], hidden: usize) -> Input<'_> {
+    pub fn origin(self, runs: &[Run], hidden: usize) -> Origin<'_> {
         let run = &runs[self.run];
         let embedded = run.embedded.iter().find_map(|embedded| {
-            embedded.rows.chunks_exact(hidden).nth(self.position.checked_sub(embedded.start)?).map(Input::Embedded)
+            embedded.rows.chunks_exact(hidden).nth(self.position.checked_sub(embedded.start)?).map(Origin::Embedded)
         });
-        embedded.unwrap_or(Input::Token(run.tokens[self.position - run.start] as usize))
+        embedded.unwrap_or(Origin::Token(run.tokens[self.position - run.start] as usize))
     }
 
     pub fn wants_logits(self, runs: &[Run]) -> bool {
@@ -119,8 +119,8 @@ pub(crate) fn slots(block: BlockId, shape: Shape) -> Result<Range<usize>, Backen
     inside.ok_or_else(|| BackendError(format!("block {block} is outside the pool")))
 }
 
-pub(crate) fn check_import(bytes: &[u8], shape: Shape, architecture: &Architecture) -> Result<(), BackendError> {
-    match shape.block_size * architecture.kv_bytes_per_token() {
+pub(crate) fn check_import(bytes: &[u8], shape: Shape, decoder: &Decoder) -> Result<(), BackendError> {
+    match shape.block_size * decoder.kv_bytes_per_token() {
         size if size == bytes.len() => Ok(()),
         size => Err(BackendError(format!("a block has {size} bytes, not {}", bytes.len()))),
     }

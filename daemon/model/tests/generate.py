@@ -41,6 +41,21 @@ VISION = {
     "num_attention_heads": 1,
     "image_size": 32,
 }
+GRANITE = {
+    **SMALL,
+    "embedding_multiplier": 3,
+    "attention_multiplier": 0.2,
+    "residual_multiplier": 0.7,
+    "logits_scaling": 1.5,
+}
+EXPERTS = {"num_local_experts": 5, "num_experts_per_tok": 2, "intermediate_size": 40}
+HYBRID = {
+    **GRANITE,
+    "model_type": "granitemoehybrid",
+    "layer_types": ["attention", "attention"],
+    "shared_intermediate_size": 56,
+    "mamba_n_heads": 4,
+}
 MODELS = {
     "llama": LLAMA,
     "llama3": {
@@ -91,6 +106,10 @@ MODELS = {
         "text_config": {**LLAMA, "pad_token_id": 2},
         "vision_config": VISION,
     },
+    "granite": {**GRANITE, "model_type": "granite", "attention_bias": True, "mlp_bias": True},
+    "granitemoe": {**GRANITE, **EXPERTS, "model_type": "granitemoe", "tie_word_embeddings": True},
+    "granitemoehybrid": {**HYBRID, "num_local_experts": 0, "position_embedding_type": "rope"},
+    "granitemoehybrid-shared-without-rotation": {**HYBRID, **EXPERTS},
 }
 ADAPTERS = {
     "plain": {"r": 3, "lora_alpha": 6, "target_modules": "all-linear"},
@@ -109,6 +128,8 @@ ADAPTERS = {
         "alora_invocation_tokens": TOKENS[40:43],
     },
 }
+# Of fused modules, under a residual multiplier.
+GRANITE_ADAPTER = {"r": 3, "lora_alpha": 6, "target_modules": "all-linear"}
 
 
 def seeded(name, shape):
@@ -176,7 +197,7 @@ def adapter_reference(options, base, folder):
     shapes = reseed(folder / "adapter_model.safetensors")
     config = json.loads((folder / "adapter_config.json").read_text())
     config |= {
-        "base_model_name_or_path": "llama",
+        "base_model_name_or_path": base.name,
         "target_modules": sorted(config["target_modules"]),
     }
     model = peft.PeftModel.from_pretrained(load(), folder)
@@ -197,6 +218,7 @@ def main():
         for folder in folders.values():
             folder.mkdir()
         models = {name: model_reference(config, folders[name]) for name, config in MODELS.items()}
+        granite_adapter = adapter_reference(GRANITE_ADAPTER, folders["granitemoehybrid"], Path(temporary, "adapter"))
         adapters = {name: adapter_reference(each, folders["llama"], folders[name]) for name, each in ADAPTERS.items()}
     parts = {
         "made_with": json.dumps(f"transformers {transformers.__version__}, peft {peft.__version__}"),
@@ -204,6 +226,7 @@ def main():
         "positions": json.dumps(POSITIONS),
         "models": section(models),
         "adapters": section(adapters),
+        "granite_adapter": json.dumps(granite_adapter),
     }
     text = "{\n" + ",\n".join(f'"{key}": {value}' for key, value in parts.items()) + "\n}\n"
     (Path(__file__).parent / "model" / "references.json").write_text(text)

@@ -42,7 +42,7 @@ enum Command {
     /// Replay a trace of requests through the cache, to size a pool or a fleet
     Simulate(simulate::Args),
     /// Check and time the kernels of this processor, or of a GPU, against the reference
-    #[command(after_help = "Examples:\n  kvlodge selftest\n  kvlodge selftest --device cuda")]
+    #[command(after_help = selftest::EXAMPLES)]
     Selftest(selftest::Args),
     /// Print a shell's completion script
     #[command(after_help = COMPLETIONS)]

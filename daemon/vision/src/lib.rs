@@ -5,20 +5,20 @@
 
 mod picture;
 mod resize;
+mod selftest;
 mod tiling;
 mod tower;
 mod worker;
 
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::sync::Arc;
 
 pub use candle_core::Device;
 use kvlodge_backend::{Digest, Embedder, Token};
-use serde::Deserialize;
-use serde::de::DeserializeOwned;
-use serde_json::Value;
+use kvlodge_checkpoint::{ConfigJson, Safetensors};
 
 use crate::picture::{MAX_PIXELS, MAX_SIDE, Picture};
+pub use crate::selftest::selftest;
 use crate::tiling::{Preprocessing, Tiling};
 pub use crate::tower::Compute;
 use crate::worker::Worker;
@@ -31,8 +31,8 @@ pub const FILES: [&str; 2] = ["preprocessor_config.json", "processor_config.json
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
-    #[error("{}: {cause}", path.display())]
-    File { path: PathBuf, cause: String },
+    #[error(transparent)]
+    File(#[from] kvlodge_checkpoint::Error),
     #[error("it is not a data URL. The server fetches nothing: send the file as data:image/png;base64,...")]
     NotDataUrl,
     #[error("its data URL is not valid base64: {0}")]
@@ -46,8 +46,8 @@ pub enum Error {
 }
 
 impl Error {
-    fn file(path: &Path, cause: impl ToString) -> Self {
-        Self::File { path: path.to_owned(), cause: cause.to_string() }
+    fn file(path: &Path, cause: impl std::fmt::Display) -> Self {
+        kvlodge_checkpoint::Error::new(path, cause).into()
     }
 }
 
@@ -56,13 +56,6 @@ pub struct Vision {
     image_token: Token,
     rows_per_tile: usize,
     worker: Worker,
-}
-
-#[derive(Deserialize)]
-struct Config {
-    image_token_id: Token,
-    #[serde(flatten)]
-    tower: tower::Config,
 }
 
 impl Vision {
@@ -77,18 +70,17 @@ impl Vision {
     }
 
     fn load_with(folder: &Path, compute: Compute, device: &Device) -> Result<Option<Self>, Error> {
-        let path = folder.join("config.json");
-        let config: Value = read_json(&path)?;
-        if config["model_type"] != "idefics3" {
+        let json = ConfigJson::read(&folder.join("config.json"))?;
+        if json.get::<String>("model_type")?.as_deref() != Some("idefics3") {
             return Ok(None);
         }
-        let config = Config::deserialize(config).map_err(|cause| Error::file(&path, cause))?;
-        config.tower.check().map_err(|cause| Error::file(&path, cause))?;
-        let preprocessing = Preprocessing::load(folder, config.tower.tile_size())?;
-        let rows_per_tile = config.tower.rows_per_tile();
-        let tower = tower::load(folder, config.tower, compute, device)?;
+        let config = tower::Config::parse(&json)?;
+        let preprocessing = Preprocessing::load(folder, config.tile_size())?;
+        let rows_per_tile = config.rows_per_tile();
+        let tower = tower::load(&Safetensors::of_model(folder)?, config, compute, device);
+        let tower = tower.map_err(|cause| Error::file(folder, cause))?;
         Ok(Some(Self {
-            image_token: config.image_token_id,
+            image_token: json.get("image_token_id")?.unwrap_or(128_257),
             rows_per_tile,
             worker: Worker::start(tower).map_err(|cause| Error::file(folder, cause))?,
             preprocessing,
@@ -151,9 +143,4 @@ fn layout(tiling: &Tiling, rows_per_tile: usize) -> String {
         text.push('\n');
     }
     text + &format!("{EDGE}<global-img>{tile}{EDGE}")
-}
-
-fn read_json<T: DeserializeOwned>(path: &Path) -> Result<T, Error> {
-    let bytes = std::fs::read(path).map_err(|cause| Error::file(path, cause))?;
-    serde_json::from_str(&encoding_rs::UTF_8.decode(&bytes).0).map_err(|cause| Error::file(path, cause))
 }

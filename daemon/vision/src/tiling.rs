@@ -4,12 +4,13 @@ use std::path::Path;
 
 use image::{GenericImageView, RgbImage};
 use kvlodge_backend::Digest;
+use kvlodge_checkpoint::ConfigJson;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use crate::picture::Size;
 use crate::resize::Filter;
-use crate::{Error, FILES, read_json};
+use crate::{Error, FILES};
 
 /// transformers never resizes to more than this.
 const MAX_EDGE: u32 = 4096;
@@ -75,13 +76,12 @@ impl Preprocessing {
     pub fn load(folder: &Path, tile_size: usize) -> Result<Self, Error> {
         // transformers 5 saves these settings inside the processor's file.
         let [own, processor] = FILES.map(|name| folder.join(name));
-        let nested =
-            if processor.exists() { read_json::<Value>(&processor)?.get("image_processor").cloned() } else { None };
+        let nested = if processor.exists() { ConfigJson::read(&processor)?.section("image_processor")? } else { None };
         let (path, settings) = match nested {
             Some(settings) => (&processor, settings),
-            None => (&own, read_json(&own)?),
+            None => (&own, ConfigJson::read(&own)?),
         };
-        let settings = Self::deserialize(settings).map_err(|cause| Error::file(path, cause))?;
+        let settings = Self::deserialize(Value::Object(settings.values)).map_err(|cause| Error::file(path, cause))?;
         if !settings.do_resize {
             return Err(Error::file(path, "`do_resize: false` is not supported"));
         }

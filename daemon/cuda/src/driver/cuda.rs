@@ -41,7 +41,8 @@ struct Cuda {
     functions: HashMap<&'static str, CudaFunction>,
 }
 
-pub fn open() -> Result<Gpu> {
+/// `kernels` takes the place of those that were built in.
+pub fn open(kernels: Option<Vec<u8>>) -> Result<Gpu> {
     let context =
         CudaContext::new(0).map_err(|error| Error::Msg(format!("no CUDA device can be used: {}", explain(error))))?;
     let facts = facts(&context)?;
@@ -52,13 +53,16 @@ pub fn open() -> Result<Gpu> {
         // SAFETY: this attribute is a 64-bit number.
         unsafe { sys::cuMemPoolSetAttribute(pool, threshold, (&raw mut kept).cast()) }.result().w()?;
     }
-    let module = context.load_module(Ptx::from_binary(FATBIN.to_vec())).w()?;
+    let module = context.load_module(Ptx::from_binary(kernels.unwrap_or_else(|| FATBIN.to_vec())));
+    let module = module.map_err(|error| Error::Msg(format!("the driver cannot load the kernels: {error}")))?;
     let function = |name: &'static str| {
-        let function = module.load_function(name)?;
+        let function = module.load_function(name);
+        let function = function.map_err(|error| Error::Msg(format!("cannot load the kernel {name}: {error}")))?;
         let limit = CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
-        function.set_attribute(limit, MOST_SHARED_BYTES).map(|()| (name, function))
+        function.set_attribute(limit, MOST_SHARED_BYTES).w()?;
+        Ok((name, function))
     };
-    let functions = KERNELS.into_iter().map(function).collect::<std::result::Result<_, _>>().w()?;
+    let functions = KERNELS.into_iter().map(function).collect::<Result<_>>()?;
     let device = device()?;
     let cuda = device.as_cuda_device()?;
     let driver = Arc::new(Cuda { stream: cuda.cuda_stream(), blas: cuda.cublas_handle(), functions });
@@ -152,7 +156,7 @@ impl Driver for Cuda {
         unsafe { builder.launch(config) }.map(drop).w()
     }
 
-    unsafe fn multiply(&self, &Product { m, n, k, a, b, c, beta, is_f32 }: &Product) -> Result<()> {
+    unsafe fn multiply(&self, &Product { m, n, k, a, b, c, alpha, beta, is_f32 }: &Product) -> Result<()> {
         const BF16: cudaDataType_t = cudaDataType_t::CUDA_R_16BF;
         self.stream.context().bind_to_thread().w()?;
         // SAFETY: the caller's promise. With this compute type, both factors are f32 on the host.
@@ -164,7 +168,7 @@ impl Driver for Cuda {
                 m,
                 n,
                 k,
-                std::ptr::from_ref(&1f32).cast(),
+                (&raw const alpha).cast(),
                 a as *const _,
                 BF16,
                 k,

@@ -2,7 +2,7 @@
 
 use std::ffi::{CStr, CString, c_char, c_void};
 use std::path::Path;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 
 use candle_core::{CpuStorage, Device, Error, Result, Storage, bail};
 use libloading::Library;
@@ -10,12 +10,13 @@ use libloading::Library;
 use super::{Argument, Driver, Launch, Product};
 use crate::{Facts, Gpu};
 
-/// What the emulator claims to have free.
-const MEMORY: u64 = 3 << 30;
+/// How many GiB the emulator claims to have free, if not [`USUAL_GIB`].
+const MEMORY_VARIABLE: &str = "KVLODGE_GPU_EMULATOR_GIB";
+const USUAL_GIB: u64 = 3;
 
 type LaunchFunction =
     unsafe extern "C" fn(*const c_char, u32, u32, u32, *const c_char, *const *const c_void) -> *const c_char;
-type MultiplyFunction = unsafe extern "C" fn(i32, i32, i32, u64, u64, f32, u64, bool);
+type MultiplyFunction = unsafe extern "C" fn(i32, i32, i32, f32, u64, u64, f32, u64, bool);
 
 /// The library keeps a launch's state in globals.
 static LAUNCHING: Mutex<()> = Mutex::new(());
@@ -23,6 +24,8 @@ static LAUNCHING: Mutex<()> = Mutex::new(());
 struct Emulator {
     launch: LaunchFunction,
     multiply: MultiplyFunction,
+    /// As in CUDA, a kernel's fault fails every later call.
+    fault: OnceLock<String>,
     _library: Library,
 }
 
@@ -31,7 +34,7 @@ pub fn open(library: &Path) -> Result<Gpu> {
     let load = || unsafe {
         let library = Library::new(library)?;
         let (launch, multiply) = (*library.get("kvlodge_launch")?, *library.get("kvlodge_multiply")?);
-        Ok::<_, libloading::Error>(Emulator { launch, multiply, _library: library })
+        Ok::<_, libloading::Error>(Emulator { launch, multiply, fault: OnceLock::new(), _library: library })
     };
     let emulator = load().or_else(|error| bail!("cannot load the GPU emulator {}: {error}", library.display()))?;
     let facts = Facts {
@@ -42,6 +45,12 @@ pub fn open(library: &Path) -> Result<Gpu> {
         operations_per_second: None,
     };
     Ok(Gpu { driver: Arc::new(emulator), device: Device::Cpu, facts })
+}
+
+impl Emulator {
+    fn check(&self) -> Result<()> {
+        self.fault.get().map_or(Ok(()), |fault| bail!("after an earlier fault: {fault}"))
+    }
 }
 
 impl Driver for Emulator {
@@ -56,6 +65,7 @@ impl Driver for Emulator {
     }
 
     unsafe fn launch(&self, launch: &Launch, arguments: &[Argument]) -> Result<()> {
+        self.check()?;
         let describe = |argument: &Argument| match argument {
             Argument::Span(span) => (b's', std::ptr::from_ref(span).cast::<c_void>()),
             Argument::Int(value) => (b'i', std::ptr::from_ref(value).cast()),
@@ -70,18 +80,23 @@ impl Driver for Emulator {
         unsafe {
             let problem =
                 (self.launch)(name.as_ptr(), blocks, launch.threads, shared_bytes, letters.as_ptr(), pointers.as_ptr());
-            if problem.is_null() { Ok(()) } else { bail!("{}", CStr::from_ptr(problem).to_string_lossy()) }
+            if problem.is_null() {
+                return Ok(());
+            }
+            bail!("{}", self.fault.get_or_init(|| CStr::from_ptr(problem).to_string_lossy().into_owned()))
         }
     }
 
-    unsafe fn multiply(&self, &Product { m, n, k, a, b, c, beta, is_f32 }: &Product) -> Result<()> {
+    unsafe fn multiply(&self, &Product { m, n, k, a, b, c, alpha, beta, is_f32 }: &Product) -> Result<()> {
+        self.check()?;
         // SAFETY: the caller's promise.
-        unsafe { (self.multiply)(m, n, k, a, b, beta, c, is_f32) };
+        unsafe { (self.multiply)(m, n, k, alpha, a, b, beta, c, is_f32) };
         Ok(())
     }
 
     fn free_bytes(&self) -> Result<u64> {
-        Ok(MEMORY)
+        let gib = std::env::var(MEMORY_VARIABLE).map_or(Ok(USUAL_GIB), |gib| gib.parse()).map_err(Error::msg)?;
+        Ok(gib << 30)
     }
 
     fn separate_device(&self) -> Result<Device> {

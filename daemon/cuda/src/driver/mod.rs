@@ -11,7 +11,7 @@ pub use self::cuda::open;
 use crate::Gpu;
 
 #[cfg(not(feature = "cuda"))]
-pub fn open() -> Result<Gpu> {
+pub fn open(_kernels: Option<Vec<u8>>) -> Result<Gpu> {
     let problem = "cuda is not supported by this build: use the CUDA image, or build with `--features cuda`";
     Err(candle_core::Error::Msg(problem.into()))
 }
@@ -38,7 +38,7 @@ pub struct Launch {
     pub shared_bytes: usize,
 }
 
-/// `c = aᵀ b + beta c` on packed column-major matrices: `a` is k by m, `b` is k by n, and `c` is m by n.
+/// `c = alpha aᵀ b + beta c` on packed column-major matrices: `a` is k by m, `b` is k by n, and `c` is m by n.
 pub struct Product {
     pub m: i32,
     pub n: i32,
@@ -46,6 +46,7 @@ pub struct Product {
     pub a: u64,
     pub b: u64,
     pub c: u64,
+    pub alpha: f32,
     pub beta: f32,
     /// Otherwise `c` is in bf16, as `a` and `b` always are.
     pub is_f32: bool,

@@ -60,7 +60,6 @@ impl fmt::Display for Kernel {
 pub struct Ops {
     pub(crate) gpu: Gpu,
     pub(crate) heads: Heads,
-    pub(crate) intermediate: usize,
     fused: Vec<Kernel>,
 }
 
@@ -71,7 +70,7 @@ impl Ops {
             bail!("cannot attend with {heads:?}");
         }
         let fused = fused.iter().copied().filter(|kernel| kernel.suits(heads, intermediate)).collect();
-        Ok(Self { gpu: gpu.clone(), heads, intermediate, fused })
+        Ok(Self { gpu: gpu.clone(), heads, fused })
     }
 
     pub fn gpu(&self) -> &Gpu {

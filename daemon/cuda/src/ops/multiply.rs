@@ -5,10 +5,19 @@ use candle_core::{DType, Result, Tensor};
 use super::{Kernel, Ops, expect, store};
 use crate::driver::{Product, int};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Write {
-    Replace,
-    Add,
+    /// With the product, times a scale.
+    Replace(f32),
+    /// The product, times a scale.
+    Add(f32),
+}
+
+impl Write {
+    pub fn scale(self) -> f32 {
+        let (Self::Replace(scale) | Self::Add(scale)) = self;
+        scale
+    }
 }
 
 impl Ops {
@@ -18,14 +27,16 @@ impl Ops {
         expect(input, DType::BF16, &[rows, inputs])?;
         expect(weight, DType::BF16, &[outputs, inputs])?;
         expect(out, if is_f32 { DType::F32 } else { DType::BF16 }, &[rows, outputs])?;
+        let (alpha, adds) = (write.scale(), matches!(write, Write::Add(_)));
         if !self.is_fused(Kernel::Multiply) {
-            let product = input.matmul(&weight.t()?)?.to_dtype(out.dtype())?;
-            return store(out, &if write == Write::Add { (out + product)? } else { product });
+            let product = (input.matmul(&weight.t()?)?.to_dtype(out.dtype())? * f64::from(alpha))?;
+            return store(out, &if adds { (out + product)? } else { product });
         }
         // To cuBLAS, a matrix in rows is its transpose in columns.
         let address = |tensor| self.gpu.span(tensor).map(|span| span.address);
-        let (a, b, c, beta) = (address(weight)?, address(input)?, address(out)?, f32::from(write == Write::Add));
-        let product = Product { m: int(outputs)?, n: int(rows)?, k: int(inputs)?, a, b, c, beta, is_f32 };
+        let (a, b, c) = (address(weight)?, address(input)?, address(out)?);
+        let product =
+            Product { m: int(outputs)?, n: int(rows)?, k: int(inputs)?, a, b, c, alpha, beta: adds.into(), is_f32 };
         // SAFETY: the sizes and types are checked above.
         unsafe { self.gpu.driver.multiply(&product) }
     }

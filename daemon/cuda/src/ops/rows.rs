@@ -23,10 +23,10 @@ impl Ops {
 
     /// SiLU of each row's first half, times its second half.
     pub fn activate(&self, gate_up: &Tensor, out: &Tensor) -> Result<()> {
-        let (count, width) = (out.dim(0)?, self.intermediate);
+        let (count, width) = out.dims2()?;
         expect(gate_up, DType::BF16, &[count, 2 * width])?;
         expect(out, DType::BF16, &[count, width])?;
-        if !self.is_fused(Kernel::Activation) {
+        if !self.is_fused(Kernel::Activation) || !Kernel::Activation.suits(self.heads, width) {
             let half = |start| gate_up.narrow(1, start, width)?.to_dtype(DType::F32);
             return store(out, &(half(0)?.silu()? * half(width)?)?);
         }

@@ -33,7 +33,7 @@ fn check(heads: Heads, block_size: usize, window: usize, asked: &[usize]) {
         let (mut step, mut queries) = (Attention::new(cpu, heads, block_size, len).unwrap(), to_rows(&qkv));
         let tables = &|_| &blocks[..];
         step.plan(&mut (0..len).map(|position| (0, position)), tables);
-        cpu.store(&step, &mut queries, Rotation { angles, norms: None }, &mut pool, 1);
+        cpu.store(&step, &mut queries, Rotation::plain(angles), &mut pool, 1);
         asked.iter().enumerate().for_each(|(row, &position)| queries.copy_row(position, row));
         step.plan(&mut asked.iter().map(|&position| (0, position)), tables);
         let mut output = Rows::new(asked.len(), heads.queries * size).unwrap();

@@ -1,6 +1,7 @@
 //! Each set's emulation against plain arithmetic, and each set that this processor has against its emulation.
 
 mod attention;
+mod experts;
 mod products;
 
 use kvlodge_kernels::{Cpu, Format, Rows, Set};

@@ -2,16 +2,16 @@ use kvlodge_kernels::{Arena, Cpu, Format, Matrix, Norm, Operand, Output, Product
 
 use crate::{Table, check_every_set, dot, random, to_rows, to_table};
 
-const FORMATS: [Format; 2] = [Format::Bf16, Format::Int8];
+pub const FORMATS: [Format; 2] = [Format::Bf16, Format::Int8];
 
-fn matrix(cpu: &Cpu, weights: &Table) -> Matrix {
+pub fn matrix(cpu: &Cpu, weights: &Table) -> Matrix {
     let shape = [weights.len(), weights[0].len()];
     let mut matrix = Matrix::new(cpu.packing(), shape, &Arena::new(Matrix::bytes(cpu.packing(), shape)).unwrap());
     weights.iter().enumerate().for_each(|(row, values)| matrix.set_row(row, values));
     matrix
 }
 
-fn operand(cpu: &mut Cpu, inputs: &Table, norm: Option<Norm>) -> Operand {
+pub fn operand(cpu: &mut Cpu, inputs: &Table, norm: Option<Norm>) -> Operand {
     let mut operand = Operand::new(cpu.packing(), inputs.len(), inputs[0].len()).unwrap();
     cpu.pack(&to_rows(inputs), 0..inputs.len(), norm, &mut operand);
     operand
@@ -23,8 +23,33 @@ fn multiply(cpu: &mut Cpu, input: &Operand, rows: usize, weights: &Table) -> Tab
     to_table(&output, rows)
 }
 
-fn product(inputs: &Table, weights: &Table) -> Table {
+pub fn product(inputs: &Table, weights: &Table) -> Table {
     inputs.iter().map(|input| weights.iter().map(|weights| dot(input, weights)).collect()).collect()
+}
+
+pub fn normalized(inputs: &Table, norm: Norm) -> Table {
+    let normalize = |row: &Vec<f32>| {
+        let factor = (dot(row, row) / row.len() as f32 + norm.epsilon).sqrt().recip();
+        row.iter().zip(norm.gain).map(|(value, gain)| value * factor * gain).collect()
+    };
+    inputs.iter().map(normalize).collect()
+}
+
+pub fn gated(inputs: &Table, gates: &Table, ups: &Table) -> Table {
+    let mut gated = product(inputs, gates);
+    for (gate, up) in gated.iter_mut().flatten().zip(product(inputs, ups).concat()) {
+        *gate = *gate / (1.0 + (-*gate).exp()) * up;
+    }
+    gated
+}
+
+pub fn fused(gates: &Table, ups: &Table) -> Table {
+    let mut fused = vec![vec![0.0; gates[0].len()]; gated_row(gates.len() - 1, true) + 1];
+    for row in 0..gates.len() {
+        fused[gated_row(row, false)] = gates[row].clone();
+        fused[gated_row(row, true)] = ups[row].clone();
+    }
+    fused
 }
 
 fn check_product(format: Format, inputs: &Table, weights: &Table) {
@@ -59,19 +84,8 @@ fn rows_are_normalised_and_gated() {
         (random(1, 15, 45), &random(2, 1, 45)[0], [3, 4].map(|seed| random(seed, 70, 45)));
     let gates: Table = gates.iter().map(|row| row.iter().map(|value| value * 64.0).collect()).collect();
     let down = random(5, 50, 70);
-    let normalize = |row: &Vec<f32>| {
-        let factor = (dot(row, row) / 45.0 + 0.1).sqrt().recip();
-        row.iter().zip(gain).map(|(value, gain)| value * factor * gain).collect()
-    };
-    let normal: Table = inputs.iter().map(normalize).collect();
-    let mut gated = product(&normal, &gates);
-    for (gate, up) in gated.iter_mut().flatten().zip(product(&normal, &ups).concat()) {
-        *gate = *gate / (1.0 + (-*gate).exp()) * up;
-    }
-    let mut fused = vec![vec![0.0; 45]; gated_row(69, true) + 1];
-    for row in 0..70 {
-        (fused[gated_row(row, false)], fused[gated_row(row, true)]) = (gates[row].clone(), ups[row].clone());
-    }
+    let normal = normalized(&inputs, Norm { gain, epsilon: 0.1 });
+    let (gated, fused) = (gated(&normal, &gates, &ups), fused(&gates, &ups));
     for format in FORMATS {
         check_every_set(format, &product(&gated, &down), |cpu| {
             let (input, matrix) = (&operand(cpu, &inputs, Some(Norm { gain, epsilon: 0.1 })), &matrix(cpu, &fused));
@@ -112,7 +126,7 @@ fn biases_updates_and_earlier_values_are_added() {
             };
             let mut reduced = Operand::new(cpu.packing(), 30, 37).unwrap();
             let product = Product { input, rows: 30, matrix: &main, updates: Some((&each, &mut reduced)) };
-            cpu.multiply(product, Output::Add(&mut output));
+            cpu.multiply(product, Output::Add(&mut output, 1.0));
             to_table(&output, 30)
         });
     }

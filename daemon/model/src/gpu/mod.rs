@@ -1,76 +1,98 @@
 //! The decoder on a GPU.
 
 mod adapter;
-mod memory;
+mod budget;
 mod pass;
-mod resident;
+mod weights;
+mod workspace;
 
+use std::sync::Arc;
+
+use candle_core::Tensor;
 use kvlodge_backend::{Backend, BackendError, BlockId, Chooser, LogitSink, Run, Shape};
-use kvlodge_cuda::{Comparison, Gpu, Heads, Kernel, Ops, Pool, Verdict};
+use kvlodge_cuda::{Batch, Comparison, Gpu, Heads, Kernel, Ops, Pool, Stretch, Verdict};
 
-pub(crate) use self::adapter::{AdapterRoom, GpuAdapter};
-pub(crate) use self::memory::weight_bytes;
-use self::pass::{Pass, Workspace};
-use self::resident::Resident;
-use crate::architecture::Architecture;
-use crate::error::Result;
+pub(crate) use self::adapter::{AdapterBudget, GpuAdapter};
+use self::pass::{Pass, TakeLogits};
+use self::weights::Uploader;
+use self::workspace::Workspace;
+use crate::decoder::Decoder;
+use crate::error::{Error, Result};
+use crate::forward::forward;
 use crate::options::GpuOptions;
 use crate::step::{self, Row};
-use crate::weights::Weights;
+use crate::weights::{Loaded, StoredWeights};
 
 /// The tokens of a step that keep a GPU busy. Working memory is set aside for this many.
 pub const GPU_STEP_TOKENS: usize = 4096;
 
-pub(crate) struct OnGpu {
-    architecture: Architecture,
+pub(crate) struct GpuBackend {
+    decoder: Arc<Decoder>,
     shape: Shape,
     ops: Ops,
-    weights: Resident,
+    weights: Loaded<Uploader>,
+    /// For each of the decoder's rotaries.
+    frequencies: Vec<Tensor>,
     pool: Pool,
     workspace: Workspace,
     /// How each fused kernel compared with its portable form.
     pub verdicts: Vec<(Kernel, Verdict)>,
 }
 
-fn heads(architecture: &Architecture) -> Heads {
-    Heads { queries: architecture.heads, kv: architecture.kv_heads, size: architecture.head_size }
+fn heads(decoder: &Decoder) -> Heads {
+    Heads { queries: decoder.heads.queries, kv: decoder.heads.kv, size: decoder.heads.size }
 }
 
-impl OnGpu {
-    pub fn load(weights: Weights, gpu: &Gpu, options: &GpuOptions) -> Result<Self> {
-        let architecture @ &Architecture { hidden, intermediate, vocabulary, .. } = weights.architecture;
-        weights.check()?;
-        let (heads, block_size) = (heads(architecture), options.block_size);
-        let blocks = memory::pool_blocks(architecture, options, gpu.free_bytes()?)?;
+impl GpuBackend {
+    pub fn load(
+        decoder: Arc<Decoder>,
+        stored: &StoredWeights,
+        gpu: &Gpu,
+        options: &GpuOptions,
+        fused: &[Kernel],
+    ) -> Result<Self> {
+        let (heads, block_size) = (heads(&decoder), options.block_size);
+        let blocks = budget::pool_blocks(&decoder, stored, options, gpu.free_bytes()?)?;
 
-        let comparison = Comparison { heads, hidden, intermediate, block_size };
-        let wanted = Kernel::ALL.iter().filter(|_| options.fuses);
-        let verdicts = wanted.map(|&kernel| Ok((kernel, comparison.run(gpu, kernel)?))).collect::<Result<Vec<_>>>()?;
-        let proven = verdicts.iter().filter(|(_, verdict)| matches!(verdict, Verdict::Agrees(_)));
-        let ops = Ops::new(gpu, heads, intermediate, &proven.map(|(kernel, _)| *kernel).collect::<Vec<_>>())?;
+        let intermediate = decoder.widest_mlp().max(decoder.widest_expert());
+        let comparison = Comparison { heads, hidden: decoder.hidden, intermediate, block_size };
+        let (mut verdicts, mut proven) = (Vec::new(), Vec::new());
+        for &kernel in fused {
+            let verdict = comparison.run(gpu, kernel)?;
+            if let Verdict::Agrees(_) = verdict {
+                proven.push(kernel);
+            }
+            verdicts.push((kernel, verdict));
+        }
+        let ops = Ops::new(gpu, heads, intermediate, &proven)?;
+        let frequencies = decoder.rotaries.iter().map(|rotary| Tensor::new(&rotary.frequencies[..], gpu.device()));
         Ok(Self {
-            architecture: architecture.clone(),
-            shape: Shape { vocabulary, blocks, block_size },
-            weights: Resident::load(weights, gpu.device())?,
-            workspace: Workspace::new(&ops, architecture)?,
-            pool: Pool::new(gpu.device(), heads, architecture.layers(), blocks, block_size)?,
+            shape: Shape { vocabulary: decoder.vocabulary, blocks, block_size },
+            weights: stored.load(&Uploader(gpu.device().clone()), 1)?,
+            frequencies: frequencies.collect::<Result<_, _>>()?,
+            workspace: Workspace::new(&ops, &decoder)?,
+            pool: Pool::new(gpu.device(), heads, decoder.layers.len(), blocks, block_size)?,
+            decoder,
             ops,
             verdicts,
         })
     }
 
     /// Starts a step's work, and passes on its rows of logits, a batch at a time, while they are still to come.
-    fn start(&self, runs: &[Run], take: &mut pass::TakeLogits) -> Result<(), BackendError> {
-        step::check_runs(runs, self.shape, self.architecture.hidden, |adapter: &GpuAdapter| {
-            adapter.is_on(self.ops.gpu())
-        })?;
-        let Self { architecture, ops, weights, pool, workspace, .. } = self;
+    fn start(&self, runs: &[Run], take: &mut TakeLogits) -> Result<(), BackendError> {
+        step::check_runs(runs, self.shape, self.decoder.hidden, |adapter: &GpuAdapter| adapter.is_on(self.ops.gpu()))?;
         let outcome = step::passes(runs, GPU_STEP_TOKENS, &mut Vec::new(), |rows| {
             // Rows with one adapter come together, so that its products are made once.
-            rows.sort_by_key(|row: &Row| runs[row.run].adapter.as_ref().map(std::sync::Arc::as_ptr));
-            Pass { architecture, ops, weights, workspace, runs, rows }.run(pool, take)
+            rows.sort_by_key(|row: &Row| runs[row.run].adapter.as_ref().map(Arc::as_ptr));
+            let stretch =
+                |rows: &[Row]| Stretch { start: rows[0].position, len: rows.len(), table: &runs[rows[0].run].blocks };
+            let stretches: Vec<_> = rows.chunk_by(|a, b| a.run == b.run).map(stretch).collect();
+            let batch =
+                &Batch::new(&self.ops, &self.pool, &self.workspace.scratch, &stretches, &self.decoder.windows())?;
+            let adapted = step::adapted(rows, runs).collect();
+            forward(&self.decoder, &mut Pass { model: self, batch, runs, rows, adapted, take })
         });
-        outcome.map_err(failed)
+        outcome.map_err(failed::<Error>)
     }
 
     /// A kernel's failure shows only when the GPU is waited for, and no block may count as computed before then.
@@ -79,17 +101,17 @@ impl OnGpu {
     }
 }
 
-fn failed(error: candle_core::Error) -> BackendError {
+fn failed<E: std::fmt::Display>(error: E) -> BackendError {
     BackendError(format!("on the GPU: {error}"))
 }
 
-impl Backend for OnGpu {
+impl Backend for GpuBackend {
     fn shape(&self) -> Shape {
         self.shape
     }
 
     fn probe(&mut self) -> Result<(), BackendError> {
-        self.weights.frequencies.to_vec1::<f32>().map(drop).map_err(failed)
+        self.frequencies[0].to_vec1::<f32>().map(drop).map_err(failed)
     }
 
     fn copy(&mut self, from: BlockId, to: BlockId, slots: usize) -> Result<(), BackendError> {
@@ -109,7 +131,7 @@ impl Backend for OnGpu {
     }
 
     fn import(&mut self, block: BlockId, bytes: &[u8]) -> Result<(), BackendError> {
-        step::check_import(bytes, self.shape, &self.architecture)?;
+        step::check_import(bytes, self.shape, &self.decoder)?;
         self.pool.import(block, bytes).map_err(failed)
     }
 

@@ -1,174 +1,181 @@
-//! Takes rows through the layers, without waiting for the GPU.
+//! The decoder's operations on a GPU. Only the routing of experts waits for it.
 
-use candle_core::{DType, Result, Tensor};
+use std::ops::Range;
+
+use candle_core::{DType, Tensor};
 use kvlodge_backend::Run;
-use kvlodge_cuda::{Batch, Ops, Pool, Rotation, Scratch, Stretch, Write};
+use kvlodge_cuda::{Batch, Rotation, Write};
 
-use super::resident::Resident;
-use super::{GPU_STEP_TOKENS, GpuAdapter, heads};
-use crate::architecture::Architecture;
-use crate::peft::LARGEST_RANK;
-use crate::stage::Stage;
-use crate::step::{self, Input, Row};
-
-/// The most rows of logits that are held at a time.
-const LOGIT_ROWS: usize = 256;
-const PARTIALS: usize = 2 * GPU_STEP_TOKENS;
+use super::weights::Matrix;
+use super::workspace::{Buffer, LOGIT_ROWS};
+use super::{GpuAdapter, GpuBackend};
+use crate::decoder::{Attention, ExpertsId, LinearId, NormId};
+use crate::error::Result;
+use crate::forward::{Input, Ops, Output};
+use crate::routing::mix;
+use crate::step::{Origin, Row};
 
 /// Takes some rows and their logits, which last until it returns.
-pub(super) type TakeLogits<'a> = dyn FnMut(&[Row], &Tensor) -> Result<()> + 'a;
+pub(super) type TakeLogits<'a> = dyn FnMut(&[Row], &Tensor) -> candle_core::Result<()> + 'a;
 
-#[derive(Clone, Copy)]
-enum Buffer {
-    Hidden,
-    Normal,
-    Qkv,
-    Queries,
-    Attended,
-    GateUp,
-    Gated,
-    /// What an adapter reduces a stage's input to.
-    Reduced,
-    /// A column of ones, whose product with a bias adds it to every row.
-    Ones,
-    Logits,
-}
-
-/// Everything large that a step writes, set aside once.
-pub(super) struct Workspace {
-    /// One for each [`Buffer`].
-    buffers: Vec<Tensor>,
-    pub scratch: Scratch,
-}
-
-impl Workspace {
-    /// In the order of [`Buffer`].
-    fn shapes(architecture: &Architecture) -> [([usize; 2], DType); 10] {
-        let &Architecture { hidden, intermediate, heads, kv_heads, head_size, vocabulary, .. } = architecture;
-        let rows = |width| [GPU_STEP_TOKENS, width];
-        [
-            (rows(hidden), DType::F32),
-            (rows(hidden), DType::BF16),
-            (rows((heads + 2 * kv_heads) * head_size), DType::F32),
-            (rows(heads * head_size), DType::BF16),
-            (rows(heads * head_size), DType::BF16),
-            (rows(2 * intermediate), DType::BF16),
-            (rows(intermediate), DType::BF16),
-            (rows(Stage::Qkv.projections().len() * LARGEST_RANK), DType::BF16),
-            (rows(1), DType::BF16),
-            ([LOGIT_ROWS, vocabulary], DType::F32),
-        ]
-    }
-
-    pub fn bytes(architecture: &Architecture) -> u64 {
-        let buffers = Self::shapes(architecture).map(|([rows, width], dtype)| rows * width * dtype.size_in_bytes());
-        let scratch = Scratch::bytes(heads(architecture), PARTIALS, LOGIT_ROWS, architecture.vocabulary);
-        // Portable operations make copies of the widest rows in f32.
-        (buffers.iter().sum::<usize>() + scratch + 5 * buffers[Buffer::GateUp as usize]) as u64
-    }
-
-    pub fn new(ops: &Ops, architecture: &Architecture) -> Result<Self> {
-        let zeros = |(shape, dtype): &([usize; 2], DType)| Tensor::zeros(shape, *dtype, ops.gpu().device());
-        let mut buffers = Self::shapes(architecture).iter().map(zeros).collect::<Result<Vec<_>>>()?;
-        buffers[Buffer::Ones as usize] = buffers[Buffer::Ones as usize].ones_like()?;
-        Ok(Self { buffers, scratch: Scratch::new(ops, PARTIALS, LOGIT_ROWS, architecture.vocabulary)? })
-    }
-
-    fn rows(&self, buffer: Buffer, count: usize) -> Result<Tensor> {
-        self.buffers[buffer as usize].narrow(0, 0, count)
-    }
-}
-
-pub(super) struct Pass<'a> {
-    pub architecture: &'a Architecture,
-    pub ops: &'a Ops,
-    pub weights: &'a Resident,
-    pub workspace: &'a Workspace,
+pub(super) struct Pass<'a, 't> {
+    pub model: &'a GpuBackend,
+    pub batch: &'a Batch<'a>,
     pub runs: &'a [Run],
     pub rows: &'a [Row],
+    /// Stretches of rows that share an adapter.
+    pub adapted: Vec<(Range<usize>, &'a GpuAdapter)>,
+    pub take: &'a mut TakeLogits<'t>,
 }
 
-impl Pass<'_> {
-    pub fn run(&self, pool: &Pool, take: &mut TakeLogits) -> Result<()> {
-        let (ops, Architecture { windows, epsilon, .. }) = (self.ops, self.architecture);
-        let stretch =
-            |rows: &[Row]| Stretch { start: rows[0].position, len: rows.len(), table: &self.runs[rows[0].run].blocks };
-        let stretches: Vec<_> = self.rows.chunk_by(|a, b| a.run == b.run).map(stretch).collect();
-        let batch = Batch::new(ops, pool, &self.workspace.scratch, &stretches, windows)?;
-        let buffer = |which| self.workspace.rows(which, self.rows.len());
-        let (hidden, normal, qkv) = (&buffer(Buffer::Hidden)?, &buffer(Buffer::Normal)?, &buffer(Buffer::Qkv)?);
-        let (queries, attended) = (&buffer(Buffer::Queries)?, &buffer(Buffer::Attended)?);
-        let (gate_up, gated, ones) = (&buffer(Buffer::GateUp)?, &buffer(Buffer::Gated)?, &buffer(Buffer::Ones)?);
-        let adapted: Vec<_> = step::adapted::<GpuAdapter>(self.rows, self.runs).collect();
-
-        self.embed(hidden)?;
-        for (index, layer) in self.weights.layers.iter().enumerate() {
-            let project = |stage: Stage, input: &Tensor, out: &Tensor, write| {
-                let linear = &layer.stages[stage as usize];
-                ops.multiply(input, &linear.weight, out, write)?;
-                linear.bias.iter().try_for_each(|bias| ops.multiply(ones, bias, out, Write::Add))?;
-                adapted.iter().try_for_each(|(rows, adapter)| {
-                    let Some(update) = &adapter.updates[index][stage as usize] else { return Ok(()) };
-                    self.adapt(
-                        update,
-                        &input.narrow(0, rows.start, rows.len())?,
-                        &out.narrow(0, rows.start, rows.len())?,
-                    )
-                })
-            };
-            let (frequencies, gains) = (&self.weights.frequencies, layer.head_gains.as_ref());
-            ops.normalize(hidden, &layer.attention_gain, *epsilon, normal)?;
-            project(Stage::Qkv, normal, qkv, Write::Replace)?;
-            ops.rotate_and_store(&batch, index, qkv, &Rotation { frequencies, gains, epsilon: *epsilon }, queries)?;
-            ops.attend(&batch, index, windows[index], queries, attended)?;
-            project(Stage::Output, attended, hidden, Write::Add)?;
-            ops.normalize(hidden, &layer.feed_forward_gain, *epsilon, normal)?;
-            project(Stage::GateUp, normal, gate_up, Write::Replace)?;
-            ops.activate(gate_up, gated)?;
-            project(Stage::Down, gated, hidden, Write::Add)?;
-        }
-        self.give_logits(hidden, take)
+impl Pass<'_, '_> {
+    fn buffer(&self, buffer: Buffer, width: usize) -> candle_core::Result<Tensor> {
+        self.model.workspace.rows(buffer, self.rows.len(), width)
     }
 
-    fn embed(&self, hidden: &Tensor) -> Result<()> {
-        let (device, width) = (hidden.device(), self.architecture.hidden);
+    fn residual(&self) -> candle_core::Result<Tensor> {
+        self.buffer(Buffer::Residual, self.model.decoder.hidden)
+    }
+
+    fn queries_width(&self) -> usize {
+        self.model.decoder.heads.queries * self.model.decoder.heads.size
+    }
+
+    fn normalize_into(&self, rows: &Tensor, norm: NormId) -> candle_core::Result<Tensor> {
+        let GpuBackend { decoder, ops, weights, workspace, .. } = self.model;
+        let normal = workspace.rows(Buffer::Normal, rows.dim(0)?, decoder.hidden)?;
+        ops.normalize(rows, &weights.norms[norm.0], decoder.norms[norm.0].epsilon, &normal)?;
+        Ok(normal)
+    }
+
+    /// With the bias.
+    fn multiply(&self, input: &Tensor, matrix: &Matrix, out: &Tensor, write: Write) -> candle_core::Result<()> {
+        self.model.ops.multiply(input, &matrix.weight, out, write)?;
+        let Some(bias) = &matrix.bias else { return Ok(()) };
+        let ones = self.model.workspace.rows(Buffer::Ones, input.dim(0)?, 1)?;
+        self.model.ops.multiply(&ones, bias, out, Write::Add(write.scale()))
+    }
+
+    fn adapt(&self, linear: LinearId, input: &Tensor, out: &Tensor, scale: f32) -> candle_core::Result<()> {
+        for (rows, adapter) in &self.adapted {
+            let Some([down, up]) = &adapter.updates[linear.0] else { continue };
+            let (input, out) = (input.narrow(0, rows.start, rows.len())?, out.narrow(0, rows.start, rows.len())?);
+            let reduced = self.model.workspace.rows(Buffer::Reduced, rows.len(), down.dim(0)?)?;
+            self.model.ops.multiply(&input, down, &reduced, Write::Replace(1.0))?;
+            self.model.ops.multiply(&reduced, up, &out, Write::Add(scale))?;
+        }
+        Ok(())
+    }
+
+    fn activate(&self, gate_up: &Tensor) -> candle_core::Result<Tensor> {
+        let (count, width) = gate_up.dims2()?;
+        let gated = self.model.workspace.rows(Buffer::Gated, count, width / 2)?;
+        self.model.ops.activate(gate_up, &gated)?;
+        Ok(gated)
+    }
+}
+
+impl Ops for Pass<'_, '_> {
+    fn embed(&mut self, scale: f32) -> Result<()> {
+        let (residual, width) = (self.residual()?, self.model.decoder.hidden);
+        let place = |values: Tensor, first: usize| {
+            let scaled = if scale == 1.0 { values } else { (values * f64::from(scale))? };
+            residual.slice_set(&scaled, 0, first)
+        };
         let tokens = self.rows.iter().map(|row| self.runs[row.run].tokens[row.position - self.runs[row.run].start]);
-        let looked_up = self.weights.embedding.index_select(&Tensor::from_iter(tokens, device)?, 0)?;
-        hidden.slice_set(&looked_up.to_dtype(DType::F32)?, 0, 0)?;
-        let embedded = |(index, row): (usize, &Row)| match row.input(self.runs, width) {
-            Input::Embedded(values) => Some((index, values)),
-            Input::Token(_) => None,
+        let tokens = Tensor::from_iter(tokens, residual.device())?;
+        place(self.model.weights.embedding.weight.index_select(&tokens, 0)?.to_dtype(DType::F32)?, 0)?;
+
+        let embedded = |(index, row): (usize, &Row)| match row.origin(self.runs, width) {
+            Origin::Embedded(values) => Some((index, values)),
+            Origin::Token(_) => None,
         };
         let embedded: Vec<_> = self.rows.iter().enumerate().filter_map(embedded).collect();
-        embedded.chunk_by(|a, b| a.0 + 1 == b.0).try_for_each(|rows| {
-            let values = Tensor::from_iter(rows.iter().flat_map(|(_, values)| *values).copied(), device)?;
-            hidden.slice_set(&values.reshape((rows.len(), width))?, 0, rows[0].0)
-        })
+        for rows in embedded.chunk_by(|a, b| a.0 + 1 == b.0) {
+            let values = Tensor::from_iter(rows.iter().flat_map(|(_, values)| *values).copied(), residual.device())?;
+            place(values.reshape((rows.len(), width))?, rows[0].0)?;
+        }
+        Ok(())
     }
 
-    fn adapt(&self, [down, up]: &[Tensor; 2], input: &Tensor, out: &Tensor) -> Result<()> {
-        let (rows, ranks) = (input.dim(0)?, down.dim(0)?);
-        let reduced = self.workspace.buffers[Buffer::Reduced as usize].flatten_all()?;
-        let reduced = reduced.narrow(0, 0, rows * ranks)?.reshape((rows, ranks))?;
-        self.ops.multiply(input, down, &reduced, Write::Replace)?;
-        self.ops.multiply(&reduced, up, out, Write::Add)
+    fn normalize(&mut self, norm: NormId) -> Result<()> {
+        self.normalize_into(&self.residual()?, norm)?;
+        Ok(())
     }
 
-    fn give_logits(&self, hidden: &Tensor, take: &mut TakeLogits) -> Result<()> {
+    fn linear(&mut self, linear: LinearId, input: Input, output: Output) -> Result<()> {
+        let matrix = &self.model.weights.linears[linear.0];
+        let (outputs, inputs) = matrix.weight.dims2()?;
+        let from = match input {
+            Input::Normal => Buffer::Normal,
+            Input::Attended => Buffer::Attended,
+            Input::Gated => Buffer::Gated,
+        };
+        let (to, write) = match output {
+            Output::Qkv => (Buffer::Qkv, Write::Replace(1.0)),
+            Output::Gated => (Buffer::GateUp, Write::Replace(1.0)),
+            Output::Residual(scale) => (Buffer::Residual, Write::Add(scale)),
+        };
+        let (from, to) = (self.buffer(from, inputs)?, self.buffer(to, outputs)?);
+        self.multiply(&from, matrix, &to, write)?;
+        self.adapt(linear, &from, &to, write.scale())?;
+        if let Output::Gated = output {
+            self.activate(&to)?;
+        }
+        Ok(())
+    }
+
+    fn store(&mut self, layer: usize, attention: &Attention) -> Result<()> {
+        let GpuBackend { decoder, ops, weights, frequencies, .. } = self.model;
+        let rotation = Rotation {
+            frequencies: &frequencies[attention.rotary.0],
+            gains: attention.head_norms.map(|norms| norms.map(|norm| &weights.norms[norm.0])),
+            epsilon: attention.head_norms.map_or(0.0, |[norm, _]| decoder.norms[norm.0].epsilon),
+            query_scale: ((decoder.heads.size as f64).sqrt() / attention.score_divisor) as f32,
+        };
+        let qkv = self.buffer(Buffer::Qkv, decoder.linears[attention.qkv.0].outputs())?;
+        let queries = self.buffer(Buffer::Queries, self.queries_width())?;
+        Ok(ops.rotate_and_store(self.batch, layer, &qkv, &rotation, &queries)?)
+    }
+
+    fn attend(&mut self, layer: usize, attention: &Attention) -> Result<()> {
+        let queries = self.buffer(Buffer::Queries, self.queries_width())?;
+        let attended = self.buffer(Buffer::Attended, self.queries_width())?;
+        Ok(self.model.ops.attend(self.batch, layer, attention.window, &queries, &attended)?)
+    }
+
+    fn experts(&mut self, experts: ExpertsId, _: NormId, scale: f32) -> Result<()> {
+        let GpuBackend { decoder, weights, workspace, .. } = self.model;
+        let (described, experts) = (&decoder.experts[experts.0], &weights.experts[experts.0]);
+        let normal = self.buffer(Buffer::Normal, decoder.hidden)?;
+        let logits = Tensor::zeros((self.rows.len(), described.count), DType::F32, normal.device())?;
+        self.multiply(&normal, &experts.router, &logits, Write::Replace(1.0))?;
+        let run = |expert: usize, input: &Tensor| {
+            let gate_up = workspace.rows(Buffer::GateUp, input.dim(0)?, described.gate_up.outputs())?;
+            let results = workspace.rows(Buffer::Results, input.dim(0)?, decoder.hidden)?;
+            self.multiply(input, &experts.gate_up[expert], &gate_up, Write::Replace(1.0))?;
+            self.multiply(&self.activate(&gate_up)?, &experts.down[expert], &results, Write::Replace(scale))?;
+            Ok(results)
+        };
+        let (residual, mixed) = (self.residual()?, mix(&normal, &logits, described.top_k, run)?);
+        Ok(residual.slice_set(&(&residual + mixed)?, 0, 0)?)
+    }
+
+    fn logits(&mut self, norm: NormId, scale: f32) -> Result<()> {
+        let residual = self.residual()?;
         let wanted: Vec<_> = (0..self.rows.len()).filter(|&index| self.rows[index].wants_logits(self.runs)).collect();
         for wanted in wanted.chunks(LOGIT_ROWS) {
             let (first, count) = (wanted[0], wanted.len());
             let chosen = if wanted[count - 1] == first + count - 1 {
-                hidden.narrow(0, first, count)?
+                residual.narrow(0, first, count)?
             } else {
-                hidden
-                    .index_select(&Tensor::from_iter(wanted.iter().map(|&index| index as u32), hidden.device())?, 0)?
+                let indices = Tensor::from_iter(wanted.iter().map(|&index| index as u32), residual.device())?;
+                residual.index_select(&indices, 0)?
             };
-            let (normal, logits) =
-                (self.workspace.rows(Buffer::Normal, count)?, self.workspace.rows(Buffer::Logits, count)?);
-            self.ops.normalize(&chosen, &self.weights.final_gain, self.architecture.epsilon, &normal)?;
-            self.ops.multiply(&normal, &self.weights.head, &logits, Write::Replace)?;
-            take(&wanted.iter().map(|&index| self.rows[index]).collect::<Vec<_>>(), &logits)?;
+            let normal = self.normalize_into(&chosen, norm)?;
+            let logits = self.model.workspace.rows(Buffer::Logits, count, self.model.decoder.vocabulary)?;
+            self.multiply(&normal, self.model.weights.head(), &logits, Write::Replace(scale))?;
+            (self.take)(&wanted.iter().map(|&index| self.rows[index]).collect::<Vec<_>>(), &logits)?;
         }
         Ok(())
     }

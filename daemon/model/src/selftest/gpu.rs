@@ -1,89 +1,133 @@
-//! Proves the GPU at hand: each fused kernel on several shapes, and then a whole model against the CPU.
+//! The list of what is checked and timed on a GPU. Each entry can run alone, in a process of its own.
 
-use std::any::Any;
-use std::sync::Arc;
-
-use kvlodge_backend::{Adapter, Backend, Run};
 use kvlodge_cuda::{Comparison, Gpu, Heads, Kernel, Verdict};
+use serde::{Deserialize, Serialize};
 
-use super::{BLOCK_SIZE, DECODED, Generated, TOKENS, TOLERANCE, distance, load, logits, run, small_model};
-use crate::architecture::{Architecture, Projection};
-use crate::error::Result;
-use crate::gpu::{AdapterRoom, GpuAdapter, OnGpu};
-use crate::options::{GpuOptions, Kernels, Quantization};
-use crate::peft::{Target, Update};
-use crate::portable::PortableAdapter;
-use crate::tensors::Source;
-use crate::weights::Weights;
+use super::gpu_models::{self, Scenario};
+use super::gpu_speed::{self, Bench, Benchmark};
+use crate::error::{Error, Result};
+use crate::gpu::GpuBackend;
 
-const ADAPTER_BYTES: u64 = 1 << 20;
-
-/// Both head sizes, groups of query heads that do and do not divide a tile, and blocks that do and do not.
-const SHAPES: [Comparison; 3] = [
+/// Both head sizes, groups of query heads that do and do not divide a tile, and blocks that do and do not. The last is
+/// Llama 3.1 8B.
+const SHAPES: [Comparison; 4] = [
     Comparison { heads: Heads { queries: 8, kv: 2, size: 64 }, hidden: 2048, intermediate: 8192, block_size: 16 },
     Comparison { heads: Heads { queries: 7, kv: 1, size: 128 }, hidden: 3584, intermediate: 18944, block_size: 32 },
     Comparison { heads: Heads { queries: 3, kv: 3, size: 128 }, hidden: 577, intermediate: 1528, block_size: 7 },
+    Comparison { heads: Heads { queries: 32, kv: 8, size: 128 }, hidden: 4096, intermediate: 14336, block_size: 16 },
 ];
 
-#[derive(Clone, Debug)]
-#[non_exhaustive]
 pub struct GpuCheck {
+    /// A kernel's name, `model` or `speed`.
     pub subject: String,
     pub case: String,
-    pub outcome: String,
-    pub passed: bool,
+    task: Task,
 }
 
-/// Needs no files.
-pub fn gpu_selftest(gpu: &Gpu) -> Result<Vec<GpuCheck>> {
+enum Task {
+    Kernel(Kernel, Comparison),
+    Model { scenario: Scenario, fuses: bool },
+    Speed(Benchmark),
+}
+
+#[derive(Debug, Deserialize, Serialize)]
+pub enum Outcome {
+    Passed(String),
+    Failed(String),
+    /// A small GPU can still serve a small model.
+    Skipped(String),
+}
+
+impl Outcome {
+    pub fn of_error(error: f32, tolerance: f32, remark: &str) -> Self {
+        let text = format!("is off by {error:.4}, and {tolerance} is allowed{remark}");
+        if error <= tolerance { Self::Passed(text) } else { Self::Failed(text) }
+    }
+}
+
+/// Each fused kernel on several shapes, and then whole models against the CPU.
+pub fn gpu_checks() -> Vec<GpuCheck> {
     let mut checks = Vec::new();
-    for (&kernel, shape) in Kernel::ALL.iter().flat_map(|kernel| SHAPES.iter().map(move |shape| (kernel, shape))) {
-        let (verdict, Heads { queries, kv, size }) = (shape.run(gpu, kernel)?, shape.heads);
-        checks.push(GpuCheck {
-            subject: kernel.to_string(),
-            case: format!("{queries}/{kv} heads of {size}, blocks of {}", shape.block_size),
-            outcome: verdict.to_string(),
-            passed: matches!(verdict, Verdict::Agrees(_)),
-        });
+    for &kernel in Kernel::ALL {
+        for shape in SHAPES {
+            let Heads { queries, kv, size } = shape.heads;
+            let case = format!("{queries}/{kv} heads of {size}, blocks of {}", shape.block_size);
+            checks.push(GpuCheck { subject: kernel.to_string(), case, task: Task::Kernel(kernel, shape) });
+        }
     }
-
-    let config = small_model()?;
-    let (architecture, pool_bytes) = (&config.architecture, Some((TOKENS * config.kv_bytes_per_token()) as u64));
-    let updates = updates(architecture)?;
-    let on_cpu = &mut *load(&config, Kernels::Portable, Quantization::None, 1)?;
-    let expected = answer(on_cpu, PortableAdapter::new(architecture, &updates)?)?;
-    for (fuses, case) in [(false, "portable, against the CPU"), (true, "fused, against the CPU")] {
-        let options = GpuOptions { block_size: BLOCK_SIZE, pool_bytes, adapter_bytes: ADAPTER_BYTES, fuses };
-        let backend = &mut OnGpu::load(Weights { architecture, source: &Generated }, gpu, &options)?;
-        let got = answer(backend, GpuAdapter::new(architecture, &AdapterRoom::new(gpu, ADAPTER_BYTES), &updates)?)?;
-        let error = distance(&got, &expected);
-        let outcome = format!("is off by {error:.4}, and {TOLERANCE} is allowed");
-        checks.push(GpuCheck { subject: "model".into(), case: case.into(), outcome, passed: error <= TOLERANCE });
+    for scenario in Scenario::ALL {
+        for (fuses, form) in [(false, "portable"), (true, "fused")] {
+            let case = format!("{}, {form}", scenario.name());
+            checks.push(GpuCheck { subject: "model".into(), case, task: Task::Model { scenario, fuses } });
+        }
     }
-    Ok(checks)
+    checks
 }
 
-fn updates(architecture: &Architecture) -> Result<Vec<Update>> {
-    let update = |projection| {
-        let ([outputs, inputs], rank) = (architecture.shape(projection), 5);
-        let (down, up) = (Generated.whole("down", &[rank, inputs])?, Generated.whole("up", &[outputs, rank])?);
-        Ok(Update { target: Target { layer: 1, projection, rank, scale: 1.0 }, down, up })
+/// Whole steps, from the runs to the picked tokens.
+pub fn gpu_benchmarks(gpu: &Gpu) -> Vec<GpuCheck> {
+    let check = |benchmark: Benchmark| GpuCheck {
+        subject: "speed".into(),
+        case: benchmark.name(),
+        task: Task::Speed(benchmark),
     };
-    Projection::ALL.into_iter().map(update).collect()
+    gpu_speed::benchmarks(gpu).map(check).collect()
 }
 
-/// A prompt whose second half has an adapter. Its blocks then leave, come back in other places, and are continued.
-fn answer(backend: &mut dyn Backend, adapter: impl Any + Send + Sync) -> Result<Vec<f32>> {
-    let adapter = Some(Arc::new(Adapter { digest: [0; 32], invocation: None, weights: Box::new(adapter) }));
-    let adapted = |run| Run { adapter: adapter.clone(), adapter_from: TOKENS / 2, ..run };
-    let prompt = run(0, TOKENS - DECODED / 2, DECODED / 2);
-    let mut all = logits(backend, adapted(prompt.clone()))?;
-    let moved: Vec<_> = prompt.blocks.iter().rev().copied().collect();
-    for (bytes, &block) in backend.export_all(&prompt.blocks)?.iter().zip(&moved) {
-        backend.import(block, bytes)?;
+/// Runs checks one after another, and keeps a benchmark's model for the next.
+pub struct GpuSelftest {
+    gpu: Gpu,
+    /// The kernels that whole models use in fused form.
+    fused: Vec<Kernel>,
+    threads: usize,
+    bench: Option<Bench>,
+}
+
+impl GpuSelftest {
+    /// Whole models use the portable form of the kernels that are named in `faulty`.
+    pub fn new(gpu: &Gpu, faulty: &[String], threads: usize) -> Self {
+        let fused = Kernel::ALL.iter().copied().filter(|kernel| !faulty.contains(&kernel.to_string())).collect();
+        Self { gpu: gpu.clone(), fused, threads, bench: None }
     }
-    for position in prompt.tokens.len()..TOKENS {
-        all.extend(logits(backend, adapted(Run { blocks: moved.clone(), ..run(position, position + 1, 1) }))?);
+
+    pub fn run(&mut self, check: &GpuCheck) -> Outcome {
+        let outcome = match check.task {
+            Task::Kernel(kernel, shape) => self.compare(kernel, shape),
+            Task::Model { scenario, fuses } => {
+                gpu_models::check(&self.gpu, scenario, if fuses { &self.fused } else { &[] }, self.threads)
+            }
+            Task::Speed(benchmark) => self.time(benchmark),
+        };
+        outcome.unwrap_or_else(|error| match error {
+            Error::Options(problem) => Outcome::Skipped(problem),
+            error => Outcome::Failed(error.to_string()),
+        })
     }
-    Ok(all)
+
+    fn compare(&self, kernel: Kernel, shape: Comparison) -> Result<Outcome> {
+        Ok(match shape.run(&self.gpu, kernel)? {
+            verdict @ Verdict::Agrees(_) => Outcome::Passed(verdict.to_string()),
+            verdict => Outcome::Failed(verdict.to_string()),
+        })
+    }
+
+    fn time(&mut self, benchmark: Benchmark) -> Result<Outcome> {
+        // Another model must be gone before this one's pool is sized.
+        let kept = self.bench.take().filter(|bench| bench.size == benchmark.size);
+        let bench = match kept {
+            Some(bench) => bench,
+            None => Bench::load(&self.gpu, benchmark.size, &self.fused)?,
+        };
+        self.bench.insert(bench).time(benchmark).map(Outcome::Passed)
+    }
+}
+
+/// The daemon would replace such a kernel and go on, which must not pass here.
+pub(super) fn refuse_wrong_kernels(backend: &GpuBackend) -> Result<()> {
+    match backend.verdicts.iter().find(|(_, verdict)| verdict.is_fault()) {
+        Some((kernel, verdict)) => {
+            Err(Error::Compute(format!("on this shape, the kernel `{kernel}` is wrong: {verdict}")))
+        }
+        None => Ok(()),
+    }
 }

@@ -1,59 +1,85 @@
-//! Times whole steps on a GPU, from the runs to the picked tokens, on generated weights.
+//! Times whole steps on a GPU, in the last blocks of its default pool.
 
+use std::ops::Range;
 use std::time::Instant;
 
 use kvlodge_backend::{Backend, BlockId, Chooser, Draw, Pick, Picked, Run, Token};
-use kvlodge_cuda::Gpu;
+use kvlodge_checkpoint::Generated;
+use kvlodge_cuda::{Facts, Gpu, Kernel};
 use serde_json::json;
 
-use super::{BLOCK_SIZE, Generated, small_model};
+use super::gpu::refuse_wrong_kernels;
+use super::{BLOCK_SIZE, adapter, config, llama_8b, small_model};
 use crate::config::Config;
 use crate::error::{Error, Result};
-use crate::gpu::{OnGpu, weight_bytes};
+use crate::gpu::GpuBackend;
+use crate::load::{AdapterLoader, gpu_backend};
 use crate::options::GpuOptions;
-use crate::settings::Settings;
-use crate::weights::Weights;
 
-#[derive(Clone, Debug)]
-#[non_exhaustive]
-pub struct GpuSpeed {
-    pub workload: String,
-    pub seconds: f64,
-    pub tokens_per_second: f64,
-    /// What the target is about. None if this GPU's limit is not known.
-    pub achieved: Option<String>,
-    /// For an H100.
-    pub target: &'static str,
+const ADAPTER_RANK: usize = 16;
+
+/// The shape of Llama 3.2 1B, or of Llama 3.1 8B.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Size {
+    Small,
+    Large,
 }
 
-struct Scale {
-    config: Config,
+#[derive(Clone, Copy)]
+enum Workload {
+    Decode,
+    DecodeWithTopP,
+    Prompt,
+    /// Each adapter has two streams.
+    Adapters,
+    SharedPrefix,
+}
+
+#[derive(Clone, Copy)]
+pub(super) struct Benchmark {
+    pub size: Size,
+    workload: Workload,
     streams: usize,
     tokens: usize,
-    repeats: usize,
+    /// For an H100.
+    target: Option<&'static str>,
 }
 
-impl Scale {
-    /// The shape of Llama 3.2 1B. The emulator gets a toy, which only shows that the steps run.
-    fn of(gpu: &Gpu) -> Result<Self> {
-        if gpu.facts().is_emulated {
-            return Ok(Self { config: small_model()?, streams: 4, tokens: 64, repeats: 1 });
-        }
-        let model = json!({
-            "model_type": "llama", "vocab_size": 128_256, "hidden_size": 2048, "intermediate_size": 8192,
-            "num_hidden_layers": 16, "num_attention_heads": 32, "num_key_value_heads": 8, "tie_word_embeddings": true,
-        });
-        let config = Config::parse(&Settings::from(model), &Settings::default())?;
-        Ok(Self { config, streams: 64, tokens: 4096, repeats: 21 })
-    }
+/// The emulator gets toys, which only show that the steps run.
+pub(super) fn benchmarks(gpu: &Gpu) -> impl Iterator<Item = Benchmark> {
+    let (most_streams, most_tokens) = if gpu.facts().is_emulated { (4, 32) } else { (usize::MAX, usize::MAX) };
+    let all = [
+        (Size::Small, Workload::Decode, 32, 1024, Some("60%")),
+        (Size::Small, Workload::DecodeWithTopP, 32, 1024, None),
+        (Size::Small, Workload::Prompt, 1, 4096, Some("40%")),
+        (Size::Small, Workload::SharedPrefix, 64, 4096, Some("3 times")),
+        (Size::Large, Workload::Decode, 1, 1024, Some("75%")),
+        (Size::Large, Workload::Decode, 32, 1024, Some("75%")),
+        (Size::Large, Workload::Prompt, 1, 4096, Some("60%")),
+        (Size::Large, Workload::Prompt, 1, 32_768, Some("50%")),
+        (Size::Large, Workload::Adapters, 32, 1024, Some("1.3 times")),
+        (Size::Large, Workload::SharedPrefix, 64, 6144, Some("3 times")),
+    ];
+    all.into_iter().map(move |(size, workload, streams, tokens, target)| Benchmark {
+        size,
+        workload,
+        streams: most_streams.min(streams),
+        tokens: most_tokens.min(tokens),
+        target,
+    })
+}
 
-    /// Of a stream's own blocks, the first `shared` tokens' are those of stream 0.
-    fn run(&self, stream: usize, positions: std::ops::Range<usize>, shared: usize) -> Run {
-        let own = self.tokens / BLOCK_SIZE + 1;
-        let block = |index| (if index < shared / BLOCK_SIZE { index } else { stream * own + index }) as BlockId;
-        let token = |position| ((stream + position * position * 31) % self.config.vocabulary()) as Token;
-        let (start, blocks) = (positions.start, (0..own).map(block).collect());
-        Run { tokens: positions.map(token).collect(), start, blocks, logit_rows: 1, ..Run::default() }
+impl Benchmark {
+    pub fn name(self) -> String {
+        let Self { streams, tokens, .. } = self;
+        let size = if self.size == Size::Small { "1B" } else { "8B" };
+        match self.workload {
+            Workload::Decode => format!("{size}, decoding {streams} at {tokens} tokens"),
+            Workload::DecodeWithTopP => format!("{size}, decoding {streams} with top_p 0.9"),
+            Workload::Prompt => format!("{size}, a prompt of {tokens} tokens"),
+            Workload::Adapters => format!("{size}, decoding {streams} on {} adapters", streams / 2),
+            Workload::SharedPrefix => format!("{size}, decoding {streams} on one prefix of {tokens}"),
+        }
     }
 }
 
@@ -68,61 +94,133 @@ impl Chooser for Drawing {
     fn take(&mut self, _: usize, _: usize, _: Option<Picked>) {}
 }
 
-/// Each time is a median. Needs no files, and about 14 GiB of the GPU's memory.
-pub fn gpu_speeds(gpu: &Gpu) -> Result<Vec<GpuSpeed>> {
-    let scale = Scale::of(gpu)?;
-    let (&Scale { streams, tokens, repeats, .. }, architecture) = (&scale, &scale.config.architecture);
-    let pool_bytes = Some((streams * (tokens + BLOCK_SIZE) * architecture.kv_bytes_per_token()) as u64);
-    let options = GpuOptions { block_size: BLOCK_SIZE, pool_bytes, adapter_bytes: 0, fuses: true };
-    let mut backend = OnGpu::load(Weights { architecture, source: &Generated }, gpu, &options)?;
-    if let Some((kernel, verdict)) = backend.verdicts.iter().find(|(_, verdict)| verdict.is_fault()) {
-        return Err(Error::Compute(format!("on the benchmark's shape, the kernel `{kernel}` is wrong: {verdict}")));
-    }
-    let mut median = |steps: &mut dyn Iterator<Item = &[Run]>, draw: Draw| {
-        let drawing = &mut Drawing(draw);
-        let time = |runs| {
-            let started = Instant::now();
-            backend.choose(runs, drawing).map(|()| started.elapsed())
+/// A model that is ready to be timed.
+pub(super) struct Bench {
+    pub size: Size,
+    config: Config,
+    backend: GpuBackend,
+    adapters: AdapterLoader,
+    facts: Facts,
+}
+
+impl Bench {
+    pub fn load(gpu: &Gpu, size: Size, fused: &[Kernel]) -> Result<Self> {
+        let facts = gpu.facts().clone();
+        let config = match size {
+            Size::Large => llama_8b(32, facts.is_emulated)?,
+            Size::Small if facts.is_emulated => small_model()?,
+            Size::Small => config(json!({
+                "model_type": "llama", "vocab_size": 128_256, "hidden_size": 2048, "intermediate_size": 8192,
+                "num_hidden_layers": 16, "num_attention_heads": 32, "num_key_value_heads": 8, "tie_word_embeddings": true,
+            }))?,
         };
-        let mut times = steps.map(time).collect::<Result<Vec<_>, _>>()?;
+        let adapter_bytes = if size == Size::Large && !facts.is_emulated { 2 << 30 } else { 512 << 20 };
+        let options = GpuOptions { block_size: BLOCK_SIZE, pool_bytes: None, adapter_bytes, fuses: true };
+        let (backend, adapters) = gpu_backend(&config, &Generated, gpu, &options, fused)?;
+        refuse_wrong_kernels(&backend)?;
+        Ok(Self { size, config, backend, adapters, facts })
+    }
+
+    /// Gives the figures, in words.
+    pub fn time(&mut self, benchmark: Benchmark) -> Result<String> {
+        let Benchmark { streams, tokens, .. } = benchmark;
+        if streams * (tokens / BLOCK_SIZE + 1) > self.backend.shape().blocks {
+            return Err(Error::Options("the pool is too small for it".into()));
+        }
+        // These prompts are also the streams' contexts, and the first warms the GPU up.
+        let prompts: Vec<_> = (0..streams).map(|stream| self.run(stream, 0..tokens, tokens)).collect();
+        for prompt in prompts.chunks(1) {
+            self.median(prompt, Draw::default(), 1)?;
+        }
+        let steps: Vec<_> = (0..streams).map(|stream| self.run(stream, tokens..tokens + 1, tokens)).collect();
+
+        let (seconds, achieved) = match benchmark.workload {
+            Workload::Decode => {
+                let seconds = self.median(&steps, Draw::default(), 21)?;
+                let bytes = 2.0 * self.read_parameters() + (streams * tokens * self.config.kv_bytes_per_token()) as f64;
+                (seconds, share(bytes / seconds, self.facts.bytes_per_second, "bandwidth"))
+            }
+            Workload::DecodeWithTopP => {
+                let draw = Draw { temperature: 1.0, top_p: 0.9, uniform: 1 << 31, ..Draw::default() };
+                (self.median(&steps, draw, 21)?, None)
+            }
+            Workload::Prompt => {
+                let seconds = self.median(&prompts, Draw::default(), 3)?;
+                (seconds, share(self.operations(tokens) / seconds, self.facts.operations_per_second, "bf16 peak"))
+            }
+            Workload::Adapters => {
+                let plain = self.median(&steps, Draw::default(), 21)?;
+                let seconds = self.median(&self.adapted(steps)?, Draw::default(), 21)?;
+                (seconds, Some(format!("{:.1} times the step without them", seconds / plain)))
+            }
+            Workload::SharedPrefix => {
+                let apart = self.median(&steps, Draw::default(), 21)?;
+                let seconds = self.median(&on_one_prefix(steps), Draw::default(), 21)?;
+                (seconds, Some(format!("{:.1} times as fast as on separate ones", apart / seconds)))
+            }
+        };
+        let count = if let Workload::Prompt = benchmark.workload { tokens } else { streams };
+        let mut figures = vec![format!("{:.2} ms", seconds * 1e3), format!("{:.0} tokens/s", count as f64 / seconds)];
+        figures.extend(achieved);
+        figures.extend(benchmark.target.map(|target| format!("target on an H100: {target}")));
+        Ok(figures.join(", "))
+    }
+
+    /// Of a stream that has blocks for `context` tokens and one more.
+    fn run(&self, stream: usize, positions: Range<usize>, context: usize) -> Run {
+        let own = context / BLOCK_SIZE + 1;
+        let first = self.backend.shape().blocks - (stream + 1) * own;
+        let token = |position| ((stream + position * position * 31) % self.config.vocabulary()) as Token;
+        let blocks = (first..first + own).map(|block| block as BlockId).collect();
+        Run { start: positions.start, tokens: positions.map(token).collect(), blocks, logit_rows: 1, ..Run::default() }
+    }
+
+    fn adapted(&self, mut steps: Vec<Run>) -> Result<Vec<Run>> {
+        for (number, pair) in steps.chunks_mut(2).enumerate() {
+            let adapter = adapter(&self.config, &self.adapters, number, ADAPTER_RANK)?;
+            pair.iter_mut().for_each(|run| run.adapter = Some(adapter.clone()));
+        }
+        Ok(steps)
+    }
+
+    /// In seconds.
+    fn median(&mut self, runs: &[Run], draw: Draw, repeats: usize) -> Result<f64> {
+        let mut drawing = Drawing(draw);
+        let mut times = Vec::new();
+        for _ in 0..if self.facts.is_emulated { 1 } else { repeats } {
+            let started = Instant::now();
+            self.backend.choose(runs, &mut drawing)?;
+            times.push(started.elapsed());
+        }
         times.sort();
-        Ok::<_, Error>(times[times.len() / 2].as_secs_f64())
-    };
+        Ok(times[times.len() / 2].as_secs_f64())
+    }
 
-    // These prompts are also the streams' contexts.
-    let prompts: Vec<_> = (0..streams).map(|stream| scale.run(stream, 0..tokens, 0)).collect();
-    let prefill = median(&mut prompts.chunks(1), Draw::default())?;
-    let mut decode = |streams: usize, context: usize, shared: usize, draw: Draw| {
-        let runs: Vec<_> = (0..streams).map(|stream| scale.run(stream, context..context + 1, shared)).collect();
-        median(&mut std::iter::repeat_n(&runs[..], repeats), draw)
-    };
-    let apart = decode(streams, tokens, 0, Draw::default())?;
-    let together = decode(streams, tokens, tokens, Draw::default())?;
-    let (few, context) = (streams / 2, tokens / 4);
-    let decoding = decode(few, context, 0, Draw::default())?;
-    let sampling = decode(few, context, 0, Draw { temperature: 1.0, top_p: 0.9, uniform: 1 << 31, ..Draw::default() })?;
+    fn layer_parameters(&self) -> f64 {
+        self.config.decoder.linears.iter().map(|linear| linear.parameters() as f64).sum()
+    }
 
-    let bytes = weight_bytes(architecture) as f64 + (few * context * architecture.kv_bytes_per_token()) as f64;
-    let in_layers = weight_bytes(architecture) as usize / 2 - architecture.vocabulary * architecture.hidden;
-    let in_attention = architecture.layers() * architecture.heads * architecture.head_size * tokens;
-    let operations = (2 * tokens * (in_layers + in_attention)) as f64;
-    let share =
-        |rate: f64, limit: Option<f64>, of: &str| limit.map(|limit| format!("{:.0}% of {of}", 100.0 * rate / limit));
-    let speed = |workload, count: usize, seconds, achieved, target| GpuSpeed {
-        workload,
-        seconds,
-        tokens_per_second: count as f64 / seconds,
-        achieved,
-        target,
-    };
-    let of_bandwidth = share(bytes / decoding, gpu.facts().bytes_per_second, "bandwidth");
-    let of_peak = share(operations / prefill, gpu.facts().operations_per_second, "bf16 peak");
-    let gain = Some(format!("{:.1} times as fast", apart / together));
-    Ok(vec![
-        speed(format!("{few} streams at {context} tokens"), few, decoding, of_bandwidth, "60%"),
-        speed("the same, with top_p 0.9".into(), few, sampling, None, ""),
-        speed(format!("a prompt of {tokens} tokens"), tokens, prefill, of_peak, "40%"),
-        speed(format!("{streams} streams, each on {tokens} tokens"), streams, apart, None, ""),
-        speed(format!("{streams} streams on the same {tokens}"), streams, together, gain, "3 times"),
-    ])
+    /// By a step, which reads next to nothing of the embedding.
+    fn read_parameters(&self) -> f64 {
+        self.layer_parameters() + self.config.decoder.head.parameters() as f64
+    }
+
+    /// Of a prompt.
+    fn operations(&self, tokens: usize) -> f64 {
+        let decoder = &self.config.decoder;
+        let in_attention = decoder.layers.len() * decoder.heads.queries * decoder.heads.size * tokens;
+        2.0 * tokens as f64 * (self.layer_parameters() + in_attention as f64)
+    }
+}
+
+/// Each keeps only its last block to itself.
+fn on_one_prefix(mut steps: Vec<Run>) -> Vec<Run> {
+    let mut prefix = steps[0].blocks.clone();
+    prefix.pop();
+    steps.iter_mut().for_each(|run| run.blocks[..prefix.len()].copy_from_slice(&prefix));
+    steps
+}
+
+fn share(rate: f64, limit: Option<f64>, of: &str) -> Option<String> {
+    limit.map(|limit| format!("{:.0}% of {of}", 100.0 * rate / limit))
 }

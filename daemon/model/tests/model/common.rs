@@ -14,7 +14,7 @@ pub fn options(kernels: Kernels) -> Options {
 }
 
 /// The sets that this processor has, without the portable one.
-pub fn tuned_kernels() -> impl Iterator<Item = Kernels> {
+pub fn kernel_sets() -> impl Iterator<Item = Kernels> {
     Kernels::available().into_iter().filter(|&kernels| kernels != Kernels::Portable)
 }
 
@@ -56,8 +56,12 @@ pub fn log_softmax(logits: &[f32]) -> Vec<f32> {
 }
 
 pub fn log_probabilities(model: &mut Model, run: Run) -> Vec<Vec<f32>> {
+    log_probabilities_of(model, &[run])
+}
+
+pub fn log_probabilities_of(model: &mut Model, runs: &[Run]) -> Vec<Vec<f32>> {
     let mut rows = Vec::new();
-    model.backend.forward(&[run], &mut |_, _, logits| rows.push(log_softmax(logits))).unwrap();
+    model.backend.forward(runs, &mut |_, _, logits| rows.push(log_softmax(logits))).unwrap();
     rows
 }
 

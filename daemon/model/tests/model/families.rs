@@ -6,7 +6,7 @@ use kvlodge_backend::{Embedded, Run};
 use kvlodge_model::{GpuOptions, Kernels, Model, Options, Quantization};
 
 use crate::common::{
-    BLOCK_SIZE, adapted, distance, gpu_options, load, load_on_gpu, log_probabilities, options, tuned_kernels, whole,
+    BLOCK_SIZE, adapted, distance, gpu_options, kernel_sets, load, load_on_gpu, log_probabilities, options, whole,
 };
 use crate::generated::{Case, REFERENCES, seeded};
 
@@ -18,7 +18,7 @@ enum Way {
 
 impl Way {
     fn all() -> impl Iterator<Item = Self> {
-        let int8 = tuned_kernels().map(|kernels| Options { quantization: Quantization::Int8, ..options(kernels) });
+        let int8 = kernel_sets().map(|kernels| Options { quantization: Quantization::Int8, ..options(kernels) });
         let on_cpu = Kernels::available().into_iter().chain([Kernels::Arrays]).map(options).chain(int8);
         on_cpu.map(Self::Cpu).chain([true, false].map(|fuses| Self::Gpu { fuses }))
     }
@@ -63,19 +63,22 @@ fn models_agree_with_transformers() {
 
 #[test]
 fn adapters_agree_with_peft() {
-    let base = REFERENCES.models["llama"].as_model();
+    let [base, granite] = ["llama", "granitemoehybrid"].map(|name| REFERENCES.models[name].as_model());
     for way in Way::all() {
         let mut model = way.load(base.path());
         for (name, case) in &REFERENCES.adapters {
             let run = adapted(whole(&REFERENCES.tokens), model.adapters.load(case.as_adapter().path()).unwrap());
             assert_agrees(&mut model, way, run, name, case);
         }
+        let (mut model, case) = (way.load(granite.path()), &REFERENCES.granite_adapter);
+        let run = adapted(whole(&REFERENCES.tokens), model.adapters.load(case.as_adapter().path()).unwrap());
+        assert_agrees(&mut model, way, run, "granite", case);
     }
 }
 
 #[test]
 fn the_selftest_passes_on_every_kernel_set() {
-    let checks = kvlodge_model::selftest(2).unwrap();
+    let checks: Vec<_> = kvlodge_model::cpu_checks(Kernels::available(), 2).unwrap().map(Result::unwrap).collect();
     assert_eq!(checks.len(), 2 * Kernels::available().len() - 1);
     assert!(checks.iter().all(|check| check.passed()), "{checks:#?}");
 }

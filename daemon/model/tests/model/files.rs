@@ -90,6 +90,52 @@ fn the_digest_follows_weights_and_settings() {
 }
 
 #[test]
+fn a_tied_head_is_read_as_transformers_reads_it() {
+    const EMBEDDING: &str = "model.embed_tokens.weight";
+    const HEAD: &str = "lm_head.weight";
+    let answer_with = |is_tied: bool, tables: &[(&str, &str)]| {
+        let (folder, values) = (llama().with(json!({"tie_word_embeddings": is_tied})).as_model(), llama().values());
+        let mut tensors = values.clone();
+        tensors.retain(|name, _| name != EMBEDDING && name != HEAD);
+        tensors.extend(tables.iter().map(|&(name, from)| (name.to_owned(), values[from].clone())));
+        save(&tensors, &folder.path().join("model.safetensors"));
+        answer(folder.path())
+    };
+    let (two_matrices, one_twice) =
+        ([(EMBEDDING, EMBEDDING), (HEAD, HEAD)], [(EMBEDDING, EMBEDDING), (HEAD, EMBEDDING)]);
+    let (separate, tied) = (answer_with(false, &two_matrices), answer_with(false, &one_twice));
+    assert_ne!(separate, tied);
+    assert_eq!(answer_with(true, &two_matrices), separate);
+    for tables in [&one_twice[..], &one_twice[..1], &one_twice[1..]] {
+        assert_eq!(answer_with(true, tables), tied);
+    }
+}
+
+#[test]
+fn keys_that_are_left_out_have_the_defaults_of_transformers() {
+    // The context, the vocabulary, the bytes of a token, and the matrices' values, which transformers counted.
+    for (config, expected) in [
+        (json!({"model_type": "llama"}), (2048, 32_000, 524_288, 6_738_149_376)),
+        (json!({"model_type": "idefics3"}), (2048, 32_000, 524_288, 6_738_149_376)),
+        (
+            json!({"model_type": "idefics3", "text_config": {"num_hidden_layers": 1}}),
+            (2048, 32_000, 16_384, 464_519_168),
+        ),
+        (json!({"model_type": "mistral"}), (131_072, 32_000, 131_072, 7_241_465_856)),
+        (json!({"model_type": "qwen2", "num_key_value_heads": null}), (32_768, 151_936, 524_288, 12_049_186_816)),
+        (json!({"model_type": "qwen2", "num_attention_heads": 64}), (32_768, 151_936, 262_144, 11_512_315_904)),
+        (json!({"model_type": "qwen3"}), (32_768, 151_936, 524_288, 12_049_186_816)),
+        (json!({"model_type": "granitemoe"}), (2048, 32_000, 524_288, 37_038_850_048)),
+    ] {
+        let folder = tempfile::tempdir().unwrap();
+        fs::write(folder.path().join("config.json"), config.to_string()).unwrap();
+        let read = Config::read(folder.path()).unwrap();
+        let got = (read.max_context(), read.vocabulary(), read.kv_bytes_per_token(), read.parameters());
+        assert_eq!(got, expected, "{config}");
+    }
+}
+
+#[test]
 fn only_the_needed_files_are_chosen() {
     let chosen =
         |listing: &str| kvlodge_model::model_files(&listing.split(' ').map(String::from).collect::<Vec<_>>()).join(" ");
@@ -126,6 +172,10 @@ fn an_unsupported_setting_is_named() {
         (json!({"rope_parameters": {"rope_type": "dynamic", "factor": 4}}), "rope_parameters.rope_type"),
         (json!({"partial_rotary_factor": 0.5}), "partial_rotary_factor"),
         (json!({"num_key_value_heads": 3}), "num_key_value_heads"),
+        (json!({"model_type": "granitemoehybrid"}), "Mamba"),
+        (json!({"model_type": "granitemoehybrid", "layer_types": ["attention", "mamba"]}), "mamba"),
+        (json!({"model_type": "granitemoe", "num_experts_per_tok": 9}), "num_experts_per_tok"),
+        (json!({"num_hidden_layers": 1 << 24}), "num_hidden_layers"),
         (json!({"hidden_size": 0}), "hidden_size"),
         (json!({"vocab_size": "many"}), "vocab_size"),
     ] {
@@ -169,7 +219,7 @@ fn broken_weights_are_named() {
 #[test]
 fn a_pool_that_cannot_be_had_is_named() {
     let folder = llama().as_model();
-    for kernels in crate::common::tuned_kernels() {
+    for kernels in crate::common::kernel_sets() {
         assert_names(
             load(folder.path(), &Options { blocks: 1 << 31, block_size: 1 << 20, ..options(kernels) }),
             &["KV pool"],

@@ -18,6 +18,8 @@ pub struct References {
     pub models: BTreeMap<String, Case>,
     /// For the model `llama`.
     pub adapters: BTreeMap<String, Case>,
+    /// For the model `granitemoehybrid`.
+    pub granite_adapter: Case,
 }
 
 #[derive(Clone, Deserialize)]

@@ -12,29 +12,21 @@ use kvlodge_backend::{Run, Token};
 use kvlodge_model::{Kernels, Model, Options, Quantization};
 
 use crate::common::{
-    BLOCK_SIZE, adapted, distance, gpu_options, load, load_on_gpu, log_probabilities, log_softmax, options,
-    tuned_kernels, whole,
+    BLOCK_SIZE, adapted, distance, gpu_options, kernel_sets, load, load_on_gpu, log_probabilities, log_softmax,
+    options, whole,
 };
 
-const TEXT: &str = "\
-The ferry to the island leaves at a quarter past seven, and in winter it is the only one of the day. Marta had missed \
-it twice that month, both times because the baker was late with the order for the school. On the third morning she \
-came down to the quay an hour early and sat on a crate, watching the gulls quarrel over a torn net. The harbour master \
-brought her a cup of tea without being asked. \"Wind's turning,\" he said. \"You may not get back tonight.\" She said \
-that she had a sister over there, and a sofa if it came to that.\n\n\
-Tides are caused mainly by the pull of the Moon, which is stronger on the near side of the Earth than on the far side. \
-Most coasts see two high tides in about 24 hours and 50 minutes, but the shape of a bay can change their height a great \
-deal. Engineers who plan a harbour therefore measure the water for at least a year before they decide how tall the \
-walls must be, and they add a margin for storms.\n\n\
-To make the soup, soften two onions in butter, add the diced potatoes and enough stock to cover them, and simmer for \
-twenty minutes. Stir in the fish at the very end, so that it stays in pieces, and season with pepper and dill.";
+const TEXT: &str = include_str!("text.txt");
 /// The oracle takes this many tokens as a prompt, and then a few more one at a time.
 const PROMPT: usize = 70;
 const COMPARED: usize = 6;
 /// For any log-probability. Logits reach 32, where bf16 has steps of 0.25.
-const CPU_LIMIT: f32 = 0.25;
+pub const CPU_LIMIT: f32 = 0.25;
 /// A GPU multiplies in bf16, and does not keep the CPU's limit. In bf16, transformers is off by 0.52 on these rows.
-const GPU_LIMIT: f32 = 0.5;
+pub const GPU_LIMIT: f32 = 0.5;
+pub const DIVERGENCE_LIMIT: f32 = 5e-4;
+/// From bf16.
+pub const INT8_DIVERGENCE_LIMIT: f32 = 0.02;
 
 static FOLDER: LazyLock<PathBuf> = LazyLock::new(|| kvlodge_tests::model("HuggingFaceTB/SmolLM2-135M-Instruct"));
 static TOKENS: LazyLock<Vec<Token>> = LazyLock::new(|| {
@@ -64,7 +56,7 @@ fn compared_run() -> Run {
 }
 
 /// The mean Kullback–Leibler divergence.
-fn divergence(expected: &[Vec<f32>], got: &[Vec<f32>]) -> f32 {
+pub fn divergence(expected: &[Vec<f32>], got: &[Vec<f32>]) -> f32 {
     let terms = expected.iter().flatten().zip(got.iter().flatten()).map(|(p, q)| f64::from(p.exp() * (p - q)));
     terms.sum::<f64>() as f32 / expected.len() as f32
 }
@@ -73,7 +65,7 @@ fn assert_within_rounding(model: &mut Model, run: Run, expected: &[Vec<f32>], ke
     let got = log_probabilities(model, run);
     let (worst, divergence) = (distance(&expected.concat(), &got.concat()), divergence(expected, &got));
     println!("{kernels}: the worst log-probability is off by {worst}, and the divergence is {divergence}");
-    assert!(worst < limit && divergence < 5e-4, "{kernels}: {worst}, {divergence}");
+    assert!(worst < limit && divergence < DIVERGENCE_LIMIT, "{kernels}: {worst}, {divergence}");
 }
 
 #[test]
@@ -110,10 +102,10 @@ fn log_probabilities_agree_with_float32_with_and_without_an_adapter() {
 #[test]
 fn int8_stays_close_to_bf16_on_ordinary_text() {
     let answer = |options| log_probabilities(&mut load(&FOLDER, &options).unwrap(), whole(&TOKENS));
-    let Some(bf16) = tuned_kernels().next().map(|kernels| answer(options(kernels))) else { return };
-    for kernels in tuned_kernels() {
+    let Some(bf16) = kernel_sets().next().map(|kernels| answer(options(kernels))) else { return };
+    for kernels in kernel_sets() {
         let divergence = divergence(&bf16, &answer(Options { quantization: Quantization::Int8, ..options(kernels) }));
         println!("{kernels}: int8 diverges by {divergence} over {} tokens", TOKENS.len());
-        assert!(divergence > 0.0 && divergence < 0.02, "{kernels}: {divergence}");
+        assert!(divergence > 0.0 && divergence < INT8_DIVERGENCE_LIMIT, "{kernels}: {divergence}");
     }
 }

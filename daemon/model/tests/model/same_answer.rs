@@ -5,20 +5,35 @@ use std::collections::BTreeSet;
 use kvlodge_backend::{BlockId, Run};
 use kvlodge_model::{Config, Kernels, Options, Quantization};
 
-use crate::common::{BLOCK_SIZE, adapted, load, log_probabilities, options, tuned_kernels, whole};
+use crate::common::{BLOCK_SIZE, adapted, kernel_sets, load, log_probabilities, options, whole};
 use crate::generated::REFERENCES;
-use crate::sequences::{FAMILY, each_alone, together};
+use crate::sequences::{Adapters, FAMILY, each_alone, together};
+
+const WITH_EXPERTS: &str = "granitemoehybrid-shared-without-rotation";
+
+/// Llama's adapters, without the modules that Granite lacks.
+fn attention_adapters() -> Adapters {
+    let mut adapters = REFERENCES.adapters.clone();
+    adapters.values_mut().for_each(|case| case.tensors.retain(|name, _| name.contains("self_attn")));
+    adapters
+}
 
 fn assert_same_bits(family: &str, usual: Options, unit: usize, variants: &[(usize, usize)]) {
-    let folder = REFERENCES.models["llama"].with(serde_json::json!({"model_type": family, "sliding_window": 3 * unit}));
-    let folder = folder.as_model();
+    let (case, adapters) = match family {
+        "experts" => (REFERENCES.models[WITH_EXPERTS].clone(), attention_adapters()),
+        _ => {
+            let changes = serde_json::json!({"model_type": family, "sliding_window": 3 * unit});
+            (REFERENCES.models["llama"].with(changes), REFERENCES.adapters.clone())
+        }
+    };
+    let folder = case.as_model();
     let load = |block_size: usize, threads| {
         let blocks = (50 * unit).div_ceil(block_size) + 2 * FAMILY.len();
         load(folder.path(), &Options { blocks, block_size, threads, ..usual }).unwrap()
     };
-    let expected = each_alone(&mut load(BLOCK_SIZE, 1), &REFERENCES.adapters, unit);
+    let expected = each_alone(&mut load(BLOCK_SIZE, 1), &adapters, unit);
     for (seed, &(block_size, threads)) in (0..).zip(variants) {
-        let got = together(&mut load(block_size, threads), &REFERENCES.adapters, unit, seed);
+        let got = together(&mut load(block_size, threads), &adapters, unit, seed);
         assert!(got.len() > 5 * unit);
         for (place, bits) in got {
             assert!(
@@ -31,11 +46,12 @@ fn assert_same_bits(family: &str, usual: Options, unit: usize, variants: &[(usiz
 
 #[test]
 fn cuts_batches_shared_prefixes_adapters_blocks_and_threads_change_no_bit() {
-    for kernels in tuned_kernels() {
+    for kernels in kernel_sets() {
         for quantization in [Quantization::None, Quantization::Int8] {
             let options = Options { quantization, ..options(kernels) };
             assert_same_bits("llama", options, 103, &[(16, 2), (48, 5), (7, 1)]);
             assert_same_bits("mistral", options, 31, &[(16, 3), (1, 2)]);
+            assert_same_bits("experts", options, 47, &[(16, 2), (7, 5)]);
         }
     }
 }
@@ -45,6 +61,7 @@ fn nor_on_the_other_kernels() {
     assert_same_bits("llama", options(Kernels::Arrays), 4, &[(16, 2)]);
     assert_same_bits("llama", options(Kernels::Portable), 4, &[(16, 1), (7, 1)]);
     assert_same_bits("mistral", options(Kernels::Portable), 4, &[(1, 1)]);
+    assert_same_bits("experts", options(Kernels::Portable), 4, &[(16, 1)]);
 }
 
 #[test]
@@ -75,8 +92,9 @@ fn an_exported_block_gives_the_same_bits_elsewhere() {
 
 #[test]
 fn a_step_allocates_nothing() {
-    let (folder, adapter) = (REFERENCES.models["llama"].as_model(), REFERENCES.adapters["activated"].as_adapter());
-    for kernels in tuned_kernels() {
+    let adapter = attention_adapters()["activated"].as_adapter();
+    for (kernels, family) in kernel_sets().flat_map(|kernels| [(kernels, "llama"), (kernels, WITH_EXPERTS)]) {
+        let folder = REFERENCES.models[family].as_model();
         // Only this thread's allocations are counted, so it does all the work.
         let mut model = load(folder.path(), &Options { threads: 1, ..options(kernels) }).unwrap();
         let run = adapted(whole(&REFERENCES.tokens), model.adapters.load(adapter.path()).unwrap());

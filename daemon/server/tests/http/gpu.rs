@@ -13,7 +13,7 @@ const FAULTS: [(&str, &str); 2] = [
     ("const Place place = places[row];", "const Place place = places[places.bytes == 29 * sizeof(Place) ? 29 : row];"),
 ];
 
-fn on_emulator(faults: &[(&str, &str)]) -> Command {
+pub fn on_emulator(faults: &[(&str, &str)]) -> Command {
     let mut command = Command::new(PROGRAM);
     command.env("KVLODGE_GPU_EMULATOR", gpu_emulator(faults)).env_remove("KVLODGE_KERNELS");
     command
@@ -64,14 +64,4 @@ fn a_wrong_kernel_is_replaced_and_a_failed_launch_fails_the_health_check() {
         assert_eq!(daemon.admin().get("/healthz").status, 503);
     }
     assert!(daemon.log().contains("reaches out of bounds"));
-}
-
-#[test]
-fn selftest_passes_and_fails_with_the_kernels() {
-    for (faults, code, failures) in [(&[][..], 0, 0), (&FAULTS, 1, 3)] {
-        let output = on_emulator(faults).args(["selftest", "--device", "cuda"]).output().unwrap();
-        let table = String::from_utf8_lossy(&output.stdout);
-        assert_eq!((output.status.code(), table.matches("FAILED").count()), (Some(code), failures), "{output:?}");
-        assert_eq!(table.contains("times as fast"), code == 0, "{table}");
-    }
 }

@@ -21,6 +21,7 @@ mod limits;
 mod overflows;
 mod pods;
 mod reuse;
+mod selftest;
 mod shared;
 mod simulate;
 #[cfg(target_os = "linux")]

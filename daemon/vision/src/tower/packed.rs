@@ -1,6 +1,6 @@
 //! The tower's weights, packed for the CPU kernels.
 
-use candle_nn::VarBuilder;
+use kvlodge_checkpoint::{Checkpoint, Error};
 use kvlodge_kernels::{Arena, Matrix, Packing};
 
 use super::{CONNECTOR, Config, ENCODER, Result};
@@ -29,55 +29,62 @@ pub struct LayerNorm {
 }
 
 impl Packed {
-    pub fn load(config: &Config, weights: &VarBuilder, packing: Packing) -> Result<Self> {
+    pub fn load(config: &Config, checkpoint: &dyn Checkpoint, packing: Packing) -> Result<Self> {
         let vision = &config.vision_config;
         let (hidden, inner, patch) = (vision.hidden_size, vision.intermediate_size, vision.patch_size);
-        let encoder = weights.pp(ENCODER);
-        let matrix =
-            |shape| Ok::<_, std::io::Error>(Matrix::new(packing, shape, &Arena::new(Matrix::bytes(packing, shape))?));
-        // Stacks the named projections, which each have this shape and a bias.
-        let linear = |parent: &VarBuilder, names: &[&str], shape: &[usize]| -> Result<Matrix> {
-            let mut matrix = matrix([names.len() * shape[0], shape[1..].iter().product()])?;
-            for (name, first) in names.iter().zip((0..).step_by(shape[0])) {
-                let rows = parent.pp(name).get(shape, "weight")?.flatten_from(1)?.to_vec2()?;
-                for ((row, bias), output) in
-                    rows.iter().zip(parent.pp(name).get(shape[0], "bias")?.to_vec1()?).zip(first..)
-                {
-                    matrix.set_row(output, row);
-                    matrix.set_bias(output, bias);
+        let floats = |name: String, shape: &[usize]| checkpoint.tensor(&format!("{ENCODER}.{name}"), shape)?.floats();
+        // Stacks the named modules, which each have this shape and a bias.
+        let linear = |parent: &str, modules: &[&str], shape: &[usize]| -> Result<Matrix> {
+            let weights: Vec<_> = modules.iter().map(|module| format!("{ENCODER}.{parent}.{module}.weight")).collect();
+            let mut matrix = stacked(checkpoint, &weights, shape, packing)?;
+            for (index, module) in modules.iter().enumerate() {
+                for (row, bias) in floats(format!("{parent}.{module}.bias"), &shape[..1])?.into_iter().enumerate() {
+                    matrix.set_bias(index * shape[0] + row, bias);
                 }
             }
             Ok(matrix)
         };
-        let norm = |weights: VarBuilder| -> Result<LayerNorm> {
-            let [gain, bias] = ["weight", "bias"].map(|name| weights.get(hidden, name)?.to_vec1());
+        let norm = |module: &str| -> Result<LayerNorm> {
+            let [gain, bias] = ["weight", "bias"].map(|name| floats(format!("{module}.{name}"), &[hidden]));
             Ok(LayerNorm { gain: gain?, bias: bias?, epsilon: vision.layer_norm_eps as f32 })
         };
         let layer = |index: usize| -> Result<Layer> {
-            let layer = encoder.pp("encoder.layers").pp(index);
+            let layer = &format!("encoder.layers.{index}");
             Ok(Layer {
-                attention_norm: norm(layer.pp("layer_norm1"))?,
-                qkv: linear(&layer.pp("self_attn"), &["q_proj", "k_proj", "v_proj"], &[hidden, hidden])?,
-                output: linear(&layer, &["self_attn.out_proj"], &[hidden, hidden])?,
-                mlp_norm: norm(layer.pp("layer_norm2"))?,
-                up: linear(&layer, &["mlp.fc1"], &[inner, hidden])?,
-                down: linear(&layer, &["mlp.fc2"], &[hidden, inner])?,
+                attention_norm: norm(&format!("{layer}.layer_norm1"))?,
+                qkv: linear(&format!("{layer}.self_attn"), &["q_proj", "k_proj", "v_proj"], &[hidden, hidden])?,
+                output: linear(layer, &["self_attn.out_proj"], &[hidden, hidden])?,
+                mlp_norm: norm(&format!("{layer}.layer_norm2"))?,
+                up: linear(layer, &["mlp.fc1"], &[inner, hidden])?,
+                down: linear(layer, &["mlp.fc2"], &[hidden, inner])?,
             })
         };
-        let mut connector = matrix(config.connector_shape())?;
-        for (output, row) in weights.get(&config.connector_shape()[..], CONNECTOR)?.to_vec2()?.iter().enumerate() {
-            connector.set_row(output, row);
-        }
+        let positions = floats("embeddings.position_embedding.weight".into(), &[vision.num_patches(), hidden])?;
         Ok(Self {
-            patches: linear(&encoder, &["embeddings.patch_embedding"], &[hidden, 3, patch, patch])?,
-            positions: encoder
-                .get((vision.num_patches(), hidden), "embeddings.position_embedding.weight")?
-                .to_vec2()?,
+            patches: linear("embeddings", &["patch_embedding"], &[hidden, 3, patch, patch])?,
+            positions: positions.chunks(hidden).map(<[f32]>::to_vec).collect(),
             layers: (0..vision.num_hidden_layers).map(layer).collect::<Result<_>>()?,
-            norm: norm(encoder.pp("post_layernorm"))?,
-            connector,
+            norm: norm("post_layernorm")?,
+            connector: stacked(checkpoint, &[CONNECTOR.into()], &config.connector_shape(), packing)?,
         })
     }
+}
+
+/// Tensors of one shape, one below the other.
+fn stacked(checkpoint: &dyn Checkpoint, names: &[String], shape: &[usize], packing: Packing) -> Result<Matrix> {
+    let tensors = names.iter().map(|name| checkpoint.tensor(name, shape)).collect::<Result<Vec<_>, _>>()?;
+    let (rows, columns) = (tensors[0].rows(), tensors[0].columns());
+    let whole = [tensors.len() * rows, columns];
+    let mut matrix = Matrix::new(packing, whole, &Arena::new(Matrix::bytes(packing, whole))?);
+    for (index, tensor) in tensors.iter().enumerate() {
+        tensor.float_bands(|first, band| {
+            for (row, values) in (index * rows + first..).zip(band.chunks(columns)) {
+                matrix.set_row(row, values);
+            }
+            Ok::<_, Error>(())
+        })?;
+    }
+    Ok(matrix)
 }
 
 impl LayerNorm {

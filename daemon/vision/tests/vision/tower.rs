@@ -74,3 +74,29 @@ fn a_setting_that_is_not_implemented_is_named() {
         assert!(message.contains("config.json: ") && message.contains(name), "{message}");
     }
 }
+
+#[test]
+fn keys_that_are_left_out_have_the_defaults_of_idefics3() {
+    let without = |parent: &str, key: &str| {
+        let mut settings = tiny::settings();
+        settings.pointer_mut(parent).unwrap().as_object_mut().unwrap().remove(key).unwrap();
+        settings
+    };
+    let load = |settings| tiny::load_with(&settings, Compute::default()).map(Option::unwrap);
+    let rows_of = |vision| rows(&open(&vision, &picture(40, 40)));
+    assert_eq!(rows_of(load(without("/config", "scale_factor")).unwrap()), rows_of(tiny::load()));
+    assert_eq!(load(without("/config", "image_token_id")).unwrap().image_token(), 128_257);
+
+    // The weights are small, so a default shows in the shape that is asked of them, or in a size that it must divide.
+    let mut twelve_heads_fit = without("/config/vision_config", "num_attention_heads");
+    twelve_heads_fit["config"]["vision_config"]["hidden_size"] = 24.into();
+    for (settings, finding) in [
+        (without("/config/vision_config", "hidden_size"), "needs [1152"),
+        (without("/config/text_config", "hidden_size"), "needs [4096, 32]"),
+        (without("/config/vision_config", "patch_size"), "must divide the patches"),
+        (twelve_heads_fit, "an even size"),
+    ] {
+        let message = load(settings).err().unwrap().to_string();
+        assert!(message.contains(finding), "{message}");
+    }
+}

@@ -5,13 +5,13 @@ use kvlodge_kernels::{Attention, Context, Cpu, Heads, KvPool, Matrix, Operand, O
 use super::packed::{LayerNorm, Packed};
 use super::{Config, Result, Tower};
 
-pub struct Tuned {
+pub struct CpuTower {
     pub config: Config,
     pub cpu: Cpu,
     pub weights: Packed,
 }
 
-impl Tower for Tuned {
+impl Tower for CpuTower {
     fn embed(&mut self, planes: Vec<f32>) -> Result<Vec<f32>> {
         let mut hidden = self.embed_patches(&planes)?;
         self.encode(&mut hidden)?;
@@ -19,7 +19,7 @@ impl Tower for Tuned {
     }
 }
 
-impl Tuned {
+impl CpuTower {
     fn embed_patches(&mut self, planes: &[f32]) -> Result<Rows> {
         let vision = &self.config.vision_config;
         let (size, patch, count) = (vision.image_size, vision.patch_size, vision.num_patches());
@@ -34,7 +34,7 @@ impl Tuned {
         }
         let mut input = Operand::new(self.cpu.packing(), count, width)?;
         self.cpu.pack(&pixels, 0..count, None, &mut input);
-        self.cpu.multiply(product(&input, count, &self.weights.patches), Output::Add(&mut hidden));
+        self.cpu.multiply(product(&input, count, &self.weights.patches), Output::Add(&mut hidden, 1.0));
         Ok(hidden)
     }
 
@@ -62,15 +62,15 @@ impl Tuned {
         for layer in &weights.layers {
             normalize(cpu, &layer.attention_norm, hidden, &mut plain, &mut input);
             cpu.multiply(product(&input, count, &layer.qkv), Output::Replace(&mut qkv));
-            cpu.store(&attention, &mut qkv, Rotation { angles: &angles, norms: None }, &mut pool, 0);
+            cpu.store(&attention, &mut qkv, Rotation::plain(&angles), &mut pool, 0);
             let context = Context { pool: &pool, layer: 0, tables: &|_| &[0], window: count, queries: &qkv };
             cpu.attend(&attention, context, &mut plain);
             cpu.pack(&plain, 0..count, None, &mut input);
-            cpu.multiply(product(&input, count, &layer.output), Output::Add(hidden));
+            cpu.multiply(product(&input, count, &layer.output), Output::Add(hidden, 1.0));
 
             normalize(cpu, &layer.mlp_norm, hidden, &mut plain, &mut input);
             cpu.multiply(product(&input, count, &layer.up), Output::Gelu(&mut inner));
-            cpu.multiply(product(&inner, count, &layer.down), Output::Add(hidden));
+            cpu.multiply(product(&inner, count, &layer.down), Output::Add(hidden, 1.0));
         }
         Ok(())
     }

@@ -5,22 +5,22 @@ use std::path::{Path, PathBuf};
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
 
-use crate::error::{Error, Result};
+use crate::{Error, Result};
 
 /// A JSON object whose errors name the file and the key.
 #[derive(Default)]
-pub(crate) struct Settings {
+pub struct ConfigJson {
     path: PathBuf,
     /// The keys that lead to this object, each with a dot after it.
     parents: String,
     pub values: Map<String, Value>,
 }
 
-impl Settings {
+impl ConfigJson {
     pub fn read(path: &Path) -> Result<Self> {
-        let bytes = std::fs::read(path).map_err(|error| Error::file(path, error))?;
+        let bytes = std::fs::read(path).map_err(|error| Error::new(path, error))?;
         let (text, ..) = encoding_rs::UTF_8.decode(&bytes);
-        let values = serde_json::from_str(&text).map_err(|error| Error::file(path, error))?;
+        let values = serde_json::from_str(&text).map_err(|error| Error::new(path, error))?;
         Ok(Self { path: path.into(), parents: String::new(), values })
     }
 
@@ -28,6 +28,11 @@ impl Settings {
     pub fn get<T: DeserializeOwned>(&self, key: &str) -> Result<Option<T>> {
         let value = self.values.get(key).unwrap_or(&Value::Null);
         serde::Deserialize::deserialize(value).map_err(|error| self.error(key, &format!("is invalid: {error}")))
+    }
+
+    /// For the few keys where `null` differs from absent.
+    pub fn is_null(&self, key: &str) -> bool {
+        self.values.get(key).is_some_and(Value::is_null)
     }
 
     pub fn require<T: DeserializeOwned>(&self, key: &str) -> Result<T> {
@@ -40,10 +45,13 @@ impl Settings {
 
     /// A size. The bound keeps products of sizes from overflowing.
     pub fn count(&self, key: &str, default: Option<usize>) -> Result<usize> {
-        const LARGEST: usize = 1 << 24;
+        self.count_up_to(key, default, 1 << 24)
+    }
+
+    pub fn count_up_to(&self, key: &str, default: Option<usize>, largest: usize) -> Result<usize> {
         match self.get(key)?.or(default) {
-            Some(count @ 1..=LARGEST) => Ok(count),
-            Some(count) => Err(self.error(key, &format!("is {count}, and must be from 1 to {LARGEST}"))),
+            Some(count) if (1..=largest).contains(&count) => Ok(count),
+            Some(count) => Err(self.error(key, &format!("is {count}, and must be from 1 to {largest}"))),
             None => Err(self.error(key, "is missing")),
         }
     }
@@ -61,6 +69,12 @@ impl Settings {
         Ok(self.get(key)?.map(|values| Self { path: self.path.clone(), parents, values }))
     }
 
+    /// A section that is left out has the defaults of all its keys.
+    pub fn section_or_empty(&self, key: &str) -> Result<Self> {
+        let empty = || Self { path: self.path.clone(), parents: format!("{}{key}.", self.parents), values: Map::new() };
+        Ok(self.section(key)?.unwrap_or_else(empty))
+    }
+
     /// Refuses `key` unless it is absent, null, or has one of the values that change nothing.
     pub fn allow_only(&self, key: &str, harmless: &[Value]) -> Result<()> {
         let same = |a: &Value, b: &Value| a == b || a.as_f64().is_some_and(|a| Some(a) == b.as_f64());
@@ -73,11 +87,11 @@ impl Settings {
     }
 
     pub fn error(&self, key: &str, problem: &str) -> Error {
-        Error::file(&self.path, format!("`{}{key}` {problem}", self.parents))
+        Error::new(&self.path, format!("`{}{key}` {problem}", self.parents))
     }
 }
 
-impl From<Value> for Settings {
+impl From<Value> for ConfigJson {
     fn from(value: Value) -> Self {
         Self { values: value.as_object().cloned().unwrap_or_default(), ..Self::default() }
     }

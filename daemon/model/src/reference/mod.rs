@@ -1,0 +1,83 @@
+//! The decoder in plain candle operations: the reference, and the back end of processors without a kernel set.
+//!
+//! A matrix library picks its order of summation by the operands' shapes. So that a row's bits do not depend on its
+//! batch, every product here has a shape that the model and the row's position alone decide.
+
+mod pass;
+mod weights;
+
+use std::sync::Arc;
+
+use candle_core::{DType, Device, Tensor};
+use kvlodge_backend::{Backend, BackendError, BlockId, LogitSink, Run, Shape};
+
+use self::pass::Pass;
+pub(crate) use self::weights::ReferenceAdapter;
+use self::weights::TensorLoader;
+use crate::decoder::Decoder;
+use crate::error::Result;
+use crate::forward::forward;
+use crate::step;
+use crate::weights::{Loaded, StoredWeights};
+
+const DEVICE: &Device = &Device::Cpu;
+/// Rows are multiplied this many at a time, padded if need be.
+const TILE_ROWS: usize = 16;
+
+pub(crate) struct ReferenceBackend {
+    decoder: Arc<Decoder>,
+    shape: Shape,
+    weights: Loaded<TensorLoader>,
+    /// For each layer and each slot, the key heads and then the value heads.
+    pool: Vec<Tensor>,
+}
+
+impl ReferenceBackend {
+    pub fn load(decoder: Arc<Decoder>, stored: &StoredWeights, shape: Shape) -> Result<Self> {
+        let layer_shape = (shape.blocks * shape.block_size, 2 * decoder.heads.kv, decoder.heads.size);
+        let pool = decoder.layers.iter().map(|_| Tensor::zeros(layer_shape, DType::BF16, DEVICE));
+        let pool = pool.collect::<Result<_, _>>()?;
+        Ok(Self { decoder, shape, weights: stored.load(&TensorLoader, 1)?, pool })
+    }
+}
+
+fn failed(error: impl ToString) -> BackendError {
+    BackendError(error.to_string())
+}
+
+impl Backend for ReferenceBackend {
+    fn shape(&self) -> Shape {
+        self.shape
+    }
+
+    fn copy(&mut self, from: BlockId, to: BlockId, slots: usize) -> Result<(), BackendError> {
+        let [from, to] = step::copy_starts(from, to, slots, self.shape)?;
+        let copy = |layer: &Tensor| layer.slice_set(&layer.narrow(0, from, slots)?.force_contiguous()?, 0, to);
+        self.pool.iter().try_for_each(copy).map_err(failed)
+    }
+
+    fn export(&self, block: BlockId) -> Result<Vec<u8>, BackendError> {
+        let slots = step::slots(block, self.shape)?;
+        let read = |layer: &Tensor| layer.narrow(0, slots.start, slots.len())?.flatten_all()?.to_vec1::<half::bf16>();
+        let layers = self.pool.iter().map(read).collect::<Result<Vec<_>, _>>().map_err(failed)?;
+        Ok(bytemuck::cast_slice(&layers.concat()).to_vec())
+    }
+
+    fn import(&mut self, block: BlockId, bytes: &[u8]) -> Result<(), BackendError> {
+        step::check_import(bytes, self.shape, &self.decoder)?;
+        let slots = step::slots(block, self.shape)?;
+        let shape = [slots.len(), 2 * self.decoder.heads.kv, self.decoder.heads.size];
+        let write = |(layer, bytes): (&Tensor, &[u8])| {
+            layer.slice_set(&Tensor::from_raw_buffer(bytes, DType::BF16, &shape, DEVICE)?, 0, slots.start)
+        };
+        self.pool.iter().zip(bytes.chunks(bytes.len() / self.pool.len())).try_for_each(write).map_err(failed)
+    }
+
+    fn forward(&mut self, runs: &[Run], logits: &mut LogitSink) -> Result<(), BackendError> {
+        step::check_runs(runs, self.shape, self.decoder.hidden, |_: &ReferenceAdapter| true)?;
+        let outcome = step::passes(runs, step::PASS_ROWS, &mut Vec::new(), |rows| {
+            forward(&self.decoder, &mut Pass::new(self, runs, rows, logits)?)
+        });
+        outcome.map_err(failed)
+    }
+}

@@ -1,0 +1,122 @@
+//! Whole models on a GPU against the CPU.
+
+use kvlodge_backend::{Backend, BlockId, Run};
+use kvlodge_checkpoint::Generated;
+use kvlodge_cuda::{Gpu, Kernel};
+use serde_json::json;
+
+use super::gpu::{Outcome, refuse_wrong_kernels};
+use super::{
+    BLOCK_SIZE, DECODED, TOKENS, TOLERANCE, VOCABULARY, adapter, config, distance, llama_8b, logits, run, small_model,
+};
+use crate::config::Config;
+use crate::error::Result;
+use crate::load::{AdapterLoader, cpu_backend, gpu_backend};
+use crate::options::{GpuOptions, Kernels, Options, Quantization};
+
+const ADAPTERS: usize = 16;
+const ADAPTER_BYTES: u64 = 256 << 20;
+/// Enough for every scenario.
+const BLOCKS: usize = ADAPTERS + 1;
+
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Scenario {
+    Small,
+    Experts,
+    /// In the default pool, whose last blocks lie past what 32 bits can index.
+    LastBlocks,
+    ManyAdapters,
+}
+
+impl Scenario {
+    pub const ALL: [Self; 4] = [Self::Small, Self::Experts, Self::LastBlocks, Self::ManyAdapters];
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Small => "heads of 64",
+            Self::Experts => "experts",
+            Self::LastBlocks => "heads of 128, the last blocks",
+            Self::ManyAdapters => "heads of 128, 16 adapters",
+        }
+    }
+
+    fn config(self, is_emulated: bool) -> Result<Config> {
+        match self {
+            Self::Small => small_model(),
+            // Every row takes all experts, since rounding could tip a choice among them.
+            Self::Experts => config(json!({
+                "model_type": "granitemoe", "vocab_size": VOCABULARY, "hidden_size": 256, "intermediate_size": 128,
+                "num_hidden_layers": 2, "num_attention_heads": 4, "num_local_experts": 3, "num_experts_per_tok": 3,
+                "embedding_multiplier": 3, "attention_multiplier": 0.25, "residual_multiplier": 0.5, "logits_scaling": 2,
+            })),
+            // Two layers show all that thirty-two would, and the CPU computes them in seconds.
+            Self::LastBlocks | Self::ManyAdapters => llama_8b(2, is_emulated),
+        }
+    }
+
+    fn answer(self, config: &Config, backend: &mut dyn Backend, adapters: &AdapterLoader) -> Result<Vec<f32>> {
+        match self {
+            Self::ManyAdapters => with_many_adapters(config, backend, adapters),
+            _ => moved_and_continued(config, backend, adapters),
+        }
+    }
+}
+
+pub(super) fn check(gpu: &Gpu, scenario: Scenario, fused: &[Kernel], threads: usize) -> Result<Outcome> {
+    let config = &scenario.config(gpu.facts().is_emulated)?;
+    let block_bytes = BLOCK_SIZE * config.kv_bytes_per_token();
+    let pool_bytes = (scenario != Scenario::LastBlocks).then_some((BLOCKS * block_bytes) as u64);
+    let options = GpuOptions { block_size: BLOCK_SIZE, pool_bytes, adapter_bytes: ADAPTER_BYTES, fuses: true };
+    let (mut on_gpu, adapters) = gpu_backend(config, &Generated, gpu, &options, fused)?;
+    refuse_wrong_kernels(&on_gpu)?;
+    let got = scenario.answer(config, &mut on_gpu, &adapters)?;
+
+    let kernels = Kernels::available()[0];
+    let options =
+        Options { blocks: BLOCKS, block_size: BLOCK_SIZE, threads, quantization: Quantization::None, kernels };
+    let (mut on_cpu, adapters) = cpu_backend(config, &Generated, &options)?;
+    let expected = scenario.answer(config, &mut *on_cpu, &adapters)?;
+
+    let elements = on_gpu.shape().blocks * block_bytes / size_of::<half::bf16>();
+    let remark = format!(", in a pool of 2^{:.1} elements", (elements as f64).log2());
+    Ok(Outcome::of_error(distance(&got, &expected), TOLERANCE, if pool_bytes.is_none() { &remark } else { "" }))
+}
+
+/// A prompt in the pool's last blocks, with an adapter on its second half. Its blocks then leave and come back in other
+/// places, one of them is copied, and the answer goes on.
+fn moved_and_continued(config: &Config, backend: &mut dyn Backend, adapters: &AdapterLoader) -> Result<Vec<f32>> {
+    let adapter = Some(adapter(config, adapters, 0, 5)?);
+    let adapted = |run, blocks: &[BlockId]| Run {
+        adapter: adapter.clone(),
+        adapter_from: TOKENS / 2,
+        blocks: blocks.into(),
+        ..run
+    };
+    let spare = backend.shape().blocks as BlockId - 1;
+    let blocks: Vec<BlockId> = (spare - (TOKENS / BLOCK_SIZE) as BlockId..spare).collect();
+    let prompt = TOKENS - DECODED / 2;
+    let mut all = logits(backend, adapted(run(0, prompt, DECODED / 2), &blocks))?;
+
+    let mut moved: Vec<_> = blocks.iter().rev().copied().collect();
+    for (bytes, &block) in backend.export_all(&blocks)?.iter().zip(&moved) {
+        backend.import(block, bytes)?;
+    }
+    backend.copy(moved[0], spare, BLOCK_SIZE)?;
+    moved[0] = spare;
+    for position in prompt..TOKENS {
+        all.extend(logits(backend, adapted(run(position, position + 1, 1), &moved))?);
+    }
+    Ok(all)
+}
+
+/// One step of short prompts, each with an adapter of its own, and one with none.
+fn with_many_adapters(config: &Config, backend: &mut dyn Backend, adapters: &AdapterLoader) -> Result<Vec<f32>> {
+    let mut runs = Vec::new();
+    for number in 0..=ADAPTERS {
+        let adapter = (number > 0).then(|| adapter(config, adapters, number, number)).transpose()?;
+        runs.push(Run { adapter, blocks: vec![number as BlockId], ..run(0, 1 + number % 5, 1) });
+    }
+    let mut rows = vec![Vec::new(); runs.len()];
+    backend.forward(&runs, &mut |run, _, logits| rows[run] = logits.to_vec())?;
+    Ok(rows.concat())
+}
