@@ -1,10 +1,12 @@
 //! Passing a tenant's request to a peer as it came, and the answer back as it comes.
 
-use std::convert::Infallible;
+use std::sync::Arc;
 
+use anyhow::{Context, Result, ensure};
 use axum::body::{Body, Bytes};
 use axum::http::{HeaderMap, Method, StatusCode, header};
-use axum::response::Response;
+use axum::response::{IntoResponse, Response};
+use parking_lot::Mutex;
 use tokio_util::sync::CancellationToken;
 
 use crate::{Destination, Peers};
@@ -36,6 +38,21 @@ pub struct Forwards {
     pub returned: u64,
 }
 
+pub enum Answer {
+    Whole(Response),
+    /// Its headers come before its first token.
+    Stream(HeaderMap, Box<Events>),
+}
+
+/// Gives whole events only, so that an error can follow at any point.
+pub struct Events {
+    answer: reqwest::Response,
+    unfinished: Vec<u8>,
+    has_begun: bool,
+    lost: CancellationToken,
+    forwards: Arc<Mutex<Forwards>>,
+}
+
 fn passed(headers: &HeaderMap) -> HeaderMap {
     let mut headers = headers.clone();
     NOT_PASSED.iter().for_each(|name| _ = headers.remove(*name));
@@ -50,74 +67,107 @@ impl Peers {
             && ours.is_some_and(|ours| headers.get(FORWARDED).is_some_and(|theirs| *theirs == ours))
     }
 
-    /// `None` if the peer fails before there is anything to send on. A stream that breaks later ends with
-    /// `error_event`. Dropping the future or the response hangs up on the peer.
-    pub async fn forward(
-        &self,
-        to: Destination,
-        path: &str,
-        headers: &HeaderMap,
-        body: Bytes,
-        error_event: Bytes,
-    ) -> Option<Response> {
+    /// `None` if the peer fails before there is anything to send on. Dropping the future or the answer hangs up on
+    /// the peer.
+    pub async fn forward(&self, to: Destination, path: &str, headers: &HeaderMap, body: Bytes) -> Option<Answer> {
         let request = self.call(Method::POST, to.address, path).headers(passed(headers));
         let request = request.header(FORWARDED, hex::encode(to.agreement)).body(body);
-        let response = relay(request, to.lost, error_event).await;
-        let Forwards { taken, returned } = &mut *self.forwards.lock();
-        *if response.is_some() { taken } else { returned } += 1;
-        response
+        let answer = self.send(request, to.lost).await;
+        match answer {
+            Some(Answer::Whole(_)) => self.forwards.lock().taken += 1,
+            // It can still come back, so its events do the counting.
+            Some(Answer::Stream(..)) => {}
+            None => self.forwards.lock().returned += 1,
+        }
+        answer
     }
 
     pub fn forwards(&self) -> Forwards {
         *self.forwards.lock()
     }
-}
 
-async fn relay(request: reqwest::RequestBuilder, lost: CancellationToken, error_event: Bytes) -> Option<Response> {
-    let answer = lost.run_until_cancelled(request.send()).await?.ok()?;
-    if [REFUSED, StatusCode::SERVICE_UNAVAILABLE].contains(&answer.status()) {
-        return None;
-    }
-    let (status, headers) = (answer.status(), passed(answer.headers()));
-    let body = if headers.get(header::CONTENT_TYPE).is_some_and(|kind| kind == "text/event-stream") {
-        let mut events = Events { answer, unfinished: Vec::new() };
-        let mut first = Bytes::new();
-        // Comments keep a connection alive, and are no part of an answer.
-        while first.split(|byte| *byte == b'\n').all(|line| line.is_empty() || line[0] == b':') {
-            first = lost.run_until_cancelled(events.next()).await?.ok()??;
+    async fn send(&self, request: reqwest::RequestBuilder, lost: CancellationToken) -> Option<Answer> {
+        let answer = lost.run_until_cancelled(request.send()).await?.ok()?;
+        if [REFUSED, StatusCode::SERVICE_UNAVAILABLE].contains(&answer.status()) {
+            return None;
         }
-        Body::from_stream(async_stream::stream! {
-            yield Ok::<_, Infallible>(first);
-            loop {
-                match lost.run_until_cancelled(events.next()).await {
-                    Some(Ok(Some(events))) => yield Ok(events),
-                    Some(Ok(None)) => break,
-                    Some(Err(_)) | None => break yield Ok(error_event),
-                }
-            }
-        })
-    } else {
-        lost.run_until_cancelled(answer.bytes()).await?.ok()?.into()
-    };
-    let mut response = Response::new(body);
-    (*response.status_mut(), *response.headers_mut()) = (status, headers);
-    Some(response)
-}
-
-/// Gives whole events only, so that an error can follow at any point.
-struct Events {
-    answer: reqwest::Response,
-    unfinished: Vec<u8>,
+        let (status, headers) = (answer.status(), passed(answer.headers()));
+        if headers.get(header::CONTENT_TYPE).is_some_and(|kind| kind == "text/event-stream") {
+            return Some(Answer::Stream(headers, Box::new(Events::new(answer, lost, self.forwards.clone()))));
+        }
+        let body = lost.run_until_cancelled(answer.bytes()).await?.ok()?;
+        Some(Answer::Whole((status, headers, Body::from(body)).into_response()))
+    }
 }
 
 impl Events {
-    async fn next(&mut self) -> reqwest::Result<Option<Bytes>> {
-        while let Some(chunk) = self.answer.chunk().await? {
+    fn new(answer: reqwest::Response, lost: CancellationToken, forwards: Arc<Mutex<Forwards>>) -> Self {
+        Self { answer, unfinished: Vec::new(), has_begun: false, lost, forwards }
+    }
+
+    /// Whether more than keep-alives has come. After an error before that, the caller must run the request itself.
+    pub fn has_begun(&self) -> bool {
+        self.has_begun
+    }
+
+    pub async fn next(&mut self) -> Result<Option<Bytes>> {
+        let next = self.read().await;
+        if !self.has_begun {
+            match &next {
+                Ok(Some(events)) if are_keep_alives(events) => {}
+                Ok(_) => {
+                    self.has_begun = true;
+                    self.forwards.lock().taken += 1;
+                }
+                Err(_) => self.forwards.lock().returned += 1,
+            }
+        }
+        next
+    }
+
+    async fn read(&mut self) -> Result<Option<Bytes>> {
+        loop {
+            let chunk = self.lost.run_until_cancelled(self.answer.chunk()).await.context("the peer is silent")??;
+            let Some(chunk) = chunk else {
+                ensure!(self.has_begun, "the peer's stream is empty");
+                return Ok(None);
+            };
             self.unfinished.extend_from_slice(&chunk);
             if let Some(end) = self.unfinished.windows(EVENT_END.len()).rposition(|window| window == EVENT_END) {
                 return Ok(Some(self.unfinished.drain(..end + EVENT_END.len()).collect()));
             }
         }
-        Ok(None)
+    }
+}
+
+/// Those are comments, and no part of an answer.
+fn are_keep_alives(events: &[u8]) -> bool {
+    events.split(|byte| *byte == b'\n').all(|line| line.is_empty() || line[0] == b':')
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// What is passed on, whether it ends well, and the counts of taken and returned requests.
+    async fn relayed(chunks: &'static [&'static str]) -> (Vec<Bytes>, bool, [u64; 2]) {
+        let body = reqwest::Body::wrap_stream(futures::stream::iter(chunks.iter().copied().map(anyhow::Ok)));
+        let mut events = Events::new(Response::new(body).into(), CancellationToken::new(), Arc::default());
+        let mut passed = Vec::new();
+        let ends_well = loop {
+            match events.next().await {
+                Ok(Some(bytes)) => passed.push(bytes),
+                end => break end.is_ok(),
+            }
+        };
+        let Forwards { taken, returned } = *events.forwards.lock();
+        (passed, ends_well, [taken, returned])
+    }
+
+    #[tokio::test]
+    async fn keep_alives_are_passed_on_and_do_not_begin_an_answer() {
+        assert_eq!(relayed(&[":\n\n", "data: 1"]).await, (vec![":\n\n".into()], false, [0, 1]));
+        let whole = vec![":\n\n".into(), "data: 1\n\n".into(), "data: 2\n\n".into()];
+        assert_eq!(relayed(&[":\n\n", "data: 1", "\n\nda", "ta: 2\n\n"]).await, (whole, true, [1, 0]));
     }
 }

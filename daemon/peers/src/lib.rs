@@ -34,7 +34,7 @@ use tokio_rustls::TlsAcceptor;
 use tokio_rustls::server::TlsStream;
 use tokio_util::sync::CancellationToken;
 
-pub use self::forward::{Forwards, REFUSED};
+pub use self::forward::{Answer, Events, Forwards, REFUSED};
 pub use self::handover::HandoverPlan;
 use self::messages::Status;
 pub use self::route::{Destination, Route};
@@ -47,6 +47,8 @@ const PORT_HEADER: &str = "x-kvlodge-port";
 const MAX_BODY_BYTES: usize = 32 << 20;
 /// Transfers of blocks at once, in each direction. Each holds one batch in memory.
 const TRANSFERS: usize = 2;
+/// To each peer, so that a past burst of forwarding does not hold on to its file descriptors.
+const MAX_IDLE_CONNECTIONS: usize = 32;
 
 pub struct Config {
     /// `HOST:PORT` of admin ports. A name stands for all its addresses.
@@ -87,7 +89,7 @@ pub struct Peers {
     /// What this replica has last told.
     told: Mutex<(Status, Directory)>,
     agreement: Mutex<Option<Digest>>,
-    forwards: Mutex<Forwards>,
+    forwards: Arc<Mutex<Forwards>>,
     updates: broadcast::Sender<Bytes>,
     closing: CancellationToken,
     /// Every watched address, with the peer that answers there.
@@ -105,6 +107,7 @@ impl Peers {
         let (client, server) = key.configs()?;
         let client = reqwest::Client::builder().tls_backend_preconfigured(client).no_proxy();
         let client = client.redirect(reqwest::redirect::Policy::none()).connect_timeout(watch::SILENCE);
+        let client = client.pool_max_idle_per_host(MAX_IDLE_CONNECTIONS);
         engine.start_news();
         let Config { numerics, pool_blocks, .. } = config;
         let status = Status { instance: rand::random(), numerics, pool_blocks, ..Status::default() };
@@ -117,7 +120,7 @@ impl Peers {
             acceptor: Arc::new(server).into(),
             client: client.pool_idle_timeout(watch::IDLE_CONNECTION).build()?,
             agreement: Mutex::default(),
-            forwards: Mutex::default(),
+            forwards: Arc::default(),
             updates: broadcast::Sender::new(news::BACKLOG),
             closing: CancellationToken::new(),
             peers: Mutex::default(),

@@ -2,10 +2,12 @@
 
 use std::sync::Arc;
 
+use axum::body::{Body, Bytes};
 use axum::http::HeaderMap;
-use axum::response::Response;
+use axum::response::{IntoResponse, Response};
+use futures::Stream;
 use kvlodge_engine::{Elsewhere, Engine, Request};
-use kvlodge_peers::{Destination, Peers};
+use kvlodge_peers::{Answer, Destination, Events, Peers};
 
 use super::{ApiError, Dialect, Record, Reply, Result};
 
@@ -23,6 +25,13 @@ pub struct Detour {
     pub work: Work,
 }
 
+/// What it takes to run a forwarded request here after all.
+struct Fallback {
+    work: Work,
+    reply: Reply,
+    record: Record,
+}
+
 impl Work {
     /// If one prompt is refused, dropping the run cancels those before it.
     pub fn start(mut self) -> Result<()> {
@@ -31,25 +40,68 @@ impl Work {
     }
 }
 
-pub async fn send(mut reply: Reply, headers: &HeaderMap, body: Vec<u8>, mut record: Record) -> Response {
-    let detour = if let Reply::Generated { run, .. } = &mut reply { run.detour.take() } else { None };
-    let body = detour.is_some().then_some(body);
-    if let Some((Detour { peers, destination, work }, body)) = detour.map(|detour| *detour).zip(body) {
-        // Set first: a client that hangs up while it waits is also the peer's to count.
-        record.ran_elsewhere = true;
-        let broken = broken_stream(record.dialect()).into();
-        if let Some(response) = peers.forward(destination, record.route, headers, body.into(), broken).await {
-            return response;
-        }
-        record.ran_elsewhere = false;
-        if let Err(error) = work.start() {
-            return record.refuse(&error);
+impl Fallback {
+    async fn answer(mut self) -> Result<Response> {
+        self.record.ran_elsewhere = false;
+        match self.work.start() {
+            Ok(()) => Ok(self.reply.send(self.record).await),
+            Err(error) => {
+                self.record.fail(&error);
+                Err(error)
+            }
         }
     }
-    reply.send(record).await
 }
 
-fn broken_stream(dialect: Dialect) -> String {
-    let error = ApiError::unavailable("the replica that ran this request has stopped answering").body(dialect);
-    format!("{}data: {error}\n\n", if dialect == Dialect::Anthropic { "event: error\n" } else { "" })
+pub async fn send(mut reply: Reply, headers: &HeaderMap, body: Vec<u8>, mut record: Record) -> Response {
+    let detour = if let Reply::Generated { run, .. } = &mut reply { run.detour.take() } else { None };
+    let Some(Detour { peers, destination, work }) = detour.map(|detour| *detour) else {
+        drop(body);
+        return reply.send(record).await;
+    };
+    // Set first: a client that hangs up while it waits is also the peer's to count.
+    record.ran_elsewhere = true;
+    let (route, dialect) = (record.route, record.dialect());
+    let fallback = Fallback { work, reply, record };
+    match peers.forward(destination, route, headers, body.into()).await {
+        Some(Answer::Whole(response)) => response,
+        Some(Answer::Stream(headers, events)) => {
+            (headers, Body::from_stream(relay(*events, fallback, dialect))).into_response()
+        }
+        None => fallback.answer().await.unwrap_or_else(|error| error.response(dialect)),
+    }
+}
+
+/// Until the answer begins the client gets only keep-alives, so this engine can still take over on the same stream.
+fn relay(
+    mut events: Events,
+    fallback: Fallback,
+    dialect: Dialect,
+) -> impl Stream<Item = std::result::Result<Bytes, axum::Error>> {
+    let mut fallback = Some(fallback);
+    async_stream::stream! {
+        while let Ok(next) = events.next().await {
+            let Some(bytes) = next else { return };
+            if events.has_begun() {
+                fallback = None;
+            }
+            yield Ok(bytes);
+        }
+        drop(events);
+        let rest = match fallback {
+            Some(fallback) => fallback.answer().await,
+            None => Err(ApiError::unavailable("the replica that ran this request has stopped answering")),
+        };
+        match rest {
+            Ok(response) => for await bytes in response.into_body().into_data_stream() {
+                yield bytes;
+            },
+            Err(error) => yield Ok(error_event(&error, dialect)),
+        }
+    }
+}
+
+fn error_event(error: &ApiError, dialect: Dialect) -> Bytes {
+    let name = if dialect == Dialect::Anthropic { "event: error\n" } else { "" };
+    format!("{name}data: {}\n\n", error.body(dialect)).into()
 }

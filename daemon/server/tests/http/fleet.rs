@@ -118,6 +118,22 @@ fn streams_errors_and_hang_ups_pass_through_and_a_dead_peer_is_never_silent() {
 }
 
 #[test]
+fn a_forwarded_stream_opens_before_its_first_token_and_can_still_come_back() {
+    let fleet = fleet(&manifests(60), 2);
+    let ([entry, holder], tokens) = ([&fleet[0], &fleet[1]], prompt(1, 96));
+    ask(holder, "a", &tokens, json!({}));
+    until_heard(entry, holder);
+    // The end token has no text, so the first event is the one that ends the answer.
+    let silent = json!({"max_tokens": 400, "logit_bias": {"2": 100}});
+    let stream = entry.tenant("a").stream(COMPLETIONS, merged(completion(&tokens), silent));
+    holder.signal(Signal::KILL);
+    assert_eq!(stream.last().unwrap()["usage"]["completion_tokens"], 400);
+    let forwards = |outcome| entry.metric("kvlodge_forwarded_requests_total", &[("outcome", outcome)]);
+    assert_eq!(["taken", "returned"].map(forwards), [0.0, 1.0]);
+    assert_eq!(entry.metric("kvlodge_requests_total", &[("code", "200")]), 1.0);
+}
+
+#[test]
 fn a_peer_is_not_used_under_another_policy_or_secret_or_once_it_hangs() {
     let mut manifests = manifests(60);
     let fleet = fleet(&manifests, 2);
