@@ -11,6 +11,7 @@ mod options;
 mod policy;
 mod retry;
 
+use std::process::ExitCode;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, bail};
@@ -27,12 +28,17 @@ const LEASE_SECONDS: u64 = 10;
 /// The lease is renewed this long before it ends.
 const LEASE_GRACE_SECONDS: u64 = 5;
 
+fn main() -> ExitCode {
+    kvlodge_logs::exit_code(run())
+}
+
 #[tokio::main]
-async fn main() -> Result<()> {
+async fn run() -> Result<()> {
     let options = Options::parse();
+    kvlodge_logs::start()?;
     let filter = EnvFilter::try_from_default_env().unwrap_or_else(|_| "info".into());
     let log = tracing_subscriber::fmt().json().flatten_event(true).with_current_span(false).with_span_list(false);
-    log.with_target(false).with_env_filter(filter).with_writer(std::io::stderr).init();
+    log.with_target(false).with_env_filter(filter).with_writer(|| kvlodge_logs::Stderr).init();
     let mut terminate = signal(SignalKind::terminate())?;
 
     let client = Client::try_default().await.context("cannot find a cluster")?;

@@ -9,7 +9,9 @@ use axum::routing::get;
 use kube::ResourceExt;
 use kube::api::DynamicObject;
 use prometheus::core::Collector;
-use prometheus::{GaugeVec, HistogramOpts, HistogramVec, IntCounterVec, IntGauge, Opts, Registry, TextEncoder};
+use prometheus::{
+    GaugeVec, HistogramOpts, HistogramVec, IntCounter, IntCounterVec, IntGauge, Opts, Registry, TextEncoder,
+};
 
 use crate::cluster::Kind;
 use crate::conditions;
@@ -80,8 +82,11 @@ fn render(operator: &Operator) -> prometheus::Result<String> {
             locked_out.with_label_values(&labels).set(count(&policy, "lockedOutTenants"));
         }
     }
+    let lost_lines = IntCounter::new("kvlodge_operator_lost_log_lines_total", "Lines that stderr did not take.")?;
+    lost_lines.inc_by(kvlodge_logs::lost_lines());
     let Metrics { leader, reconciles, seconds, writes } = &operator.metrics;
-    let collectors: [Box<dyn Collector>; 9] = [
+    let collectors: [Box<dyn Collector>; 10] = [
+        Box::new(lost_lines),
         Box::new(leader.clone()),
         Box::new(reconciles.clone()),
         Box::new(seconds.clone()),

@@ -1,8 +1,9 @@
 //! A real `kvlodge serve` on ports of its own.
 
 use std::fs::{self, File};
+use std::io::{BufRead, BufReader, Read};
 use std::path::{Path, PathBuf};
-use std::process::{Child, Command, ExitStatus, Stdio};
+use std::process::{Child, ChildStderr, Command, ExitStatus, Stdio};
 use std::time::{Duration, Instant};
 
 use serde_json::Value;
@@ -31,6 +32,15 @@ pub fn eventually<T>(what: &str, mut found: impl FnMut() -> Option<T>) -> T {
     }
 }
 
+fn serve(program: &Path, manifests: &Manifests) -> (Command, TempDir) {
+    let folder = tempfile::tempdir().unwrap();
+    let file = folder.path().join(MANIFESTS);
+    fs::write(&file, manifests.to_string()).unwrap();
+    let mut command = Command::new(program);
+    command.args(["serve", "-f"]).arg(file);
+    (command, folder)
+}
+
 /// Killed when it is dropped, or when this process ends.
 pub struct Daemon {
     pub address: String,
@@ -47,10 +57,18 @@ impl Daemon {
     }
 
     pub fn start_with(program: impl AsRef<Path>, manifests: &Manifests, args: &[&str]) -> Self {
-        let folder = tempfile::tempdir().unwrap();
-        let file = folder.path().join(MANIFESTS);
-        fs::write(&file, manifests.to_string()).unwrap();
-        Self::launch(Command::new(program.as_ref()).args(["serve", "-f"]).arg(file).args(args), folder).ready()
+        let (mut command, folder) = serve(program.as_ref(), manifests);
+        Self::launch(command.args(args), folder).ready()
+    }
+
+    /// Its standard error is a pipe, which has been read up to the line with its ports.
+    pub fn start_piped(program: impl AsRef<Path>, manifests: &Manifests) -> (Self, BufReader<ChildStderr>) {
+        let (mut command, folder) = serve(program.as_ref(), manifests);
+        let mut daemon = Self::run(command.stderr(Stdio::piped()), folder);
+        let mut pipe = BufReader::new(daemon.process.stderr.take().unwrap());
+        let listening = pipe.by_ref().lines().map(Result::unwrap).find(|line| line.contains("listening"));
+        fs::write(daemon.folder.path().join(LOG), listening.unwrap()).unwrap();
+        (daemon.listening().ready(), pipe)
     }
 
     /// Runs a `serve` command, and returns once it listens.
@@ -59,19 +77,25 @@ impl Daemon {
     }
 
     fn launch(command: &mut Command, folder: TempDir) -> Self {
+        Self::run(command.stderr(File::create(folder.path().join(LOG)).unwrap()), folder).listening()
+    }
+
+    fn run(command: &mut Command, folder: TempDir) -> Self {
         command.args(["--listen", "127.0.0.1:0", "--admin-listen", "127.0.0.1:0"]).env("RUST_LOG", "kvlodge=debug");
         // A replica is then named by its address.
-        command.env_remove("HOSTNAME");
-        let process = command.stderr(File::create(folder.path().join(LOG)).unwrap()).spawn().unwrap();
+        let process = command.env_remove("HOSTNAME").spawn().unwrap();
         // A daemon that tests share lives in a static, which is never dropped. This pipe closes all the same.
         let mut watchdog = Command::new("sh");
         watchdog.args(["-c", r#"read -r _; kill -9 "$0"; rm -r "$1""#, &process.id().to_string()]).arg(folder.path());
         let watchdog = watchdog.stdin(Stdio::piped()).stdout(Stdio::null()).stderr(Stdio::null()).spawn().unwrap();
-        let mut daemon = Self { address: String::new(), admin_address: String::new(), process, watchdog, folder };
-        let line = daemon.until("the daemon to listen", |daemon| daemon.logged("listening").pop());
-        daemon.address = line["listen"].as_str().unwrap().to_owned();
-        daemon.admin_address = line["admin"].as_str().unwrap().to_owned();
-        daemon
+        Self { address: String::new(), admin_address: String::new(), process, watchdog, folder }
+    }
+
+    fn listening(mut self) -> Self {
+        let line = self.until("the daemon to listen", |daemon| daemon.logged("listening").pop());
+        self.address = line["listen"].as_str().unwrap().to_owned();
+        self.admin_address = line["admin"].as_str().unwrap().to_owned();
+        self
     }
 
     pub fn ready(mut self) -> Self {
@@ -152,6 +176,11 @@ impl Daemon {
         let log = self.log();
         let lines = log.lines().filter_map(|line| serde_json::from_str::<Value>(line).ok());
         lines.filter(|line| line["message"] == message).collect()
+    }
+
+    /// Waits for a request's log line, which may be written after its answer is sent.
+    pub fn logged_request(&self, id: &str) -> Value {
+        eventually("the log line", || self.logged("request").into_iter().find(|line| line["request_id"] == id))
     }
 
     pub fn id(&self) -> u32 {

@@ -23,7 +23,7 @@ pub use daemon::{Daemon, eventually};
 pub use emulator::gpu_emulator;
 pub use manifests::{BLOCK_BYTES, Manifests, SMOL};
 pub use models::model;
-pub use process::allow_many_connections;
+pub use process::{allow_many_connections, assert_fails_without_stderr};
 pub use response::Response;
 pub use rustix::process::Signal;
 pub use small_model::write_small_model;

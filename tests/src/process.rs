@@ -1,11 +1,15 @@
 //! A daemon as the operating system sees it. What it uses is read from Linux's `/proc`.
 
 use std::fs;
+use std::io::Write;
+use std::os::fd::OwnedFd;
+use std::os::unix::net::UnixStream;
+use std::process::Command;
 use std::time::Duration;
 
 use rustix::process::{Pid, Resource, Rlimit, Signal, getrlimit, kill_process, setrlimit};
 
-use crate::Daemon;
+use crate::{Daemon, eventually};
 
 /// Linux reports processor time in hundredths of a second.
 const TICK: Duration = Duration::from_millis(10);
@@ -14,6 +18,22 @@ const TICK: Duration = Duration::from_millis(10);
 pub fn allow_many_connections() {
     let maximum = getrlimit(Resource::Nofile).maximum;
     setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum }).unwrap();
+}
+
+/// The command exits with 1 when its standard error is full and unread, and again when the reader is gone.
+pub fn assert_fails_without_stderr(command: &mut Command) {
+    let (unread, mut stderr) = UnixStream::pair().unwrap();
+    stderr.set_nonblocking(true).unwrap();
+    while stderr.write(b"\n").is_ok() {}
+    stderr.set_nonblocking(false).unwrap();
+    command.stderr(OwnedFd::from(stderr));
+    let mut exit_code = || {
+        let mut process = command.spawn().unwrap();
+        eventually("the process to end", || process.try_wait().unwrap()).code()
+    };
+    assert_eq!(exit_code(), Some(1));
+    drop(unread);
+    assert_eq!(exit_code(), Some(1));
 }
 
 impl Daemon {
@@ -26,6 +46,12 @@ impl Daemon {
     pub fn cap_memory(&self, more_mib: u64) {
         let cap = Some((self.status_kib("VmData") << 10) + (more_mib << 20));
         rustix::process::prlimit(Some(self.pid()), Resource::Data, Rlimit { current: cap, maximum: cap }).unwrap();
+    }
+
+    #[cfg(target_os = "linux")]
+    pub fn cap_open_files(&self, files: u64) {
+        let cap = Rlimit { current: Some(files), maximum: Some(files) };
+        rustix::process::prlimit(Some(self.pid()), Resource::Nofile, cap).unwrap();
     }
 
     pub fn resident_kib(&self) -> u64 {

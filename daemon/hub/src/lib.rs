@@ -9,6 +9,7 @@ mod hash;
 mod listing;
 mod progress;
 mod retry;
+mod terminal;
 mod transfer;
 
 use std::path::PathBuf;

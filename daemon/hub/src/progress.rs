@@ -22,8 +22,9 @@ impl Progress {
     pub fn new(repo: &str, files: &[File]) -> Result<Self> {
         let total = files.iter().map(|file| file.size).fold(0, u64::saturating_add);
         let style = ProgressStyle::with_template("{msg} {wide_bar} {bytes}/{total_bytes} {bytes_per_sec} {eta}")?;
+        let bar = ProgressBar::with_draw_target(Some(total), crate::terminal::target());
         Ok(Self {
-            bar: ProgressBar::new(total).with_style(style).with_message(repo.to_owned()),
+            bar: bar.with_style(style).with_message(repo.to_owned()),
             received: files.iter().map(|file| (file.name.clone(), AtomicU64::new(0))).collect(),
             logged: AtomicU64::new(0),
         })

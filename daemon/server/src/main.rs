@@ -58,10 +58,7 @@ fn main() -> ExitCode {
         Command::Selftest(args) => selftest::run(args),
         Command::Completions { shell } => print_completions(shell),
     };
-    let Err(error) = outcome else { return ExitCode::SUCCESS };
-    // The operator copies a failed pod's last line into the model's condition.
-    eprintln!("error: {}", format!("{error:#}").replace('\n', " "));
-    ExitCode::FAILURE
+    kvlodge_logs::exit_code(outcome)
 }
 
 #[tokio::main(flavor = "current_thread")]
