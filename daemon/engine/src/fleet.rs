@@ -46,7 +46,7 @@ impl Engine {
     pub fn read_blocks(&self, names: Vec<Name>) -> impl Future<Output = Vec<Vec<u8>>> + use<> {
         let (reply, slots) = oneshot::channel();
         let mut state = self.state.lock();
-        if !state.is_broken {
+        if self.failure().is_none() {
             state.reads.push((names, reply));
         }
         self.thread.unpark();
@@ -67,7 +67,11 @@ impl Engine {
     pub async fn accept_handover(&self, handover: HandoverChain, supplier: Arc<dyn Supplier>) -> bool {
         let outcome = {
             let mut state = lock(&self.state);
-            if state.is_broken { Err(Rejection::Broken) } else { state.scheduler.accept_handover(handover, supplier) }
+            if self.failure().is_some() {
+                Err(Rejection::Broken)
+            } else {
+                state.scheduler.accept_handover(handover, supplier)
+            }
         };
         let Ok(outcome) = outcome else { return false };
         self.thread.unpark();

@@ -1,10 +1,10 @@
 //! The handle that other threads have on the engine.
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::thread::{self, Thread};
 use std::time::{Duration, Instant};
 
-use kvlodge_backend::{Backend, Digest};
+use kvlodge_backend::{Backend, BackendError, Digest};
 use kvlodge_cache::{CacheReport, LargestRequest, Policy, PolicyError, Tenant};
 
 use crate::fatal::{Mutex, Tripwire};
@@ -40,24 +40,22 @@ pub struct Snapshot {
 pub struct Engine {
     pub(crate) state: Arc<Mutex<State>>,
     pub(crate) thread: Thread,
+    /// Set under the lock, so that no request is taken after the last one was failed.
+    failure: Arc<OnceLock<BackendError>>,
 }
 
 impl Engine {
     pub fn start(backend: Box<dyn Backend>, config: Config) -> std::io::Result<Self> {
         let (scheduler, started) = (Scheduler::new(backend.shape(), config), Instant::now());
-        let state = Arc::new(Mutex::new(State {
-            scheduler,
-            reads: Vec::new(),
-            started,
-            last_progress: started,
-            is_broken: false,
-        }));
+        let state = Arc::new(Mutex::new(State { scheduler, reads: Vec::new(), started, last_progress: started }));
         let weak = Arc::downgrade(&state);
+        let failure = Arc::new(OnceLock::new());
+        let reported = failure.clone();
         let thread = thread::Builder::new().name("engine".into()).spawn(move || {
             let _tripwire = Tripwire;
-            run(&weak, backend);
+            run(&weak, backend, &reported);
         })?;
-        Ok(Self { state, thread: thread.thread().clone() })
+        Ok(Self { state, thread: thread.thread().clone(), failure })
     }
 
     /// On an error the policy before it stays in force.
@@ -74,7 +72,7 @@ impl Engine {
     /// A rejected request's listener is dropped without a call.
     pub fn submit(&self, request: Request, elsewhere: Elsewhere) -> Result<(), Rejection> {
         let mut state = lock(&self.state);
-        if state.is_broken {
+        if self.failure().is_some() {
             return Err(Rejection::Broken);
         }
         state.scheduler.submit(request, elsewhere)?;
@@ -87,8 +85,19 @@ impl Engine {
         lock(&self.state).scheduler.snapshot()
     }
 
+    /// Why the back end has failed. The engine then takes no more work, for good. It never waits for the lock.
+    pub fn failure(&self) -> Option<&BackendError> {
+        self.failure.get()
+    }
+
+    /// Blocks until the back end fails.
+    pub fn wait_for_failure(&self) -> &BackendError {
+        self.failure.wait()
+    }
+
     /// False once the back end has failed, and while the engine has work and makes no progress.
     pub fn is_healthy(&self) -> bool {
-        self.state.try_lock_for(STALL).is_some_and(|state| !state.is_broken && state.last_progress.elapsed() < STALL)
+        self.failure().is_none()
+            && self.state.try_lock_for(STALL).is_some_and(|state| state.last_progress.elapsed() < STALL)
     }
 }

@@ -1,6 +1,6 @@
 //! The engine's thread: plan under the lock, compute outside it.
 
-use std::sync::{Arc, Weak};
+use std::sync::{Arc, OnceLock, Weak};
 use std::task::{Wake, Waker};
 use std::thread::{self, Thread};
 use std::time::{Duration, Instant};
@@ -33,7 +33,6 @@ pub(crate) struct State {
     pub reads: Vec<Read<Name>>,
     pub started: Instant,
     pub last_progress: Instant,
-    pub is_broken: bool,
 }
 
 impl Locked for Mutex<State> {
@@ -57,14 +56,14 @@ impl Wake for Unpark {
     }
 }
 
-pub(crate) fn run(state: &Weak<Mutex<State>>, mut backend: Box<dyn Backend>) {
+pub(crate) fn run(state: &Weak<Mutex<State>>, mut backend: Box<dyn Backend>, failure: &OnceLock<BackendError>) {
     let waker = Waker::from(Arc::new(Unpark(thread::current())));
     let mut batch = Batch::default();
     while let Some(state) = state.upgrade() {
         if let Err(error) = step(&state, backend.as_mut(), &mut batch, &waker) {
             tracing::error!(%error, "the back end failed");
             let mut state = lock(&state);
-            state.is_broken = true;
+            _ = failure.set(error);
             state.reads.clear();
             state.scheduler.fail_all(&Rejection::Broken.into());
             return;

@@ -35,6 +35,7 @@ fn a_failed_back_end_fails_its_requests_and_the_probe() {
     assert!(engine.is_healthy());
     assert_eq!(submit(&engine).unwrap().recv_timeout(PATIENCE).unwrap(), Err(Rejection::Broken.into()));
     assert!(!engine.is_healthy());
+    assert_eq!(engine.failure().unwrap().0, "on purpose");
     assert_eq!(submit(&engine).unwrap_err(), Rejection::Broken);
 }
 
@@ -42,6 +43,7 @@ fn a_failed_back_end_fails_its_requests_and_the_probe() {
 fn a_device_that_is_lost_while_idle_fails_the_probe() {
     let engine = engine(|backend| backend.probe = || Err(BackendError("lost".into())));
     eventually("the probe to fail", || (!engine.is_healthy()).then_some(()));
+    assert_eq!(engine.wait_for_failure().0, "lost");
 }
 
 /// Runs the test again in a process of its own, which must not live to report a result.

@@ -1,10 +1,12 @@
 //! Stopping: running requests finish, and the cache goes to the peers and the disk.
 
+use std::collections::HashSet;
 use std::sync::Arc;
 use std::time::Duration;
 
+use kvlodge_cache::Name;
 use kvlodge_engine::{Engine, Tier};
-use kvlodge_peers::{HandoverPlan, Peers};
+use kvlodge_peers::HandoverPlan;
 use kvlodge_spill::Spill;
 use tokio::task::JoinHandle;
 use tokio::time::timeout;
@@ -17,39 +19,54 @@ const SPILL_TIMEOUT: Duration = Duration::from_secs(60);
 const CLOSING_TIMEOUT: Duration = Duration::from_secs(1);
 const SPILL_BATCH_BYTES: u64 = 32 << 20;
 
+/// What has been saved, so that a second round adds to the first.
+#[derive(Default)]
+struct Saved {
+    plan: HandoverPlan,
+    spilled: HashSet<Name>,
+}
+
 /// The tenant port closes when draining starts, and the admin port on `closing`.
 pub async fn drain(replica: &Replica, tenants: JoinHandle<()>, closing: CancellationToken, admins: JoinHandle<()>) {
     replica.draining.cancel();
-    let peers = replica.peers.get();
-    let mut plan = HandoverPlan::default();
-    // At once, since new requests already go elsewhere, and again for what the last requests added.
-    _ = tokio::join!(hand_over(peers, &mut plan), tenants, replica.guests.write());
-    let spill = async {
-        if let Some(model) = replica.state().map(|state| state.model.clone())
-            && let Some(spill) = &model.spill
-        {
-            let batch = SPILL_BATCH_BYTES.div_ceil(model.block_bytes) as usize;
-            _ = timeout(SPILL_TIMEOUT, spill_pool(&model.engine, spill, batch)).await;
-        }
-    };
-    tokio::join!(hand_over(peers, &mut plan), spill);
-    if let Some(peers) = peers {
+    let mut saved = Saved::default();
+    // At once, since a slow client may outlast the pod's grace period, and again for what the last requests added.
+    _ = tokio::join!(save_cache(replica, &mut saved), tenants, replica.guests.write());
+    save_cache(replica, &mut saved).await;
+    if let Some(peers) = replica.peers.get() {
         peers.close();
         closing.cancel();
         _ = timeout(CLOSING_TIMEOUT, admins).await;
     }
 }
 
-async fn hand_over(peers: Option<&Arc<Peers>>, plan: &mut HandoverPlan) {
-    if let Some(peers) = peers {
-        _ = timeout(HANDOVER_TIMEOUT, peers.hand_over(plan)).await;
-    }
+async fn save_cache(replica: &Replica, saved: &mut Saved) {
+    // The blocks of a back end that has failed cannot be read.
+    let Some(state) = replica.state().filter(|state| state.model.engine.failure().is_none()) else { return };
+    let model = &state.model;
+    let hand_over = async {
+        if let Some(peers) = replica.peers.get() {
+            _ = timeout(HANDOVER_TIMEOUT, peers.hand_over(&mut saved.plan)).await;
+        }
+    };
+    let spill = async {
+        if let Some(spill) = &model.spill {
+            let batch = SPILL_BATCH_BYTES.div_ceil(model.block_bytes) as usize;
+            _ = timeout(SPILL_TIMEOUT, spill_pool(&model.engine, spill, batch, &mut saved.spilled)).await;
+        }
+    };
+    tokio::join!(hand_over, spill);
 }
 
-async fn spill_pool(engine: &Engine, spill: &Arc<Spill>, batch: usize) {
-    for blocks in engine.transferable_blocks().chunks(batch) {
+async fn spill_pool(engine: &Engine, spill: &Arc<Spill>, batch: usize, spilled: &mut HashSet<Name>) {
+    let mut unspilled = engine.transferable_blocks();
+    unspilled.retain(|block| !spilled.contains(&block.name));
+    for blocks in unspilled.chunks(batch) {
         let slots = engine.read_blocks(blocks.iter().map(|block| block.name).collect()).await;
-        blocks.iter().zip(slots).for_each(|(block, slots)| spill.store(block.clone(), slots));
+        for (block, slots) in blocks.iter().zip(slots) {
+            spilled.insert(block.name);
+            spill.store(block.clone(), slots);
+        }
         let spill = spill.clone();
         _ = tokio::task::spawn_blocking(move || spill.settle()).await;
     }

@@ -5,11 +5,14 @@ use std::net::SocketAddr;
 use std::num::NonZeroUsize;
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Error, Result, anyhow};
 use kvlodge_peers::Peers;
 use tokio::net::{TcpListener, TcpSocket};
 use tokio::signal::unix::{SignalKind, signal};
+use tokio::sync::SetOnce;
+use tokio::time::sleep;
 use tokio_util::sync::CancellationToken;
 use tracing_subscriber::EnvFilter;
 
@@ -21,6 +24,8 @@ use crate::{admin, host, http, traces};
 /// Sockets need little, and every core belongs to the model.
 const IO_THREADS: usize = 2;
 const BACKLOG: u32 = 4096;
+/// How long clients have to read their errors once the back end has failed.
+const FAILED_DRAIN_TIMEOUT: Duration = Duration::from_secs(10);
 
 const EXAMPLES: &str = "\
 Examples:
@@ -66,11 +71,11 @@ fn host_and_port(address: &str) -> Result<String> {
 }
 
 pub fn run(args: Args) -> Result<()> {
-    start_logs(args.log_format.as_deref());
-    let origin = match (&args.model, args.settings) {
+    start_logs(args.log_format.as_deref())?;
+    let origin = match (&args.model, &args.settings) {
         (Some(model), _) => Origin::model(model),
-        (_, Some(file)) => Origin::mounted(file)?,
-        _ => Origin::manifests(args.files)?,
+        (_, Some(file)) => Origin::mounted(file.clone())?,
+        _ => Origin::manifests(args.files.clone())?,
     };
     let hardware = Hardware::open(&origin.settings.model, host::threads(args.threads))?;
     traces::start(&origin.settings.model.name)?;
@@ -80,9 +85,12 @@ pub fn run(args: Args) -> Result<()> {
     // Dropping a runtime waits for its blocking tasks, which would hold back the report of a failed start.
     let runtime = std::mem::ManuallyDrop::new(runtime);
     let replica = Arc::new(Replica::new(&origin.settings.model.name)?);
-    let admin_port = runtime.block_on(open_ports(&replica, &args.listen, &args.admin_listen))?;
+    let failure = Arc::new(SetOnce::new());
+    let admin_port = runtime.block_on(open_ports(&replica, &args, failure.clone()))?;
     let folder = runtime.block_on(Model::fetch(&origin.settings))?;
     let model = Model::load(&folder, &origin.settings.model, &hardware)?;
+    let engine = model.engine.clone();
+    runtime.spawn_blocking(move || failure.set(anyhow!("the back end failed: {}", engine.wait_for_failure())));
     if !args.peers.is_empty() {
         let config = kvlodge_peers::Config {
             seeds: args.peers,
@@ -99,20 +107,24 @@ pub fn run(args: Args) -> Result<()> {
     replica::follow(&replica, model, origin, runtime.handle())
 }
 
-fn start_logs(format: Option<&str>) {
+fn start_logs(format: Option<&str>) -> Result<()> {
+    kvlodge_logs::start()?;
     let filter = EnvFilter::try_from_default_env().unwrap_or_else(|_| EnvFilter::new("error,kvlodge=info"));
     let is_terminal = std::io::stderr().is_terminal();
-    let logs = tracing_subscriber::fmt().with_env_filter(filter).with_writer(std::io::stderr).with_target(false);
+    let logs =
+        tracing_subscriber::fmt().with_env_filter(filter).with_writer(|| kvlodge_logs::Stderr).with_target(false);
     if format.map_or(is_terminal, |format| format == "text") {
         logs.with_ansi(is_terminal).init();
     } else {
         logs.json().flatten_event(true).init();
     }
+    Ok(())
 }
 
-/// Both ports answer from here on, and a signal ends the process once running requests have their answers.
-/// Returns the admin port.
-async fn open_ports(replica: &Arc<Replica>, tenant_address: &str, admin_address: &str) -> Result<u16> {
+/// Both ports answer from here on, and a signal or a `failure` ends the process once running requests have their
+/// answers. Returns the admin port.
+async fn open_ports(replica: &Arc<Replica>, args: &Args, failure: Arc<SetOnce<Error>>) -> Result<u16> {
+    let (tenant_address, admin_address) = (&args.listen, &args.admin_listen);
     let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
     let tenants = bind(tenant_address).await.with_context(|| format!("cannot listen on {tenant_address}"))?;
     let admins = bind(admin_address).await.with_context(|| format!("cannot listen on {admin_address}"))?;
@@ -122,20 +134,33 @@ async fn open_ports(replica: &Arc<Replica>, tenant_address: &str, admin_address:
     let name = std::env::var("HOSTNAME").unwrap_or_else(|_| address.to_string());
     let router = http::router(replica.clone(), name.parse().context("HOSTNAME cannot be sent in a header")?);
     let (replica, closing) = (replica.clone(), CancellationToken::new());
-    let for_tenants = Routes { plain: router.clone(), for_peers: None };
-    let for_admins = Routes { plain: admin::router(replica.clone()), for_peers: Some((replica.clone(), router)) };
+    let for_tenants = Routes::for_tenants(router.clone(), !args.peers.is_empty());
+    let for_admins = Routes::for_admins(admin::router(replica.clone()), router, replica.clone());
     let tenants_served = tokio::spawn(http::listen(tenants, for_tenants, replica.draining.clone()));
     let admins_served = tokio::spawn(http::listen(admins, for_admins, closing.clone()));
     tokio::spawn(async move {
-        tokio::select! { _ = terminate.recv() => {}, _ = interrupt.recv() => {} }
+        tokio::select! { _ = terminate.recv() => {}, _ = interrupt.recv() => {}, _ = failure.wait() => {} }
         tracing::info!("draining: running requests finish, unless Ctrl-C ends them");
         let drained = drain(&replica, tenants_served, closing, admins_served);
-        let code = tokio::select! { () = drained => 0, _ = interrupt.recv() => 130 };
-        tokio::task::block_in_place(traces::finish);
-        tracing::info!("stopped");
-        std::process::exit(code);
+        let given_up = async {
+            failure.wait().await;
+            sleep(FAILED_DRAIN_TIMEOUT).await;
+        };
+        let code = tokio::select! { () = drained => 0, () = given_up => 1, _ = interrupt.recv() => 130 };
+        tokio::task::block_in_place(|| exit(code, failure.get()))
     });
     Ok(admin.port())
+}
+
+fn exit(code: i32, failure: Option<&Error>) -> ! {
+    traces::finish();
+    if let Some(error) = failure {
+        kvlodge_logs::fail(error);
+        std::process::exit(1);
+    }
+    tracing::info!("stopped");
+    kvlodge_logs::finish();
+    std::process::exit(code)
 }
 
 async fn bind(address: &str) -> Result<TcpListener> {

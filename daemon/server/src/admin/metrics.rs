@@ -41,6 +41,8 @@ pub fn render(replica: &Replica) -> Result<String> {
         scrape.kernels(&state.model.verdicts)?;
         state.access.iter().try_for_each(|access| scrape.keys(access))?;
     }
+    let lost_lines = kvlodge_logs::lost_lines() as f64;
+    scrape.single("kvlodge_lost_log_lines_total", "Lines that stderr did not take.", lost_lines)?;
     let unidentified = meters.unidentified.lock().clone();
     scrape.requests(report.tenants.iter().map(|row| (row.name.as_str(), &row.tally)).chain([("", &unidentified)]))?;
     let histograms = Registry::new_custom(None, Some([("model_name".into(), replica.model_name.clone())].into()))?;

@@ -7,12 +7,14 @@ mod report;
 use std::sync::Arc;
 
 use axum::extract::State;
+use axum::http::request::Parts;
 use axum::http::{StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use axum::routing::{MethodRouter, get};
 use axum::{Json, Router};
 
 use self::report::Report;
+use crate::http::unknown;
 use crate::replica::Replica;
 
 /// Even a tenant's name that got into the page as markup could load and run nothing.
@@ -36,6 +38,8 @@ pub fn router(replica: Arc<Replica>) -> Router {
         .route("/readyz", get(async |State(replica): Shared| probe(replica.readiness())))
         .route("/cache", get(async |State(replica): Shared| blocking(move || Json(Report::of(&replica))).await))
         .route("/metrics", get(async |State(replica): Shared| blocking(move || scrape(&replica)).await))
+        .fallback(async |head: Parts| unknown::on_admin_port(StatusCode::NOT_FOUND, &head))
+        .method_not_allowed_fallback(async |head: Parts| unknown::on_admin_port(StatusCode::METHOD_NOT_ALLOWED, &head))
         .with_state(replica)
 }
 

@@ -11,11 +11,15 @@ use futures::TryStreamExt;
 use kvlodge_cache::Tenant;
 use parking_lot::Mutex;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+use tokio::time::sleep;
+use tokio_util::sync::CancellationToken;
 
 use super::{ApiError, Result};
 
 const MAX_BODY_MIB: usize = 32;
 const BODY_TIMEOUT: Duration = Duration::from_secs(120);
+/// What is left of that once the daemon drains.
+const DRAINING_BODY_TIMEOUT: Duration = Duration::from_secs(5);
 /// For requests in progress: their bodies, what those grow into, and answers that have not been read.
 const TENANT_MIB: usize = 128;
 const TOTAL_MIB: usize = 512;
@@ -98,7 +102,7 @@ impl Intake {
 
 impl Pass {
     /// Memory is taken as bytes arrive, never on the word of `Content-Length`.
-    pub async fn read(&mut self, body: Body) -> Result<Vec<u8>> {
+    pub async fn read(&mut self, body: Body, draining: &CancellationToken) -> Result<Vec<u8>> {
         check_length(body.size_hint().lower())?;
         let reading = async {
             let (mut chunks, mut whole) = (body.into_data_stream(), Vec::new());
@@ -109,10 +113,18 @@ impl Pass {
             }
             Ok(whole)
         };
-        tokio::time::timeout(BODY_TIMEOUT, reading).await.map_err(|_| {
-            let message = format!("the body did not arrive within the limit of {} s", BODY_TIMEOUT.as_secs());
-            ApiError::new(StatusCode::REQUEST_TIMEOUT, "request_timeout", message)
-        })?
+        let hurried = async {
+            draining.cancelled().await;
+            sleep(DRAINING_BODY_TIMEOUT).await;
+        };
+        tokio::select! {
+            whole = reading => whole,
+            () = hurried => Err(ApiError::unavailable("the daemon is stopping, and the body has not arrived")),
+            () = sleep(BODY_TIMEOUT) => {
+                let message = format!("the body did not arrive within the limit of {} s", BODY_TIMEOUT.as_secs());
+                Err(ApiError::new(StatusCode::REQUEST_TIMEOUT, "request_timeout", message))
+            }
+        }
     }
 
     /// A tenant queues for its own turns first, so its backlog is never ahead of another's request.

@@ -1,114 +1,172 @@
 //! Connections, each with bounded memory and time.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use anyhow::Context;
 use axum::{Extension, Router};
 use hyper::server::conn::http1;
+use hyper::service::{Service, service_fn};
 use hyper_util::rt::{TokioIo, TokioTimer};
 use hyper_util::service::TowerToHyperService;
 use kvlodge_peers::TLS_HANDSHAKE;
 use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt};
 use tokio::net::{TcpListener, TcpStream};
-use tokio::sync::Semaphore;
 use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
 
+use super::room::{Kind, Place, Room};
 use crate::replica::Replica;
 
-const MAX_CONNECTIONS: u32 = 16_384;
 const MAX_HEADER_BYTES: usize = 64 << 10;
 /// For a connection's first byte.
 const OPENING_TIMEOUT: Duration = Duration::from_secs(10);
 /// For a request's headers. It outlasts the 60 s for which proxies commonly keep an idle connection.
 const IDLE_TIMEOUT: Duration = Duration::from_secs(75);
 const LINGER: Duration = Duration::from_secs(2);
+/// What a connection without a request is given while another waits for its place.
+const CROWDED_LINGER: Duration = Duration::from_millis(250);
+const ACCEPT_RETRY: Duration = Duration::from_millis(250);
 
 #[derive(Clone)]
 pub struct Routes {
-    pub plain: Router,
-    /// The tenants' routes, which peers reach over TLS on this port.
-    pub for_peers: Option<(Arc<Replica>, Router)>,
+    plain: Router,
+    room: Arc<Room>,
+    for_peers: Option<PeerRoutes>,
+}
+
+/// What peers reach over TLS.
+#[derive(Clone)]
+struct PeerRoutes {
+    replica: Arc<Replica>,
+    tenants: Router,
+    room: Arc<Room>,
 }
 
 /// Marks a request that came over a peer's connection. No header can.
 #[derive(Clone, Copy)]
 pub struct FromPeer;
 
+struct Connection {
+    place: Place,
+    stop: CancellationToken,
+}
+
+impl Routes {
+    pub fn for_tenants(tenants: Router, has_peers: bool) -> Self {
+        Self { plain: tenants, room: Room::new(Kind::Tenant, has_peers), for_peers: None }
+    }
+
+    pub fn for_admins(admins: Router, tenants: Router, replica: Arc<Replica>) -> Self {
+        let for_peers = PeerRoutes { replica, tenants, room: Room::new(Kind::Peer, true) };
+        Self { plain: admins, room: Room::new(Kind::Admin, true), for_peers: Some(for_peers) }
+    }
+}
+
 /// Serves until `stop`, and then until every running request has its answer.
 pub async fn listen(listener: TcpListener, routes: Routes, stop: CancellationToken) {
-    let room = Arc::new(Semaphore::new(MAX_CONNECTIONS as usize));
     let accepting = async {
-        while let Ok(place) = room.clone().acquire_owned().await {
+        loop {
             match listener.accept().await {
                 Ok((stream, _)) => {
-                    let (routes, stop) = (routes.clone(), stop.clone());
+                    let connection = Connection { place: routes.room.enter().await, stop: stop.clone() };
+                    let routes = routes.clone();
                     tokio::spawn(async move {
-                        if let Err(error) = greet(stream, routes, stop).await {
+                        if let Err(error) = connection.serve(stream, routes).await {
                             tracing::debug!("a connection ended: {error:#}");
                         }
-                        drop(place);
                     });
                 }
                 Err(error) => {
                     tracing::warn!("cannot accept a connection: {error}");
-                    sleep(Duration::from_millis(250)).await;
+                    routes.room.ask_to_close();
+                    sleep(ACCEPT_RETRY).await;
                 }
             }
         }
     };
     stop.run_until_cancelled(accepting).await;
     drop(listener);
-    let _all_closed = room.acquire_many(MAX_CONNECTIONS).await;
+    routes.room.until_empty().await;
+    if let Some(for_peers) = routes.for_peers {
+        for_peers.room.until_empty().await;
+    }
 }
 
-async fn greet(stream: TcpStream, routes: Routes, stop: CancellationToken) -> anyhow::Result<()> {
-    stream.set_nodelay(true)?;
-    // The kernel then closes on a client that has vanished or stopped reading.
-    #[cfg(target_os = "linux")]
-    socket2::SockRef::from(&stream).set_tcp_user_timeout(Some(IDLE_TIMEOUT))?;
-    let hurried = async {
-        stop.cancelled().await;
-        sleep(LINGER).await;
-    };
-    let mut first = [0];
-    tokio::select! {
-        opened = timeout(OPENING_TIMEOUT, stream.peek(&mut first)) => opened??,
-        () = hurried => return Ok(()),
-    };
-    let Some((replica, tenants)) = routes.for_peers.filter(|_| first == [TLS_HANDSHAKE]) else {
-        return converse(stream, routes.plain, stop).await;
-    };
-    let peers = replica.peers.get().context("this replica has no peers yet")?;
-    let (stream, router) = timeout(OPENING_TIMEOUT, peers.accept(stream)).await??;
-    converse(stream, router.merge(tenants.layer(Extension(FromPeer))), stop).await
-}
+impl Connection {
+    async fn serve(mut self, stream: TcpStream, routes: Routes) -> anyhow::Result<()> {
+        stream.set_nodelay(true)?;
+        // The kernel then closes on a client that has vanished or stopped reading.
+        #[cfg(target_os = "linux")]
+        socket2::SockRef::from(&stream).set_tcp_user_timeout(Some(IDLE_TIMEOUT))?;
+        let mut first = [0];
+        self.wait_for_client(OPENING_TIMEOUT, stream.peek(&mut first)).await?;
+        let Some(for_peers) = routes.for_peers.filter(|_| first == [TLS_HANDSHAKE]) else {
+            return self.converse(stream, routes.plain).await;
+        };
+        let peers = for_peers.replica.peers.get().context("this replica has no peers yet")?;
+        let (stream, router) = self.wait_for_client(OPENING_TIMEOUT, peers.accept(stream)).await?;
+        // Forwarded streams last long, and must not keep the probes out.
+        self.place = for_peers.room.try_enter().context("peers hold all the connections that they may")?;
+        self.converse(stream, router.merge(for_peers.tenants.layer(Extension(FromPeer)))).await
+    }
 
-async fn converse(
-    mut stream: impl AsyncRead + AsyncWrite + Unpin,
-    router: Router,
-    stop: CancellationToken,
-) -> anyhow::Result<()> {
-    {
+    async fn converse(&self, mut stream: impl AsyncRead + AsyncWrite + Unpin, router: Router) -> anyhow::Result<()> {
+        self.answer_requests(&mut stream, router).await?;
+        // Closing on an unread body resets the connection, and the client would lose the refusal that it was sent.
+        stream.shutdown().await?;
+        self.wait_for_client(LINGER, tokio::io::copy(&mut stream, &mut tokio::io::sink())).await?;
+        Ok(())
+    }
+
+    async fn answer_requests(&self, stream: impl AsyncRead + AsyncWrite + Unpin, router: Router) -> hyper::Result<()> {
+        let has_request = AtomicBool::new(false);
+        let router = TowerToHyperService::new(router);
+        let service = service_fn(|request| {
+            has_request.store(true, Ordering::Relaxed);
+            router.call(request)
+        });
         let mut connection = std::pin::pin!(
             http1::Builder::new()
                 .timer(TokioTimer::new())
                 .header_read_timeout(IDLE_TIMEOUT)
                 .max_buf_size(MAX_HEADER_BYTES)
-                .serve_connection(TokioIo::new(&mut stream), TowerToHyperService::new(router))
+                .serve_connection(TokioIo::new(stream), service)
         );
-        tokio::select! {
+        let linger = tokio::select! {
             biased;
-            outcome = &mut connection => outcome?,
-            () = stop.cancelled() => {
-                connection.as_mut().graceful_shutdown();
-                connection.await?;
-            }
+            outcome = &mut connection => return outcome,
+            linger = self.asked_to_close() => linger,
+        };
+        // This closes a connection between requests, but waits for one that is in the middle of its first head.
+        connection.as_mut().graceful_shutdown();
+        match timeout(linger, &mut connection).await {
+            Ok(outcome) => outcome,
+            Err(_) if has_request.load(Ordering::Relaxed) => connection.await,
+            Err(_) => Ok(()),
         }
     }
-    // Closing on an unread body resets the connection, and the client would lose the refusal that it was sent.
-    stream.shutdown().await?;
-    timeout(LINGER, tokio::io::copy(&mut stream, &mut tokio::io::sink())).await??;
-    Ok(())
+
+    /// Gives how much longer a client without a running request is waited for.
+    async fn asked_to_close(&self) -> Duration {
+        tokio::select! {
+            biased;
+            () = self.stop.cancelled() => LINGER,
+            () = self.place.crowded.cancelled() => CROWDED_LINGER,
+        }
+    }
+
+    async fn wait_for_client<T>(
+        &self,
+        limit: Duration,
+        step: impl Future<Output = std::io::Result<T>>,
+    ) -> anyhow::Result<T> {
+        let hurried = async { sleep(self.asked_to_close().await).await };
+        tokio::select! {
+            biased;
+            outcome = timeout(limit, step) => Ok(outcome??),
+            () = hurried => anyhow::bail!("it was asked to close"),
+        }
+    }
 }

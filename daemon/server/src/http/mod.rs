@@ -12,8 +12,10 @@ mod openai;
 mod options;
 mod record;
 mod reply;
+mod room;
 mod run;
 mod tokenize;
+pub mod unknown;
 
 use std::sync::Arc;
 
@@ -21,7 +23,7 @@ use axum::body::Body;
 use axum::extract::rejection::PathRejection;
 use axum::extract::{Path, Request, State};
 use axum::http::request::Parts;
-use axum::http::{HeaderMap, HeaderValue, Method, StatusCode, Uri};
+use axum::http::{HeaderMap, HeaderValue, StatusCode};
 use axum::middleware::{self, Next};
 use axum::response::{IntoResponse, Response};
 use axum::routing::{get, post};
@@ -40,6 +42,7 @@ use self::record::Record;
 use self::reply::Reply;
 use crate::replica::{self, Caller, Replica};
 
+const MODELS: &str = "/v1/models";
 const REQUEST_ID: &str = "x-request-id";
 const MAX_REQUEST_ID_BYTES: usize = 128;
 
@@ -66,18 +69,18 @@ pub fn router(replica: Arc<Replica>, replica_name: HeaderValue) -> Router {
         let handler = move |State(port), head, body| answer(port, route, endpoint, head, body);
         router = router.route(route, post(handler));
     }
-    let list = |State(port), head| answer(port, "/v1/models", models::list, head, "{}".into());
+    let list = |State(port), head| answer(port, MODELS, models::list, head, "{}".into());
     let one = |State(port), name: std::result::Result<Path<String>, PathRejection>, head: Parts| {
         // A name that is not UTF-8 is as unknown as any other.
         let name = name.map_or_else(|_| head.uri.path().to_owned(), |Path(name)| name);
-        answer(port, "/v1/models", models::one, head, json!({"model": name}).to_string().into())
+        answer(port, MODELS, models::one, head, json!({"model": name}).to_string().into())
     };
     router
-        .route("/v1/models", get(list))
+        .route(MODELS, get(list))
         .route("/v1/models/{*name}", get(one))
         .route("/health", get(health))
-        .fallback(async |method, uri| no_route(StatusCode::NOT_FOUND, method, uri))
-        .method_not_allowed_fallback(async |method, uri| no_route(StatusCode::METHOD_NOT_ALLOWED, method, uri))
+        .fallback(async |head: Parts| unknown::on_tenant_port(StatusCode::NOT_FOUND, &head))
+        .method_not_allowed_fallback(async |head: Parts| unknown::on_tenant_port(StatusCode::METHOD_NOT_ALLOWED, &head))
         .layer(middleware::from_fn_with_state(replica_name, label))
         .with_state(Arc::new(Port { replica, intake: Arc::default() }))
 }
@@ -98,11 +101,6 @@ async fn label(State(replica_name): State<HeaderValue>, mut request: Request, ne
 
 fn random_id(prefix: &str) -> String {
     format!("{prefix}{}", hex::encode(rand::random::<[u8; 12]>()))
-}
-
-fn no_route(status: StatusCode, method: Method, uri: Uri) -> Response {
-    let error = ApiError::new(status, "unknown_route", format!("there is no route {method} {}", uri.path()));
-    error.response(Dialect::of(uri.path()))
 }
 
 async fn health(State(port): State<Arc<Port>>) -> Response {
@@ -141,7 +139,7 @@ impl Port {
         let (_, caller) = self.identify(headers)?;
         let mut pass = self.intake.enter(caller.tenant());
         record.caller = Some(caller);
-        let mut body = pass.read(body).await?;
+        let mut body = pass.read(body, &self.replica.draining).await?;
         let turn = pass.turn().await?;
 
         // A slow sender must not outlast the revocation of its key.

@@ -68,6 +68,7 @@ impl Replica {
     /// Says why this replica should get no new requests.
     pub fn readiness(&self) -> Result<(), &'static str> {
         match self.state() {
+            Some(state) if state.model.engine.failure().is_some() => Err("the model has failed"),
             _ if self.draining.is_cancelled() => Err("the daemon is draining"),
             None => Err(LOADING),
             Some(state) if state.access.is_none() => Err(NO_POLICY),

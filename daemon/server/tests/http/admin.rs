@@ -14,10 +14,12 @@ fn logs_and_the_admin_port_name_the_request_and_hold_no_prompt_key_or_salt() {
     let tokens = prompt_tokens(&response.ok());
     client.post(MESSAGES, merged(body.clone(), json!({"temperature": "confidential"}))).refused(400, "confidential");
     client.post(CHAT, merged(body.clone(), json!({"model": "confidential"}))).refused(404, "confidential");
-    client.get("/confidential").refused(404, "confidential");
-    DAEMON.client(&[("x-api-key", "sk-mistyped")]).post(CHAT, &body).refused(401, "not valid");
+    client.get("/v1/embeddings?key=confidential").refused(404, "no route");
+    let last = DAEMON.client(&[("x-api-key", "sk-mistyped"), ("x-request-id", "traced-2")]);
+    last.post(CHAT, &body).refused(401, "not valid");
+    assert_eq!(DAEMON.logged_request("traced-2")["error"], "invalid_api_key");
 
-    let line = DAEMON.logged("request").into_iter().find(|line| line["request_id"] == "traced-1").unwrap();
+    let line = DAEMON.logged_request("traced-1");
     assert_eq!(
         [&line["tenant"], &line["status"], &line["prompt_tokens"]],
         [&json!("salted"), &json!(200), &json!(tokens)]

@@ -51,17 +51,25 @@ fn a_gpu_serves_reuses_scores_and_follows_a_schema() {
 }
 
 #[test]
-fn a_wrong_kernel_is_replaced_and_a_failed_launch_fails_the_health_check() {
-    let daemon = start(&FAULTS);
+fn a_wrong_kernel_is_replaced_and_a_failed_launch_ends_the_daemon() {
+    let mut daemon = start(&FAULTS);
     assert_eq!(daemon.metric("kvlodge_kernel_fallback", &[("kernel", "attention")]), 1.0);
     assert_eq!(daemon.metric("kvlodge_kernel_fallback", &[]), 1.0);
     assert!(daemon.log().contains("A FUSED KERNEL IS WRONG"));
     assert_knows_the_capital(&daemon);
     assert_eq!(daemon.admin().get("/healthz").status, 200);
 
-    for _ in 0..2 {
-        daemon.tenant("acme").post(COMPLETIONS, completion(&prompt(1, 29))).refused(503, "the model has failed");
-        assert_eq!(daemon.admin().get("/healthz").status, 503);
+    // This keeps the daemon for a few seconds, in which its probes can be seen.
+    let begun = daemon.tenant("acme").announce("/tokenize", 2);
+    daemon.tenant("acme").post(COMPLETIONS, completion(&prompt(1, 29))).refused(503, "the model has failed");
+    let probes = reqwest::blocking::Client::builder().no_proxy().build().unwrap();
+    for probe in ["readyz", "healthz"] {
+        let response = probes.get(format!("http://{}/{probe}", daemon.admin_address)).send();
+        assert!(response.is_err() || response.unwrap().status() == 503, "{probe}");
     }
-    assert!(daemon.log().contains("reaches out of bounds"));
+    drop(begun);
+    assert_eq!(daemon.wait().code(), Some(1));
+    let log = daemon.log();
+    let last = log.lines().last().unwrap();
+    assert!(last.starts_with("error: the back end failed") && last.contains("reaches out of bounds"), "{log}");
 }

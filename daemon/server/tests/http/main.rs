@@ -7,6 +7,8 @@ mod budgets;
 #[cfg(target_os = "linux")]
 mod capped;
 mod commands;
+#[cfg(target_os = "linux")]
+mod connections;
 mod downloads;
 mod edits;
 mod fleet;
@@ -18,6 +20,8 @@ mod identity;
 mod images;
 #[cfg(target_os = "linux")]
 mod limits;
+#[cfg(target_os = "linux")]
+mod logs;
 mod overflows;
 mod pods;
 mod reuse;

@@ -45,8 +45,9 @@ fn a_pod_follows_its_mounted_settings_and_drains_on_sigterm() {
     let body = merged(completion(&prompt(1, 4)), json!({"max_tokens": 16}));
     let mut stream = daemon.tenant("acme").stream(COMPLETIONS, body);
     stream.next().unwrap();
-    // A request that has begun keeps the daemon alive for as long as this test needs to look at it.
-    let begun = daemon.tenant("acme").announce("/tokenize", 2);
+    // 256 choices in turn keep the daemon alive for as long as this test needs to look at it.
+    let endless = merged(completion(&[]), json!({"prompt": vec!["a"; 16], "n": 16, "max_tokens": 100}));
+    let begun = daemon.tenant("acme").stream(COMPLETIONS, endless);
 
     daemon.signal(Signal::TERM);
     eventually("the port to close", || TcpStream::connect(&daemon.address).err());
