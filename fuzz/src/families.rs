@@ -45,7 +45,7 @@ impl Family {
         ] {
             fs::write(folder.path().join(file), text).unwrap();
         }
-        let processor = Processor::load(folder.path(), &[], Default::default()).unwrap();
+        let processor = Processor::load(folder.path(), &[], None).unwrap();
         let added = fixture["tokenizer"]["added_tokens"].as_array().unwrap().iter();
         let controls = added.filter(|token| token["special"] == true).map(|token| token["id"].as_u64().unwrap() as _);
         let vocabulary = (0..).take_while(|token| !processor.token_bytes(*token).is_empty()).count();

@@ -1,5 +1,6 @@
 //! What the engine asks of a model: run tokens over a paged KV pool.
 
+mod image;
 mod pick;
 mod sampler;
 
@@ -7,6 +8,7 @@ use std::any::Any;
 use std::sync::Arc;
 use std::task::{Poll, Waker};
 
+pub use image::{Image, ImageError, ImageFile, ImageOpener, Tile};
 pub use pick::{Adjustment, Chooser, Draw, Pick, Picked, Score};
 pub use sampler::Sampler;
 

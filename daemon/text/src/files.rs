@@ -16,12 +16,11 @@ const TOOL_TEMPLATE: &str = "additional_chat_templates/tool_use.jinja";
 /// Picks the files that [`crate::Processor::load`] reads from a repository's listing, besides the model's own.
 pub fn processor_files(listing: &[String]) -> Vec<String> {
     let own = [TOKENIZER, CONFIG, SPECIAL_TOKENS, TEMPLATE, PROCESSOR_TEMPLATE, TOOL_TEMPLATE];
-    let wanted = |name: &&String| own.iter().chain(&kvlodge_vision::FILES).any(|file| file == name);
-    listing.iter().filter(wanted).cloned().collect()
+    listing.iter().filter(|name| own.contains(&name.as_str())).cloned().collect()
 }
 
 /// A chat template's text, and the file that it came from.
-pub struct Source {
+pub struct TemplateFile {
     pub path: PathBuf,
     pub text: String,
 }
@@ -65,10 +64,10 @@ impl Settings {
     }
 
     /// The default template, and the one for requests with tools if there is a separate one.
-    pub fn templates(&self, takes_images: bool) -> Result<[Option<Source>; 2], Error> {
+    pub fn templates(&self, takes_images: bool) -> Result<[Option<TemplateFile>; 2], Error> {
         let file = |name| {
             let path = self.folder.join(name);
-            Ok::<_, Error>(read_text(&path)?.map(|text| Source { path, text }))
+            Ok::<_, Error>(read_text(&path)?.map(|text| TemplateFile { path, text }))
         };
         let files = [file(TEMPLATE)?, file(TOOL_TEMPLATE)?];
         if files[0].is_some() {
@@ -90,7 +89,7 @@ impl Settings {
                 Value::Object(map) => map.get(name)?,
                 single => Some(single).filter(|_| name == "default")?,
             };
-            Some(Source { path: path.clone(), text: text.as_str()?.to_owned() })
+            Some(TemplateFile { path: path.clone(), text: text.as_str()?.to_owned() })
         }))
     }
 }

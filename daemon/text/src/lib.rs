@@ -28,7 +28,6 @@ pub use answer::{Answer, Event, Reader};
 pub use conversation::{Conversation, Ending, Message, Part, ResponseFormat, Role, Tool, ToolCall, ToolChoice};
 pub use files::processor_files;
 pub use json::{parse_json, replace_lone_surrogates};
-pub use kvlodge_vision::Compute;
 pub use processor::{Decoded, Processor, Prompt};
 pub use stops::Stops;
 
@@ -56,14 +55,12 @@ impl Scope<'_> {
 pub enum Error {
     #[error("{}: {cause}", path.display())]
     File { path: PathBuf, cause: String },
-    #[error(transparent)]
-    Tower(#[from] kvlodge_vision::Error),
     #[error("the prompt has at least {at_least} tokens, over the context of {context}")]
     TooLong { context: usize, at_least: usize },
     #[error("the model's chat template refused the conversation: {0}")]
     Template(String),
     #[error("image {number} cannot be used: {cause}")]
-    Image { number: usize, cause: kvlodge_vision::Error },
+    Image { number: usize, cause: kvlodge_backend::ImageError },
     #[error("invalid JSON schema: {0}")]
     Schema(String),
     #[error("{0}")]

@@ -1,13 +1,12 @@
-//! A model's tokenizer, templates and image processing, as one.
+//! A model's tokenizer and templates, which turn a conversation and its images into a prompt.
 
 use std::path::Path;
 use std::sync::Arc;
 
-use kvlodge_backend::{Media, Token};
-use kvlodge_vision::{Compute, Device, IMAGE_TOKEN, Image, Vision};
+use kvlodge_backend::{Image, ImageOpener, Media, Token};
 use serde_json::Value;
 
-use crate::files::{Settings, Source};
+use crate::files::{Settings, TemplateFile};
 use crate::grammar::{Demand, Grammars};
 use crate::memo::{Memo, Work};
 use crate::messages::Variables;
@@ -27,7 +26,7 @@ pub struct Processor {
     grammars: Grammars,
     default_template: Option<(Template, Style)>,
     tool_template: Option<(Template, Style)>,
-    vision: Option<Vision>,
+    image_opener: Option<Box<dyn ImageOpener>>,
     longest_token: usize,
 }
 
@@ -44,25 +43,20 @@ pub struct Decoded {
 }
 
 impl Processor {
-    /// `end_tokens` are those of the model's configuration. `compute` is for its vision tower, if it has one.
-    pub fn load(folder: &Path, end_tokens: &[Token], compute: Compute) -> Result<Self, Error> {
-        Self::load_with(folder, end_tokens, Vision::load(folder, compute)?)
-    }
-
-    /// [`Self::load`], with the vision tower on a device that nothing else computes on.
-    pub fn load_on(folder: &Path, end_tokens: &[Token], device: &Device) -> Result<Self, Error> {
-        Self::load_with(folder, end_tokens, Vision::load_on(folder, device)?)
-    }
-
-    fn load_with(folder: &Path, end_tokens: &[Token], vision: Option<Vision>) -> Result<Self, Error> {
+    /// `end_tokens` are those of the model's configuration. A model that takes no images has no `image_opener`.
+    pub fn load(
+        folder: &Path,
+        end_tokens: &[Token],
+        image_opener: Option<Box<dyn ImageOpener>>,
+    ) -> Result<Self, Error> {
         let settings = Settings::load(folder)?;
         let mut tokenizer = Tokenizer::load(folder, &settings, end_tokens)?;
-        let compile = |source: Source| {
+        let compile = |source: TemplateFile| {
             let template = Template::new(&source, &settings, &tokenizer)?;
             let style = Style::of(&template, &source.text, &tokenizer.vocabulary);
             Ok::<_, Error>((template, style))
         };
-        let [default, tool] = settings.templates(vision.is_some())?.map(|source| source.map(compile).transpose());
+        let [default, tool] = settings.templates(image_opener.is_some())?.map(|source| source.map(compile).transpose());
         let default_template = default?;
         let tool_template = tool?;
         for token in default_template.iter().chain(&tool_template).filter_map(|(_, style)| style.end_of_turn) {
@@ -75,7 +69,7 @@ impl Processor {
             grammars: Grammars::new(tokenizer.vocabulary.clone()),
             memo: Memo::default(),
             tokenizer,
-            vision,
+            image_opener,
         })
     }
 
@@ -131,7 +125,7 @@ impl Processor {
         // The engine refuses a prompt that is longer, so its images need no decoding.
         if tokens.len() <= scope.context {
             for (image, number) in images.iter().zip(1..) {
-                memo.get_or(Work::ImageCheck, &image.digest, || image.verify().map(|()| Vec::new()))
+                memo.get_or(Work::ImageCheck, &image.digest, || image.file.verify().map(|()| Vec::new()))
                     .map_err(|cause| Error::Image { number, cause })?;
             }
         }
@@ -207,18 +201,19 @@ impl Processor {
             )));
         }
         let open = |((url, low_detail), number): ((&String, bool), usize)| {
-            let vision = self.vision.as_ref().ok_or_else(|| Error::invalid("this model does not take images"))?;
-            vision.open(url, low_detail).map_err(|cause| Error::Image { number, cause })
+            let opener = self.image_opener.as_ref().ok_or_else(|| Error::invalid("this model does not take images"))?;
+            opener.open(url, low_detail).map_err(|cause| Error::Image { number, cause })
         };
         urls.into_iter().zip(1..).map(open).collect()
     }
 
     /// Replaces each image token of the template with that image's tiles.
     fn lay_out(&self, text: String, images: &[Image]) -> Result<String, Error> {
+        let Some(opener) = &self.image_opener else { return Ok(text) };
         if images.is_empty() {
             return Ok(text);
         }
-        let between: Vec<_> = text.split(&self.tokenizer.marked(IMAGE_TOKEN)).collect();
+        let between: Vec<_> = text.split(&self.tokenizer.marked(opener.placeholder())).collect();
         if between.len() != images.len() + 1 {
             return Err(Error::Template(format!(
                 "it has a place for {} of {} images",
@@ -226,18 +221,25 @@ impl Processor {
                 images.len()
             )));
         }
-        let layouts = images.iter().map(|image| self.tokenizer.marked(&image.layout));
-        Ok(layouts.zip(&between[1..]).fold(between[0].to_owned(), |text, (layout, after)| text + &layout + after))
+        let mut laid_out = between[0].to_owned();
+        for (image, after) in images.iter().zip(&between[1..]) {
+            laid_out += &self.tokenizer.marked(&image.layout);
+            laid_out += after;
+        }
+        Ok(laid_out)
     }
 
     fn place(&self, images: Vec<Image>, tokens: &[Token]) -> Result<Vec<Media>, Error> {
-        let Some(vision) = &self.vision else { return Ok(Vec::new()) };
-        let len = vision.rows_per_tile();
-        let mut starts = (0..tokens.len()).filter(|&at| tokens[at] == vision.image_token()).step_by(len);
-        let tiles = images.into_iter().flat_map(|image| image.tiles);
-        let media = tiles
-            .map(|tile| Some(Media { start: starts.next()?, len, identity: tile.identity, embedder: tile.embedder }));
-        media.collect::<Option<_>>().ok_or_else(|| Error::invalid("the model's tokenizer has no token for images"))
+        let Some(opener) = &self.image_opener else { return Ok(Vec::new()) };
+        let len = opener.rows_per_tile();
+        let image_token = opener.image_token();
+        let mut starts = (0..tokens.len()).filter(|&at| tokens[at] == image_token).step_by(len);
+        let mut media = Vec::new();
+        for tile in images.into_iter().flat_map(|image| image.tiles) {
+            let start = starts.next().ok_or_else(|| Error::invalid("the model's tokenizer has no token for images"))?;
+            media.push(Media { start, len, identity: tile.identity, embedder: tile.embedder });
+        }
+        Ok(media)
     }
 
     fn answer(&self, conversation: &Conversation, style: &Style, prompt: &str) -> Result<Answer, Error> {

@@ -8,7 +8,7 @@ use minijinja::{Environment, ErrorKind, Value};
 use regex::Regex;
 use serde_json::{Map, Value as Json};
 
-use crate::files::{Settings, Source};
+use crate::files::{Settings, TemplateFile};
 use crate::tokenizer::Tokenizer;
 use crate::{Error, python};
 
@@ -23,7 +23,7 @@ pub struct Template {
 }
 
 impl Template {
-    pub fn new(source: &Source, settings: &Settings, tokenizer: &Tokenizer) -> Result<Self, Error> {
+    pub fn new(source: &TemplateFile, settings: &Settings, tokenizer: &Tokenizer) -> Result<Self, Error> {
         let compile = || -> Result<_, Box<dyn std::error::Error>> {
             // Jinja reads every kind of line end as a newline.
             let text = tokenizer.marked(&source.text.replace("\r\n", "\n").replace('\r', "\n"));

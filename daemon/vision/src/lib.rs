@@ -14,7 +14,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 pub use candle_core::Device;
-use kvlodge_backend::{Digest, Embedder, Token};
+use kvlodge_backend::{Digest, Image, ImageError, ImageFile, ImageOpener, Tile, Token};
 use kvlodge_checkpoint::{ConfigJson, Safetensors};
 
 use crate::picture::{MAX_PIXELS, MAX_SIDE, Picture};
@@ -24,10 +24,13 @@ pub use crate::tower::Compute;
 use crate::worker::Worker;
 
 /// The token that a chat template writes for an image, and that fills each of its tiles.
-pub const IMAGE_TOKEN: &str = "<image>";
+const IMAGE_TOKEN: &str = "<image>";
+const FILES: [&str; 2] = ["preprocessor_config.json", "processor_config.json"];
 
-/// What [`Vision::load`] reads, besides the model's `config.json` and weights.
-pub const FILES: [&str; 2] = ["preprocessor_config.json", "processor_config.json"];
+/// Picks the files that [`Vision::load`] reads from a repository's listing, besides the model's own.
+pub fn vision_files(listing: &[String]) -> Vec<String> {
+    listing.iter().filter(|name| FILES.contains(&name.as_str())).cloned().collect()
+}
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -86,17 +89,22 @@ impl Vision {
             preprocessing,
         }))
     }
+}
 
-    pub fn image_token(&self) -> Token {
+impl ImageOpener for Vision {
+    fn placeholder(&self) -> &str {
+        IMAGE_TOKEN
+    }
+
+    fn image_token(&self) -> Token {
         self.image_token
     }
 
-    pub fn rows_per_tile(&self) -> usize {
+    fn rows_per_tile(&self) -> usize {
         self.rows_per_tile
     }
 
-    /// Checks the format and the size, and decodes no pixel. In low detail, the whole picture is a single tile.
-    pub fn open(&self, url: &str, low_detail: bool) -> Result<Image, Error> {
+    fn open(&self, url: &str, low_detail: bool) -> Result<Image, ImageError> {
         let picture = Arc::new(Picture::from_data_url(url)?);
         let preprocessing = if low_detail { self.preprocessing.unsplit() } else { self.preprocessing };
         let tiling = preprocessing.tiling(picture.size());
@@ -106,29 +114,14 @@ impl Vision {
             embedder: self.worker.embedder(picture.clone(), preprocessing, index),
         };
         let tiles = (0..tiling.tiles()).map(tile).collect();
-        Ok(Image { digest, layout: layout(&tiling, self.rows_per_tile), tiles, picture })
+        Ok(Image { digest, layout: layout(&tiling, self.rows_per_tile), tiles, file: picture })
     }
 }
 
-pub struct Image {
-    /// Covers the file, which fixes pixels, size and rotation, and the preprocessing.
-    pub digest: Digest,
-    /// The prompt text that replaces the template's image token. It has one run of image tokens for each tile.
-    pub layout: String,
-    pub tiles: Vec<Tile>,
-    picture: Arc<Picture>,
-}
-
-impl Image {
-    /// Decodes the file and keeps nothing, to refuse a corrupt one before its request starts.
-    pub fn verify(&self) -> Result<(), Error> {
-        self.picture.with_pixels(drop)
+impl ImageFile for Picture {
+    fn verify(&self) -> Result<(), ImageError> {
+        Ok(self.with_pixels(drop)?)
     }
-}
-
-pub struct Tile {
-    pub identity: Digest,
-    pub embedder: Arc<dyn Embedder>,
 }
 
 fn layout(tiling: &Tiling, rows_per_tile: usize) -> String {

@@ -10,7 +10,7 @@ mod texts;
 
 use kvlodge_backend::Token;
 use kvlodge_model::{Config, Kernels, Options, Quantization};
-use kvlodge_text::{Compute, Conversation, Message, Processor, Role, Scope};
+use kvlodge_text::{Conversation, Message, Processor, Role, Scope};
 
 use crate::recorder::Recorder;
 use crate::steps::{Costs, Step};
@@ -56,7 +56,7 @@ fn main() {
     let repo = std::env::var("KVLODGE_BENCH_MODEL").unwrap_or("HuggingFaceTB/SmolLM2-135M-Instruct".into());
     let (folder, threads) = (kvlodge_tests::model(&repo), std::thread::available_parallelism().unwrap().get());
     let (config, kernels) = (Config::read(&folder).unwrap(), Kernels::chosen().unwrap());
-    let processor = Processor::load(&folder, config.end_tokens(), Compute::default()).unwrap();
+    let processor = Processor::load(&folder, config.end_tokens(), None).unwrap();
 
     for quantization in [Quantization::None, Quantization::Int8] {
         let options = Options { blocks: 1024, block_size: 16, threads, quantization, kernels };

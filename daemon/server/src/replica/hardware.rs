@@ -4,10 +4,12 @@ use std::path::Path;
 
 use anyhow::{Context, Result, anyhow, ensure};
 use indicatif::BinaryBytes;
+use kvlodge_backend::ImageOpener;
 use kvlodge_crds::settings::{self, DEFAULT_POOL_BYTES, Device};
 use kvlodge_cuda::{Gpu, Verdict};
 use kvlodge_model::{Config, GPU_STEP_TOKENS, GpuOptions, Kernels, Options, Quantization};
-use kvlodge_text::{Compute, Processor};
+use kvlodge_text::Processor;
+use kvlodge_vision::{Compute, Vision};
 
 use crate::host;
 
@@ -70,14 +72,15 @@ impl Hardware {
                 let options = Options { blocks, block_size, threads, quantization: quantization(settings), kernels };
                 let compute = Compute { set: kernels.set(), threads };
                 std::thread::scope(|scope| {
-                    let processor = scope.spawn(|| Processor::load(folder, config.end_tokens(), compute));
+                    let processor = scope.spawn(|| load_processor(folder, config, Vision::load(folder, compute)?));
                     let weights = kvlodge_model::load(folder, config, &options)?;
                     Ok((weights, processor.join().ok().context("the tokenizer's loader panicked")??))
                 })
             }
             Self::Gpu { ref gpu, fuses } => {
                 // A vision tower comes first, so that the pool is sized from what it leaves.
-                let processor = Processor::load_on(folder, config.end_tokens(), &gpu.separate_device()?)?;
+                let vision = Vision::load_on(folder, &gpu.separate_device()?)?;
+                let processor = load_processor(folder, config, vision)?;
                 let adapter_bytes = settings.adapter_bytes.unwrap_or(DEFAULT_ADAPTER_BYTES);
                 let options = GpuOptions { block_size, pool_bytes: settings.pool_bytes, adapter_bytes, fuses };
                 let weights = kvlodge_model::load_on_gpu(folder, config, gpu, &options)?;
@@ -86,6 +89,11 @@ impl Hardware {
             }
         }
     }
+}
+
+fn load_processor(folder: &Path, config: &Config, vision: Option<Vision>) -> Result<Processor> {
+    let image_opener = vision.map(|vision| Box::new(vision) as Box<dyn ImageOpener>);
+    Ok(Processor::load(folder, config.end_tokens(), image_opener)?)
 }
 
 fn log(kernel: &str, verdict: &Verdict) {

@@ -39,9 +39,7 @@ pub struct Model {
 
 impl Model {
     pub async fn fetch(settings: &Settings) -> Result<PathBuf> {
-        let select =
-            |listing: &[String]| [kvlodge_model::model_files(listing), kvlodge_text::processor_files(listing)].concat();
-        hub::folder(&settings.model.source, settings.hub_token.as_ref(), select).await
+        hub::folder(&settings.model.source, settings.hub_token.as_ref(), needed_files).await
     }
 
     pub fn load(folder: &Path, settings: &settings::Model, hardware: &Hardware) -> Result<Self> {
@@ -118,6 +116,14 @@ fn listing(folder: &Path) -> Result<Vec<String>> {
     Ok(below.chain(top.clone()).collect())
 }
 
+/// Picks the files that a loaded model is made from.
+fn needed_files(listing: &[String]) -> Vec<String> {
+    let model = kvlodge_model::model_files(listing);
+    let text = kvlodge_text::processor_files(listing);
+    let vision = kvlodge_vision::vision_files(listing);
+    [model, text, vision].concat()
+}
+
 fn weight_bytes(folder: &Path) -> Result<u64> {
     let files = kvlodge_model::model_files(&listing(folder)?);
     Ok(files.iter().filter_map(|file| Some(folder.join(file).metadata().ok()?.len())).sum())
@@ -125,8 +131,7 @@ fn weight_bytes(folder: &Path) -> Result<u64> {
 
 /// Of the weights, and of the files that decide how a request is rendered and sampled.
 fn revision(folder: &Path, weights: &Digest) -> Result<Digest> {
-    let listing = listing(folder)?;
-    let mut files = [kvlodge_model::model_files(&listing), kvlodge_text::processor_files(&listing)].concat();
+    let mut files = needed_files(&listing(folder)?);
     files.sort();
     let mut hasher = blake3::Hasher::new_keyed(weights);
     for file in files.iter().filter(|file| !file.ends_with(".safetensors")) {

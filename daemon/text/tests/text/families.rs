@@ -12,9 +12,8 @@ use tempfile::TempDir;
 pub const FAMILIES: [&str; 6] = ["llama3", "qwen2.5", "qwen3", "mistral-listed", "mistral-named", "plain"];
 pub const SCOPE: Scope = Scope { owner: &[], context: 8192 };
 
-pub static SMOLLM: LazyLock<Processor> = LazyLock::new(|| {
-    Processor::load(&kvlodge_tests::model("HuggingFaceTB/SmolLM2-135M-Instruct"), &[], Default::default()).unwrap()
-});
+pub static SMOLLM: LazyLock<Processor> =
+    LazyLock::new(|| Processor::load(&kvlodge_tests::model("HuggingFaceTB/SmolLM2-135M-Instruct"), &[], None).unwrap());
 
 pub fn fixture_text(name: &str) -> String {
     fs::read_to_string(Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures").join(name)).unwrap()
@@ -44,7 +43,7 @@ pub fn load(family: &str) -> Processor {
 
 pub fn load_with(folder: &TempDir, template: &str) -> Processor {
     fs::write(folder.path().join("chat_template.jinja"), template).unwrap();
-    Processor::load(folder.path(), &[], Default::default()).unwrap()
+    Processor::load(folder.path(), &[], None).unwrap()
 }
 
 pub fn library_tokenizer(family: &str) -> tokenizers::Tokenizer {

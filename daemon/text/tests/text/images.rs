@@ -3,11 +3,14 @@ use std::sync::LazyLock;
 
 use base64::prelude::*;
 use kvlodge_text::{Conversation, Message, Part, Processor};
+use kvlodge_vision::{Compute, Vision};
 
 use crate::families::{SCOPE, SMOLLM, ask, fixture, refusal};
 
 static SMOLVLM: LazyLock<Processor> = LazyLock::new(|| {
-    Processor::load(&kvlodge_tests::model("HuggingFaceTB/SmolVLM-256M-Instruct"), &[], Default::default()).unwrap()
+    let folder = kvlodge_tests::model("HuggingFaceTB/SmolVLM-256M-Instruct");
+    let vision = Vision::load(&folder, Compute::default()).unwrap().unwrap();
+    Processor::load(&folder, &[], Some(Box::new(vision))).unwrap()
 });
 
 fn png(width: u32, height: u32) -> Vec<u8> {

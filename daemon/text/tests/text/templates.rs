@@ -78,7 +78,7 @@ fn with_files(files: &[(&str, String)]) -> Result<Processor, kvlodge_text::Error
     for (name, content) in files {
         fs::write(folder.path().join(name), content).unwrap();
     }
-    Processor::load(folder.path(), &[], Default::default())
+    Processor::load(folder.path(), &[], None)
 }
 
 #[test]

@@ -120,6 +120,6 @@ fn huge_tools_and_calls_are_refused_before_the_template_runs() {
 
 #[test]
 fn an_end_token_outside_any_vocabulary_is_named() {
-    let loaded = Processor::load(folder("plain").path(), &[Token::MAX], Default::default());
+    let loaded = Processor::load(folder("plain").path(), &[Token::MAX], None);
     assert!(loaded.err().unwrap().to_string().contains("`eos_token_id` 4294967295"));
 }

@@ -2,13 +2,14 @@ use image::codecs::jpeg::JpegEncoder;
 use image::codecs::png::PngEncoder;
 use image::codecs::webp::WebPEncoder;
 use image::{DynamicImage, ImageEncoder, ImageFormat, Rgb, RgbImage, Rgba, RgbaImage};
+use kvlodge_backend::ImageOpener;
 use kvlodge_vision::Vision;
 
 use crate::tiny::{self, distance, encode, open, picture, rows, url};
 
 fn rows_of_file(vision: &Vision, file: &[u8]) -> Vec<f32> {
     let image = vision.open(&url(file), false).unwrap();
-    image.verify().unwrap();
+    image.file.verify().unwrap();
     rows(&image)
 }
 
@@ -88,7 +89,7 @@ fn what_cannot_be_used_is_refused_by_cause() {
         (cut(ImageFormat::WebP), "corrupt"),
     ];
     for (url, cause) in cases {
-        let message = vision.open(&url, false).and_then(|image| image.verify()).unwrap_err().to_string();
+        let message = vision.open(&url, false).and_then(|image| image.file.verify()).unwrap_err().to_string();
         assert!(message.contains(cause), "{url:.40}: {message}");
     }
 }

@@ -10,7 +10,8 @@ use std::thread::{self, Thread};
 use base64::prelude::*;
 use candle_core::{Device, Tensor};
 use image::{DynamicImage, ImageFormat, RgbImage};
-use kvlodge_vision::{Compute, Error, Image, Vision};
+use kvlodge_backend::{Image, ImageOpener};
+use kvlodge_vision::{Compute, Error, Vision};
 use serde_json::Value;
 use tempfile::TempDir;
 

@@ -2,6 +2,7 @@ use std::collections::HashSet;
 use std::task::Waker;
 
 use image::{ImageFormat, RgbImage};
+use kvlodge_backend::ImageOpener;
 use kvlodge_kernels::Set;
 use kvlodge_vision::Compute;
 
