@@ -1,4 +1,4 @@
-"""A daemon for text and one for images, and the official clients pointed at them."""
+"""Daemons for text, tools and images, and the official clients pointed at them."""
 
 import json
 import os
@@ -36,7 +36,8 @@ class Daemon:
 
 
 def download(repo):
-    return Path(snapshot_download(repo, allow_patterns=["*.json", "model.safetensors"], ignore_patterns=["*/*"]))
+    needed = ["*.json", "*.jinja", "model.safetensors"]
+    return Path(snapshot_download(repo, allow_patterns=needed, ignore_patterns=["*/*"]))
 
 
 def free_address():
@@ -81,6 +82,12 @@ def serve(model, scratch):
 @pytest.fixture(scope="session")
 def daemon(tmp_path_factory):
     with serve(download("HuggingFaceTB/SmolLM2-135M-Instruct"), tmp_path_factory.mktemp("text")) as daemon:
+        yield daemon
+
+
+@pytest.fixture(scope="module")
+def granite_daemon(tmp_path_factory):
+    with serve(download("ibm-granite/granite-4.0-350m"), tmp_path_factory.mktemp("granite")) as daemon:
         yield daemon
 
 
