@@ -90,20 +90,35 @@ impl std::fmt::Debug for Token {
     }
 }
 
-impl Settings {
-    /// The settings of `serve --model X`: a folder if `X` is one or is spelt like a path, or else a hub repository.
-    pub fn for_model(name: &str) -> Self {
-        let is_path = Path::new(name).is_dir() || Path::new(name).is_absolute() || name.starts_with('.');
-        let source = if is_path {
-            Location::Path(name.into())
+impl Location {
+    /// What a command line means by `name`: a path if it exists or is spelt like one, or else a hub repository.
+    pub fn named(name: &str) -> Self {
+        let path = Path::new(name);
+        let is_file_in_repo = name.split('/').count() > 2 && name.ends_with(".gguf");
+        if path.exists() || path.is_absolute() || name.starts_with('.') || is_file_in_repo {
+            Self::Path(path.into())
         } else {
-            Location::Hub { repo: name.into(), revision: main_branch() }
-        };
+            Self::Hub { repo: name.into(), revision: main_branch() }
+        }
+    }
+}
+
+impl Settings {
+    /// Makes the one tenant of [`Self::for_model`] send this key.
+    pub fn require_key(&mut self, key: &[u8]) {
+        if let Some(policy) = &mut self.policy {
+            policy.open = false;
+            policy.tenants[0].keys = vec![Digest::of_key(key)];
+        }
+    }
+
+    /// The settings of `serve --model NAME`, with no other flag.
+    pub fn for_model(name: &str) -> Self {
         let root = crate::new_root_secret();
         Self {
             model: Model {
                 name: name.into(),
-                source,
+                source: Location::named(name),
                 device: Device::default(),
                 quantization: Quantization::default(),
                 max_context: None,

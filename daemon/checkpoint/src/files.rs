@@ -125,6 +125,9 @@ fn read_header(file: &mut File) -> Result<(u64, Metadata), Box<dyn std::error::E
     if length.starts_with(b"version ") {
         return Err("this is a Git LFS pointer, not the weights; run `git lfs pull`".into());
     }
+    if length.starts_with(b"GGUF") {
+        return Err("this is a GGUF file; only safetensors weights are supported".into());
+    }
     let length = u64::from_le_bytes(length);
     if length > LARGEST_HEADER {
         return Err("this is not a safetensors file".into());

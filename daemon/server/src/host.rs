@@ -11,6 +11,14 @@ pub fn threads(asked: Option<NonZeroUsize>) -> usize {
     asked.or_else(|| std::thread::available_parallelism().ok()).map_or(1, usize::from)
 }
 
+/// What the machine can give without swapping. Only Linux says.
+pub fn available_memory() -> Option<u64> {
+    let report = fs::read_to_string("/proc/meminfo").ok()?;
+    let amount = report.lines().find_map(|line| line.strip_prefix("MemAvailable:"))?;
+    let kib: u64 = amount.trim().strip_suffix(" kB")?.parse().ok()?;
+    kib.checked_mul(1024)
+}
+
 /// The least memory limit of this process's cgroup and of those above it.
 pub fn memory_limit() -> Option<u64> {
     least_limit(&fs::read_to_string("/proc/self/cgroup").ok()?, Path::new("/sys/fs/cgroup"))

@@ -3,10 +3,13 @@
 mod admin;
 mod check;
 mod drain;
+mod flags;
 mod host;
 mod http;
 mod hub;
+mod inspect;
 mod meters;
+mod model_files;
 mod replica;
 mod selftest;
 mod serve;
@@ -20,6 +23,7 @@ use clap::{CommandFactory, Parser};
 const EXAMPLES: &str = "\
 Examples:
   kvlodge serve --model HuggingFaceTB/SmolLM2-135M-Instruct
+  kvlodge inspect ibm-granite/granite-4.0-350m
   kvlodge check -f model.yaml -f policy.yaml
   kvlodge serve -f model.yaml -f policy.yaml
   kvlodge bench http://127.0.0.1:8000 --html bench.html";
@@ -35,6 +39,8 @@ Examples:
 enum Command {
     /// Serve a model over OpenAI's and Anthropic's APIs
     Serve(serve::Args),
+    /// Say whether a model can be served and what it needs, without downloading its weights
+    Inspect(inspect::Args),
     /// Validate manifests and print the settings that they resolve to, with no weights and no network
     Check(check::Args),
     /// Measure the prefix cache of any OpenAI-compatible server, cold and warm apart
@@ -52,6 +58,7 @@ enum Command {
 fn main() -> ExitCode {
     let outcome = match Command::parse() {
         Command::Serve(args) => serve::run(args),
+        Command::Inspect(args) => inspect::run(args),
         Command::Check(args) => check::run(args),
         Command::Bench(args) => bench(args),
         Command::Simulate(args) => simulate::run(&args),

@@ -17,6 +17,7 @@ use tokio_util::sync::CancellationToken;
 use tracing_subscriber::EnvFilter;
 
 use crate::drain::drain;
+use crate::flags::{ModelFlags, warn_of_unused_key};
 use crate::http::Routes;
 use crate::replica::{self, Hardware, Model, Origin, Replica};
 use crate::{admin, host, http, traces};
@@ -30,7 +31,8 @@ const FAILED_DRAIN_TIMEOUT: Duration = Duration::from_secs(10);
 const EXAMPLES: &str = "\
 Examples:
   kvlodge serve --model HuggingFaceTB/SmolLM2-135M-Instruct
-  kvlodge serve --model ./my-model --listen 0.0.0.0:8000
+  kvlodge serve --model ./my-model --quantization int8 --kv-memory 4Gi --served-name mine
+  KVLODGE_API_KEY=... kvlodge serve --model ./my-model --listen 0.0.0.0:8000
   kvlodge serve -f model.yaml -f policy.yaml -f secrets.yaml
   kvlodge serve -f manifests/ --admin-listen 0.0.0.0:8001 --peers one:8001,two:8001
 
@@ -42,7 +44,7 @@ pub struct Args {
     /// Files or folders with one InferenceModel, its CachePolicy and their Secrets. Edits apply while it runs
     #[arg(short = 'f', long = "filename", value_name = "FILE", num_args = 1.., group = "origin")]
     files: Vec<PathBuf>,
-    /// A Hugging Face repository or a folder, served to one tenant with no key
+    /// A Hugging Face repository or a folder, served to one tenant
     #[arg(long, value_name = "REPO_OR_FOLDER", group = "origin")]
     model: Option<String>,
     /// The settings that the operator mounts into a pod
@@ -63,6 +65,8 @@ pub struct Args {
     /// Admin addresses of the replicas, which may include this one. A DNS name stands for all its addresses
     #[arg(long, value_name = "HOST:PORT", value_delimiter = ',', value_parser = host_and_port, conflicts_with = "model")]
     peers: Vec<String>,
+    #[command(flatten)]
+    flags: ModelFlags,
 }
 
 fn host_and_port(address: &str) -> Result<String> {
@@ -73,11 +77,14 @@ fn host_and_port(address: &str) -> Result<String> {
 pub fn run(args: Args) -> Result<()> {
     start_logs(args.log_format.as_deref())?;
     let origin = match (&args.model, &args.settings) {
-        (Some(model), _) => Origin::model(model),
+        (Some(model), _) => Origin::flags(args.flags.settings(model)?),
         (_, Some(file)) => Origin::mounted(file.clone())?,
         _ => Origin::manifests(args.files.clone())?,
     };
-    let hardware = Hardware::open(&origin.settings.model, host::threads(args.threads))?;
+    if !origin.is_flags() {
+        warn_of_unused_key();
+    }
+    let hardware = Hardware::open(&origin, host::threads(args.threads))?;
     traces::start(&origin.settings.model.name)?;
     host::allow_more_connections();
 
@@ -87,8 +94,8 @@ pub fn run(args: Args) -> Result<()> {
     let replica = Arc::new(Replica::new(&origin.settings.model.name)?);
     let failure = Arc::new(SetOnce::new());
     let admin_port = runtime.block_on(open_ports(&replica, &args, failure.clone()))?;
-    let folder = runtime.block_on(Model::fetch(&origin.settings))?;
-    let model = Model::load(&folder, &origin.settings.model, &hardware)?;
+    let (files, config) = runtime.block_on(Model::fetch(&origin))?;
+    let model = Model::load(&files, &config, &origin, &hardware)?;
     let engine = model.engine.clone();
     runtime.spawn_blocking(move || failure.set(anyhow!("the back end failed: {}", engine.wait_for_failure())));
     if !args.peers.is_empty() {

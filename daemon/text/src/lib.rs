@@ -18,6 +18,7 @@ mod stops;
 mod style;
 mod template;
 mod tokenizer;
+mod tool_syntax;
 mod turns;
 mod utf8;
 mod vocabulary;
@@ -30,6 +31,7 @@ pub use files::processor_files;
 pub use json::{parse_json, replace_lone_surrogates};
 pub use processor::{Decoded, Processor, Prompt};
 pub use stops::Stops;
+pub use tool_syntax::{ToolSyntax, tool_syntax};
 
 /// Whom a text is tokenized for.
 #[derive(Clone, Copy)]

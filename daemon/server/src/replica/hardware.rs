@@ -3,21 +3,20 @@
 use std::path::Path;
 
 use anyhow::{Context, Result, anyhow, ensure};
-use indicatif::BinaryBytes;
 use kvlodge_backend::ImageOpener;
-use kvlodge_crds::settings::{self, DEFAULT_POOL_BYTES, Device};
+use kvlodge_crds::settings::{self, Device};
 use kvlodge_cuda::{Gpu, Verdict};
 use kvlodge_model::{Config, GPU_STEP_TOKENS, GpuOptions, Kernels, Options, Quantization};
 use kvlodge_text::Processor;
 use kvlodge_vision::{Compute, Vision};
 
+use super::origin::Origin;
+use super::pool::pool_bytes;
 use crate::host;
 
 /// Large enough for efficient matrix products, and small enough that a step delays a newcomer little.
 const CPU_STEP_TOKENS: usize = 512;
 const PAGE_TOKENS: usize = 16;
-/// What a daemon needs besides its weights and pool, with room for requests in progress.
-const WORKING_BYTES: u64 = 512 << 20;
 const DEFAULT_ADAPTER_BYTES: u64 = 1 << 30;
 
 pub enum Hardware {
@@ -27,12 +26,18 @@ pub enum Hardware {
 
 impl Hardware {
     /// Comes before any download, so that a pod without its GPU fails at once.
-    pub fn open(model: &settings::Model, threads: usize) -> Result<Self> {
+    pub fn open(origin: &Origin, threads: usize) -> Result<Self> {
+        let model = &origin.settings.model;
+        let names = origin.names();
         if model.device == Device::Cpu {
             return Ok(Self::Cpu { kernels: Kernels::chosen()?, threads });
         }
-        ensure!(model.quantization == settings::Quantization::None, "spec.quantization: int8 cannot be used on cuda");
-        let gpu = Gpu::open().map_err(|error| anyhow!("spec.device: {error}"))?;
+        ensure!(
+            model.quantization == settings::Quantization::None,
+            "{}: int8 cannot be used on cuda",
+            names.quantization
+        );
+        let gpu = Gpu::open().map_err(|error| anyhow!("{}: {error}", names.device))?;
         Ok(Self::Gpu { gpu, fuses: GpuOptions::fusing_is_chosen()? })
     }
 
@@ -68,7 +73,7 @@ impl Hardware {
                 // The kernels set memory aside in pages.
                 let blocks = pool as usize / config.kv_bytes_per_token() / PAGE_TOKENS * PAGE_TOKENS / block_size;
                 let block_bytes = config.kv_bytes_per_token() * block_size;
-                ensure!(blocks > 0, "spec.kvCache.memory is {pool} bytes, less than one block of {block_bytes}");
+                ensure!(blocks > 0, "a pool of {pool} bytes is less than one block of {block_bytes}");
                 let options = Options { blocks, block_size, threads, quantization: quantization(settings), kernels };
                 let compute = Compute { set: kernels.set(), threads };
                 std::thread::scope(|scope| {
@@ -108,41 +113,5 @@ pub fn quantization(settings: &settings::Model) -> Quantization {
     match settings.quantization {
         settings::Quantization::None => Quantization::None,
         settings::Quantization::Int8 => Quantization::Int8,
-    }
-}
-
-fn pool_bytes(asked: Option<u64>, weights: u64, limit: Option<u64>) -> Result<u64> {
-    let Some(limit) = limit else { return Ok(asked.unwrap_or(DEFAULT_POOL_BYTES)) };
-    let room = limit.saturating_sub(weights + WORKING_BYTES);
-    let pool = asked.unwrap_or(room.min(DEFAULT_POOL_BYTES));
-    let sizes = format!(
-        "the container's memory limit of {} leaves {} beside {} of weights and {} of working memory",
-        BinaryBytes(limit),
-        BinaryBytes(room),
-        BinaryBytes(weights),
-        BinaryBytes(WORKING_BYTES)
-    );
-    ensure!(0 < pool && pool < limit, "the pool does not fit: {sizes}");
-    if pool > room {
-        tracing::warn!("a pool of {} may not fit: {sizes}", BinaryBytes(pool));
-    }
-    Ok(pool)
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    const GI: u64 = 1 << 30;
-
-    #[test]
-    fn the_default_pool_shrinks_to_the_container_and_a_stated_one_does_not() {
-        assert_eq!(pool_bytes(None, GI, None).unwrap(), GI);
-        assert_eq!(pool_bytes(None, GI, Some(8 * GI)).unwrap(), GI);
-        assert_eq!(pool_bytes(None, GI, Some(2 * GI)).unwrap(), GI / 2);
-        assert_eq!(pool_bytes(Some(GI), GI, Some(2 * GI)).unwrap(), GI);
-        for asked in [None, Some(2 * GI)] {
-            assert!(pool_bytes(asked, GI, Some(GI)).unwrap_err().to_string().starts_with("the pool does not fit"));
-        }
     }
 }

@@ -6,6 +6,7 @@ mod follow;
 mod hardware;
 mod model;
 mod origin;
+mod pool;
 mod prefixes;
 
 use std::sync::{Arc, OnceLock};

@@ -1,14 +1,13 @@
 //! The part of a daemon that is fixed for its life: weights, tokenizer, pool and engine.
 
-use std::fs::ReadDir;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::sync::Arc;
 use std::time::{Instant, SystemTime};
 
 use anyhow::{Context, Result, ensure};
 use indicatif::BinaryBytes;
 use kvlodge_backend::Digest;
-use kvlodge_crds::settings::{self, Settings};
+use kvlodge_crds::settings::{self, Device};
 use kvlodge_cuda::{Kernel, Verdict};
 use kvlodge_engine::{Engine, Sampling};
 use kvlodge_model::{AdapterLoader, Config};
@@ -16,7 +15,11 @@ use kvlodge_spill::Spill;
 use kvlodge_text::Processor;
 
 use super::hardware::{Hardware, quantization};
-use crate::hub;
+use super::origin::Origin;
+use super::pool::enlarged_pool;
+use crate::host;
+use crate::hub::listing;
+use crate::model_files::{ModelFiles, needed_files};
 
 pub struct Model {
     pub settings: settings::Model,
@@ -38,19 +41,36 @@ pub struct Model {
 }
 
 impl Model {
-    pub async fn fetch(settings: &Settings) -> Result<PathBuf> {
-        hub::folder(&settings.model.source, settings.hub_token.as_ref(), needed_files).await
+    /// Refuses what cannot be served before it downloads the weights.
+    pub async fn fetch(origin: &Origin) -> Result<(ModelFiles, Config)> {
+        let settings = &origin.settings;
+        let files = ModelFiles::open(&settings.model.source, settings.hub_token.as_ref()).await?;
+        let config = files.config()?;
+        check_sizes(origin, &config)?;
+        // A start that has its weights reads the tokenizer and the templates only once.
+        if files.lacks_weights() {
+            files.tool_syntax()?;
+        }
+        files.fetch_weights().await?;
+        Ok((files, config))
     }
 
-    pub fn load(folder: &Path, settings: &settings::Model, hardware: &Hardware) -> Result<Self> {
+    pub fn load(files: &ModelFiles, config: &Config, origin: &Origin, hardware: &Hardware) -> Result<Self> {
         let started = Instant::now();
-        let config = Config::read(folder)?;
-        let (block_size, own_context) = (settings.block_size, config.max_context());
-        let context = settings.max_context.unwrap_or(own_context);
-        ensure!(context <= own_context, "spec.maxContext is {context}, above the model's own {own_context} tokens");
-
+        let folder = &files.folder;
+        let settings = &origin.settings.model;
+        let block_size = settings.block_size;
+        let context = settings.max_context.unwrap_or(config.max_context());
         let block_bytes = (config.kv_bytes_per_token() * block_size) as u64;
-        let (weights, processor) = hardware.load(folder, &config, settings, weight_bytes(folder)?)?;
+        let context_bytes = block_bytes.saturating_mul(context.div_ceil(block_size) as u64);
+        let weight_bytes = files.weight_bytes();
+
+        let mut sized = settings.clone();
+        if origin.is_flags() && settings.device == Device::Cpu && settings.pool_bytes.is_none() {
+            sized.pool_bytes =
+                enlarged_pool(context_bytes, weight_bytes, host::available_memory(), host::memory_limit());
+        }
+        let (weights, processor) = hardware.load(folder, config, &sized, weight_bytes)?;
         let blocks = weights.backend.shape().blocks;
         let (max_context, step_tokens) = (context.min(blocks * block_size), hardware.step_tokens());
         let engine = kvlodge_engine::Config { max_context, step_tokens, pressure_window: settings.pressure_window };
@@ -65,6 +85,13 @@ impl Model {
             milliseconds = started.elapsed().as_millis() as u64,
             "loaded"
         );
+        if origin.is_flags() && max_context < context {
+            let needed = context_bytes.div_ceil(1 << 20);
+            tracing::warn!(
+                "the pool holds only {max_context} of the context's {context} tokens, so longer requests are refused: \
+                 all of it takes --kv-memory {needed}Mi"
+            );
+        }
         let (engine, numerics) = (Engine::start(weights.backend, engine)?, weights.numerics);
         let spill = settings.spill.as_ref().map(|settings::Spill { path, bytes }| {
             let (bytes, block_bytes) = (*bytes, block_bytes as usize);
@@ -80,7 +107,7 @@ impl Model {
             numerics,
             processor,
             adapter_loader: weights.adapters,
-            sampling: sampling(&config),
+            sampling: sampling(config),
             max_context,
             blocks,
             block_bytes,
@@ -94,6 +121,26 @@ impl Model {
     }
 }
 
+fn check_sizes(origin: &Origin, config: &Config) -> Result<()> {
+    let settings = &origin.settings.model;
+    let names = origin.names();
+    if let Some(context) = settings.max_context {
+        let own = config.max_context();
+        ensure!(context <= own, "{} is {context}, above the model's own {own} tokens", names.max_context);
+    }
+    let Some(pool) = settings.pool_bytes else { return Ok(()) };
+    let block_bytes = (config.kv_bytes_per_token() * settings.block_size) as u64;
+    ensure!(pool >= block_bytes, "{} is {pool} bytes, less than one block of {block_bytes}", names.pool);
+    if origin.is_flags()
+        && settings.device == Device::Cpu
+        && let Some(available) = host::available_memory()
+    {
+        let [asked, left] = [pool, available].map(BinaryBytes);
+        ensure!(pool < available, "{} is {asked}, and the machine has only {left} available", names.pool);
+    }
+    Ok(())
+}
+
 fn sampling(config: &Config) -> Sampling {
     let (advised, plain) = (config.sampling(), Sampling::default());
     Sampling {
@@ -104,29 +151,6 @@ fn sampling(config: &Config) -> Sampling {
         repetition_penalty: advised.repetition_penalty.unwrap_or(plain.repetition_penalty),
         ..plain
     }
-}
-
-/// As a hub lists a repository, down to the subfolders that hold templates.
-fn listing(folder: &Path) -> Result<Vec<String>> {
-    let names = |entries: ReadDir| entries.filter_map(|entry| entry.ok()?.file_name().into_string().ok());
-    let top: Vec<_> = names(folder.read_dir().with_context(|| folder.display().to_string())?).collect();
-    let below = top.iter().flat_map(|parent| {
-        folder.join(parent).read_dir().into_iter().flat_map(names).map(move |name| format!("{parent}/{name}"))
-    });
-    Ok(below.chain(top.clone()).collect())
-}
-
-/// Picks the files that a loaded model is made from.
-fn needed_files(listing: &[String]) -> Vec<String> {
-    let model = kvlodge_model::model_files(listing);
-    let text = kvlodge_text::processor_files(listing);
-    let vision = kvlodge_vision::vision_files(listing);
-    [model, text, vision].concat()
-}
-
-fn weight_bytes(folder: &Path) -> Result<u64> {
-    let files = kvlodge_model::model_files(&listing(folder)?);
-    Ok(files.iter().filter_map(|file| Some(folder.join(file).metadata().ok()?.len())).sum())
 }
 
 /// Of the weights, and of the files that decide how a request is rendered and sampled.

@@ -23,9 +23,30 @@ enum Files {
     Mounted { path: PathBuf, bytes: Option<Vec<u8>> },
 }
 
+/// What the user calls the model's settings.
+pub struct SettingNames {
+    pub device: &'static str,
+    pub quantization: &'static str,
+    pub pool: &'static str,
+    pub max_context: &'static str,
+}
+
+const FLAGS: SettingNames = SettingNames {
+    device: "--device",
+    quantization: "--quantization",
+    pool: "--kv-memory",
+    max_context: "--max-context",
+};
+const FIELDS: SettingNames = SettingNames {
+    device: "spec.device",
+    quantization: "spec.quantization",
+    pool: "spec.kvCache.memory",
+    max_context: "spec.maxContext",
+};
+
 impl Origin {
-    pub fn model(name: &str) -> Self {
-        Self { settings: Settings::for_model(name), refusal: None, files: Files::None }
+    pub fn flags(settings: Settings) -> Self {
+        Self { settings, refusal: None, files: Files::None }
     }
 
     pub fn manifests(paths: Vec<PathBuf>) -> Result<Self> {
@@ -47,6 +68,14 @@ impl Origin {
             tracing::warn!("the model has no cachePolicyRef, so {OPEN_TO_ANYONE}");
         }
         Ok(Self { settings, refusal: None, files: Files::Mounted { path, bytes } })
+    }
+
+    pub fn is_flags(&self) -> bool {
+        matches!(self.files, Files::None)
+    }
+
+    pub fn names(&self) -> SettingNames {
+        if self.is_flags() { FLAGS } else { FIELDS }
     }
 
     /// Reads the files again if they have changed, and says whether they had.

@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 
 use crate::PROGRAM;
 
-const SERVE: [&str; 5] = ["serve", "--listen", "127.0.0.1:0", "--admin-listen", "127.0.0.1:0"];
+pub const SERVE: [&str; 5] = ["serve", "--listen", "127.0.0.1:0", "--admin-listen", "127.0.0.1:0"];
 
 fn run(arguments: &[&str], manifests: &impl ToString) -> Output {
     let file = tempfile::Builder::new().suffix("-teams.json").tempfile().unwrap();

@@ -56,6 +56,8 @@ pub enum Fault {
 pub struct State {
     pub commit: String,
     pub entries: Vec<Value>,
+    /// Sent in the place of those of [`FILES`].
+    replaced: HashMap<String, Vec<u8>>,
     faults: HashMap<String, VecDeque<Fault>>,
     /// The first byte that each GET asked for.
     starts: HashMap<String, Vec<usize>>,
@@ -99,6 +101,16 @@ impl Hub {
         self.state.lock().faults.insert(subject.into(), faults.iter().copied().collect());
     }
 
+    /// Lists this file, with no hash, in the place of any of that name. `None` removes it.
+    pub fn replace(&self, name: &str, content: Option<&str>) {
+        let mut state = self.state.lock();
+        state.entries.retain(|entry| entry["path"] != name);
+        if let Some(content) = content {
+            state.entries.push(json!({"type": "file", "path": name, "size": content.len()}));
+            state.replaced.insert(name.into(), content.into());
+        }
+    }
+
     pub fn starts(&self, subject: &str) -> Vec<usize> {
         self.state.lock().starts.get(subject).cloned().unwrap_or_default()
     }
@@ -123,6 +135,10 @@ impl Hub {
             return self.send(request, TREE, json!(first).to_string().as_bytes(), &link);
         }
         let name = target.rsplit('/').next().unwrap();
+        let replaced = self.state.lock().replaced.get(name).cloned();
+        if let Some(content) = replaced {
+            return self.send(request, name, &content, "");
+        }
         let headers = format!("x-repo-commit: {commit}\r\netag: \"{}\"\r\n", hash(name));
         if name == WEIGHTS && !request.is_head {
             return request.begin(302, &format!("{headers}location: {}/moved\r\n", self.storage), 0);

@@ -1,6 +1,7 @@
 //! Models from a hub that fails in the ways that real ones do.
 
 mod hub;
+mod inspect;
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -29,11 +30,15 @@ impl Site {
         Self { hub: Hub::start(), home: tempfile::tempdir().unwrap() }
     }
 
-    fn serve_repo(&self, repo: &str, variables: &[(&str, &str)]) -> Daemon {
+    fn command(&self) -> Command {
         let mut command = Command::new(PROGRAM);
         command.env_clear().env("HF_HOME", self.home.path()).env("HF_ENDPOINT", &self.hub.endpoint);
-        command.env("HF_TOKEN", "hf_token").envs(variables.iter().copied());
-        Daemon::spawn(command.args(["serve", "--model", repo]))
+        command.env("HF_TOKEN", "hf_token");
+        command
+    }
+
+    fn serve_repo(&self, repo: &str, variables: &[(&str, &str)]) -> Daemon {
+        Daemon::spawn(self.command().envs(variables.iter().copied()).args(["serve", "--model", repo]))
     }
 
     fn serve(&self, variables: &[(&str, &str)]) -> Daemon {
