@@ -1,7 +1,6 @@
 //! What must hold of each parser, whatever its input. Each `check` panics if it does not.
 
 mod families;
-mod http;
 pub mod json;
 pub mod manifests;
 pub mod peer_messages;

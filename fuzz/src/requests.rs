@@ -1,6 +1,7 @@
 //! The input is a body, read as OpenAI's and as Anthropic's. Its `model` is a family's number.
 
 use axum::http::StatusCode;
+use kvlodge_api::{Fields, Options, Result, anthropic, openai};
 use kvlodge_backend::Token;
 use kvlodge_engine::Sampling;
 use kvlodge_text::{Conversation, Ending, Message, Part, Prompt, ResponseFormat, Role, Stops, ToolChoice};
@@ -11,7 +12,6 @@ use serde::de::IgnoredAny;
 use serde_json::{Value, json};
 
 use crate::families::{FAMILIES, Family, Reply, SCOPE};
-use crate::http::{Fields, Options, Result, anthropic, openai};
 
 const MOST_GENERATED: usize = 96;
 
@@ -97,7 +97,8 @@ fn typed_control_tokens_stay_text(family: &Family, conversation: &Conversation, 
     for part in messages.flat_map(|message| &mut message.content) {
         let Part::Text(text) = part else { continue };
         let changed = text.replace(['|', '['], "!").replace("s>", "s!");
-        has_changed |= std::mem::replace(text, changed) != *text;
+        has_changed |= changed != *text;
+        *text = changed;
     }
     let controls = |prompt: &Prompt| -> Vec<Token> {
         prompt.tokens.iter().copied().filter(|token| family.controls.contains(token)).collect()

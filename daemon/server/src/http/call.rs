@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use axum::http::StatusCode;
+use kvlodge_api::{Options, Spelling};
 use kvlodge_backend::{Adapter, Token};
 use kvlodge_cache::{LargestRequest, Tenant};
 use kvlodge_engine::{Request, Sampling};
@@ -12,7 +13,6 @@ use kvlodge_peers::Route;
 use kvlodge_text::{Answer, Conversation, Prompt, ResponseFormat, Scope};
 
 use super::forward::{Detour, Work};
-use super::options::Options;
 use super::run::Run;
 use super::{ApiError, Fields, Result};
 use crate::meters::unix_seconds;
@@ -40,16 +40,13 @@ pub struct Arrival {
     pub is_forwarded: bool,
 }
 
-/// Turns tokens back into text, which belongs to no tenant.
-pub struct Spelling(Arc<Model>);
-
-impl Spelling {
-    pub fn bytes(&self, token: Token) -> &[u8] {
-        self.0.processor.token_bytes(token)
+impl Spelling for Model {
+    fn bytes(&self, token: Token) -> &[u8] {
+        self.processor.token_bytes(token)
     }
 
-    pub fn decode(&self, tokens: &[Token]) -> kvlodge_text::Decoded {
-        self.0.processor.decode(tokens)
+    fn decode(&self, tokens: &[Token]) -> kvlodge_text::Decoded {
+        self.processor.decode(tokens)
     }
 }
 
@@ -84,8 +81,8 @@ impl Call {
         &self.state.model.sampling
     }
 
-    pub fn spelling(&self) -> Spelling {
-        Spelling(self.state.model.clone())
+    pub fn spelling(&self) -> Arc<dyn Spelling> {
+        self.state.model.clone()
     }
 
     pub fn encode(&self, text: &str, add_special_tokens: bool) -> Result<Vec<Token>> {

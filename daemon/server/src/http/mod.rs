@@ -2,14 +2,11 @@
 
 mod anthropic;
 mod call;
-mod error;
-mod fields;
 mod forward;
 mod intake;
 mod listen;
 mod models;
 mod openai;
-mod options;
 mod record;
 mod reply;
 mod room;
@@ -28,13 +25,11 @@ use axum::middleware::{self, Next};
 use axum::response::{IntoResponse, Response};
 use axum::routing::{get, post};
 use axum::{Json, Router};
+use kvlodge_api::{ApiError, Dialect, Fields, Result, random_id};
 use kvlodge_cache::Tenant;
 use serde_json::json;
 
 use self::call::{Arrival, Call};
-use self::error::{ApiError, Dialect, Result};
-use self::fields::Fields;
-pub use self::fields::{problem_of, whole_bits};
 use self::intake::Intake;
 use self::listen::FromPeer;
 pub use self::listen::{Routes, listen};
@@ -99,10 +94,6 @@ async fn label(State(replica_name): State<HeaderValue>, mut request: Request, ne
     response
 }
 
-fn random_id(prefix: &str) -> String {
-    format!("{prefix}{}", hex::encode(rand::random::<[u8; 12]>()))
-}
-
 async fn health(State(port): State<Arc<Port>>) -> Response {
     match port.replica.readiness() {
         Ok(()) => Json(json!({"status": "ok"})).into_response(),
@@ -119,10 +110,12 @@ async fn answer(port: Arc<Port>, route: &'static str, endpoint: Endpoint, head: 
     }
     let id = headers.get(REQUEST_ID).and_then(|id| id.to_str().ok()).unwrap_or_default();
     let mut record = Record::new(id, route, replica.meters.clone());
-    (record.guest, record.span) = (guest, crate::traces::span(route, headers));
+    record.guest = guest;
+    record.span = crate::traces::span(route, headers);
     match port.prepare(endpoint, headers, body, &mut record).await {
         Ok((reply, body, tenant)) => {
-            port.intake.hold_until_sent(&tenant, forward::send(reply, headers, body, record).await).await
+            let response = forward::send(reply, headers, body, record).await;
+            port.intake.hold_until_sent(&tenant, response).await
         }
         Err(error) => record.refuse(&error),
     }

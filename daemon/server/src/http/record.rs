@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use axum::response::Response;
+use kvlodge_api::Usage;
 use kvlodge_cache::MissReason;
 use kvlodge_engine::Admission;
 use opentelemetry::KeyValue;
@@ -17,14 +18,6 @@ use crate::replica::Caller;
 
 /// As nginx logs a client that hung up.
 const HUNG_UP: u16 = 499;
-
-#[derive(Clone, Copy)]
-pub struct Usage {
-    pub prompt_tokens: usize,
-    pub cached_tokens: usize,
-    pub generated_tokens: usize,
-    pub miss_reason: MissReason,
-}
 
 /// Counts and logs the request when it is dropped.
 pub struct Record {
@@ -91,7 +84,8 @@ impl Record {
     }
 
     pub fn fail(mut self, error: &ApiError) {
-        (self.status, self.error) = (error.status.as_u16(), Some(error.code));
+        self.status = error.status.as_u16();
+        self.error = Some(error.code);
     }
 
     pub fn refuse(self, error: &ApiError) -> Response {
@@ -122,7 +116,11 @@ impl Record {
     }
 
     fn count(&self, change: impl FnOnce(&mut Tally)) {
-        change(&mut self.caller.as_ref().map_or(&self.meters.unidentified, |caller| &caller.member().tally).lock());
+        let tally = match &self.caller {
+            Some(caller) => &caller.member().tally,
+            None => &self.meters.unidentified,
+        };
+        change(&mut tally.lock());
     }
 }
 

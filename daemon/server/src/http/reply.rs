@@ -5,30 +5,15 @@ use std::convert::Infallible;
 use axum::Json;
 use axum::response::sse::{Event, KeepAlive};
 use axum::response::{IntoResponse, Response, Sse};
-use serde::Serialize;
+use kvlodge_api::{Format, Output, Usage, error_event};
 use serde_json::Value;
 
-use super::record::Usage;
-use super::run::{Output, Run};
-use super::{ApiError, Dialect, Record, Result};
+use super::run::Run;
+use super::{ApiError, Record, Result};
 
 pub enum Reply {
     Json(Value),
     Generated { run: Run, format: Box<dyn Format>, stream: bool },
-}
-
-/// How one API writes a generated answer.
-pub trait Format: Send {
-    fn whole(&mut self, choices: Vec<Output>, usage: Usage) -> Response;
-
-    fn events(&mut self, output: Output, usage: Usage) -> Vec<Event>;
-
-    fn last_events(&mut self, usage: Usage) -> Vec<Event>;
-}
-
-pub fn event(name: Option<&str>, data: &impl Serialize) -> Event {
-    let named = name.into_iter().fold(Event::default(), Event::event);
-    named.data(serde_json::to_string(data).expect("an answer has only strings as keys"))
 }
 
 impl Reply {
@@ -87,5 +72,5 @@ fn stream(mut run: Run, mut format: Box<dyn Format>, mut record: Record) -> Resp
 fn failure(record: Record, error: &ApiError) -> Event {
     let dialect = record.dialect();
     record.fail(error);
-    event((dialect == Dialect::Anthropic).then_some("error"), &error.body(dialect))
+    error_event(error, dialect)
 }

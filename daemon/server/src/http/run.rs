@@ -3,56 +3,15 @@
 use std::sync::Arc;
 use std::time::Instant;
 
+use kvlodge_api::{Ending, Options, Output, Scored};
 use kvlodge_backend::Token;
 use kvlodge_engine::{Admission, Failure, Finish, Flow, Listener, Score};
 use kvlodge_text::{Event, Prompt, Reader};
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
 
 use super::forward::Detour;
-use super::options::Options;
 use super::{ApiError, Record, Result};
 use crate::meters::Meters;
-
-/// Some or all of one choice. An unstreamed answer is the sum of the outputs that a stream sends one by one.
-#[derive(Default)]
-pub struct Output {
-    /// Counts on through a list of prompts.
-    pub index: usize,
-    /// Set on a choice's first output, with the prompt's scores if they were asked for.
-    pub opening: Option<Arc<[Score]>>,
-    pub events: Vec<Event>,
-    pub scores: Vec<Scored>,
-    pub ending: Option<Ending>,
-}
-
-pub struct Scored {
-    pub token: Token,
-    pub score: Score,
-    /// Where the token starts in the generated text, in characters.
-    pub offset: usize,
-}
-
-pub enum Ending {
-    Complete,
-    StopString(String),
-    ToolCalls,
-    Length,
-}
-
-impl Output {
-    pub fn append(&mut self, next: Self) {
-        for event in next.events {
-            match (self.events.last_mut(), event) {
-                (Some(Event::Content(text)), Event::Content(more))
-                | (Some(Event::Reasoning(text)), Event::Reasoning(more))
-                | (Some(Event::Arguments { text, .. }), Event::Arguments { text: more, .. }) => *text += &more,
-                (_, event) => self.events.push(event),
-            }
-        }
-        self.scores.extend(next.scores);
-        (self.index, self.opening, self.ending) = (next.index, self.opening.take().or(next.opening), next.ending);
-    }
-}
 
 enum Update {
     Admitted(Admission),

@@ -1,9 +1,10 @@
 //! `/tokenize` and `/detokenize`, as vLLM has them.
 
+use kvlodge_api::openai;
 use kvlodge_backend::Token;
 use serde_json::json;
 
-use super::{ApiError, Call, Fields, Reply, Result, openai};
+use super::{ApiError, Call, Fields, Reply, Result};
 
 pub fn tokenize(call: &Call, fields: &Fields) -> Result<Reply> {
     let tokens = match fields.get::<String>("prompt")? {
@@ -19,7 +20,8 @@ pub fn tokenize(call: &Call, fields: &Fields) -> Result<Reply> {
 }
 
 pub fn detokenize(call: &Call, fields: &Fields) -> Result<Reply> {
-    let (tokens, spelling): (Vec<Token>, _) = (fields.require("tokens")?, call.spelling());
+    let tokens: Vec<Token> = fields.require("tokens")?;
+    let spelling = call.spelling();
     if tokens.len() > call.largest_request.tokens {
         return Err(ApiError::too_long(tokens.len(), 0, call.largest_request));
     }

@@ -8,12 +8,11 @@ use std::time::Duration;
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use encoding_rs_io::DecodeReaderBytesBuilder;
 use flate2::bufread::MultiGzDecoder;
+use kvlodge_api::{problem_of, whole_bits};
 use kvlodge_simulator::TracedPrompt;
 use serde::Deserialize;
 use serde_json::Number;
 use serde_json::value::RawValue;
-
-use crate::http::{problem_of, whole_bits};
 
 const GZIP_MAGIC: [u8; 2] = [0x1f, 0x8b];
 const MAX_REQUEST_BYTES: u64 = 16 << 20;

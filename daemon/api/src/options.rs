@@ -7,8 +7,8 @@ use kvlodge_engine::Sampling;
 use kvlodge_text::{Prompt, Stops};
 use serde_json::{Number, Value, json};
 
-use super::fields::{TextOrList, whole_bits};
-use super::{ApiError, Fields, Result};
+use crate::fields::{TextOrList, whole_bits};
+use crate::{ApiError, Fields, Result};
 
 const MAX_BIASED_TOKENS: usize = 16_384;
 const MAX_STOP_TOKENS: usize = 256;

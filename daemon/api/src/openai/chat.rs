@@ -1,19 +1,18 @@
 //! `/v1/chat/completions`.
 
 use std::borrow::Cow;
+use std::sync::Arc;
 
 use kvlodge_backend::Token;
+use kvlodge_engine::Sampling;
 use kvlodge_text::Event;
 use serde::Serialize;
 use serde_json::{Value, json};
 
-use super::{Choices, Envelope, MAX_TOP_LOGPROBS, UNLIKELY, conversation, finish_reason, token_text};
-use crate::http::call::Spelling;
-use crate::http::options::Options;
-use crate::http::run::{Ending, Output};
-use crate::http::{ApiError, Call, Fields, Reply, Result, random_id};
+use super::{Choices, Envelope, MAX_TOP_LOGPROBS, UNLIKELY, finish_reason, token_text};
+use crate::{ApiError, Ending, Fields, Format, Options, Output, Result, Spelling, random_id};
 
-pub fn chat(call: &Call, fields: &Fields) -> Result<Reply> {
+pub fn options(fields: &Fields, defaults: &Sampling) -> Result<Options> {
     fields.refuse(&[
         ("audio", Value::Null),
         ("echo", json!(false)),
@@ -29,15 +28,17 @@ pub fn chat(call: &Call, fields: &Fields) -> Result<Reply> {
     };
     let limit = |name| fields.count(name, 1..=usize::MAX);
     let max_tokens = limit("max_completion_tokens")?.or(limit("max_tokens")?);
-    let options = Options { max_tokens, logprobs, ..super::options(call, fields)? };
-    let format = Envelope::new(call, fields, Messages { spelling: logprobs.map(|_| call.spelling()) })?;
-    let prompt = call.render(&conversation(fields)?)?;
-    Ok(Reply::Generated { run: call.submit(vec![prompt], &options)?, format, stream: options.stream })
+    Ok(Options { max_tokens, logprobs, ..super::options(fields, defaults)? })
+}
+
+pub fn format(fields: &Fields, model: &str, options: &Options, spelling: Arc<dyn Spelling>) -> Result<Box<dyn Format>> {
+    let messages = Messages { spelling: options.logprobs.is_some().then_some(spelling) };
+    Ok(Box::new(Envelope::new(fields, model, messages)?))
 }
 
 struct Messages {
     /// Set when scores are asked for.
-    spelling: Option<Spelling>,
+    spelling: Option<Arc<dyn Spelling>>,
 }
 
 #[derive(Serialize)]
@@ -67,6 +68,13 @@ struct Message {
     reasoning_content: String,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     tool_calls: Vec<ToolCall>,
+}
+
+impl Message {
+    /// Makes `content` text, if it was absent or `null`.
+    fn text_mut(&mut self) -> &mut String {
+        self.content.get_or_insert_default().get_or_insert_default()
+    }
 }
 
 #[derive(Default, Serialize)]
@@ -132,7 +140,7 @@ impl Choices for Messages {
         }
         // Only an answer that ends in tool calls may leave its content `null`.
         if output.ending.as_ref().is_some_and(|ending| !matches!(ending, Ending::ToolCalls)) {
-            message.content.get_or_insert_default().get_or_insert_default();
+            message.text_mut();
         }
         let said = if is_chunk { Said::Delta(message) } else { Said::Message(message) };
         Choice { index: output.index, said, logprobs, finish_reason: finish_reason(output.ending.as_ref()) }
@@ -143,7 +151,7 @@ fn message(events: Vec<Event>, is_chunk: bool) -> Message {
     let mut message = Message::default();
     for event in events {
         match event {
-            Event::Content(text) => *message.content.get_or_insert_default().get_or_insert_default() += &text,
+            Event::Content(text) => message.text_mut().push_str(&text),
             Event::Reasoning(text) => message.reasoning_content += &text,
             Event::ToolCall { index, name } => message.tool_calls.push(ToolCall {
                 index: is_chunk.then_some(index),

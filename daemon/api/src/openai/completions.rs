@@ -1,26 +1,30 @@
 //! `/v1/completions`.
 
 use std::borrow::Cow;
+use std::sync::Arc;
 
 use kvlodge_backend::Token;
-use kvlodge_engine::Score;
-use kvlodge_text::{Decoded, Event, Prompt};
+use kvlodge_engine::{Sampling, Score};
+use kvlodge_text::{Decoded, Event};
 use serde::{Serialize, Serializer};
 use serde_json::Value;
 
-use super::conversation::response_format;
 use super::{Choices, Envelope, MAX_TOP_LOGPROBS, UNLIKELY, finish_reason, token_text};
-use crate::http::call::Spelling;
-use crate::http::options::Options;
-use crate::http::run::Output;
-use crate::http::{ApiError, Call, Fields, Reply, Result};
+use crate::{ApiError, Fields, Format, Options, Output, Result, Spelling};
 
 /// Prompts times `n`.
 const MAX_ANSWERS: usize = 256;
 /// About what a token and its log-probability take as JSON.
 const SCORE_BYTES: usize = 32;
 
-pub fn completions(call: &Call, fields: &Fields) -> Result<Reply> {
+pub struct Request {
+    pub inputs: Vec<Input>,
+    pub options: Options,
+    /// Each answer begins with its prompt.
+    pub echo: bool,
+}
+
+pub fn request(fields: &Fields, defaults: &Sampling) -> Result<Request> {
     fields.refuse(&[("suffix", Value::Null)])?;
     let echo = fields.flag("echo")?;
     let logprobs =
@@ -29,38 +33,37 @@ pub fn completions(call: &Call, fields: &Fields) -> Result<Reply> {
         max_tokens: fields.count("max_tokens", 0..=usize::MAX)?,
         logprobs,
         prompt_logprobs: logprobs.filter(|_| echo),
-        ..super::options(call, fields)?
+        ..super::options(fields, defaults)?
     };
     let inputs = inputs(fields)?;
     if inputs.len() * options.choices > MAX_ANSWERS {
         return Err(ApiError::invalid("prompt", format!("prompts times `n` is over the limit of {MAX_ANSWERS}")));
     }
-    let (answer, spelling) = (call.raw_answer(&response_format(fields)?)?, call.spelling());
-    let add_special_tokens = fields.get("add_special_tokens")?.unwrap_or(true);
-    let (mut prompts, mut echoes) = (Vec::new(), Vec::new());
-    for input in inputs {
-        let (tokens, text) = match input {
-            Input::Text(text) => (call.encode(&text, add_special_tokens)?, Some(text)),
-            Input::Tokens(tokens) => (tokens, None),
-        };
-        // The engine refuses a longer one.
-        if echo && tokens.len() <= call.largest_request.tokens {
-            echoes.push(Echo::new(&tokens, text, &spelling));
-        }
-        prompts.push(Prompt { tokens, media: Vec::new(), answer: answer.clone() });
-    }
-    // A stream writes one choice at a time, and a whole answer repeats each prompt for all of them.
-    let copies = if options.stream { 1 } else { options.choices };
-    let score_bytes = logprobs.map_or(0, |top| (top + 1) * SCORE_BYTES);
-    let echoed: usize = echoes.iter().map(|echo| echo.text.len() + echo.tokens.len() * score_bytes).sum();
-    let texts = Texts { spelling, echoes, choices: options.choices, is_scored: logprobs.is_some() };
-    let format = Envelope::new(call, fields, texts)?;
-    let mut run = call.submit(prompts, &options)?;
-    run.held_bytes += copies * echoed;
-    Ok(Reply::Generated { run, format, stream: options.stream })
+    Ok(Request { inputs, options, echo })
 }
 
-enum Input {
+/// `echoes` has one for each prompt, or none.
+pub fn format(
+    fields: &Fields,
+    model: &str,
+    options: &Options,
+    spelling: Arc<dyn Spelling>,
+    echoes: Vec<Echo>,
+) -> Result<Box<dyn Format>> {
+    let texts = Texts { spelling, echoes, choices: options.choices, is_scored: options.logprobs.is_some() };
+    Ok(Box::new(Envelope::new(fields, model, texts)?))
+}
+
+/// About how much memory it takes to write the echoed prompts.
+pub fn echoed_bytes(echoes: &[Echo], options: &Options) -> usize {
+    // A stream writes one choice at a time, and a whole answer repeats each prompt for all of them.
+    let copies = if options.stream { 1 } else { options.choices };
+    let score_bytes = options.logprobs.map_or(0, |top| (top + 1) * SCORE_BYTES);
+    let one_copy: usize = echoes.iter().map(|echo| echo.text.len() + echo.tokens.len() * score_bytes).sum();
+    copies * one_copy
+}
+
+pub enum Input {
     Text(String),
     Tokens(Vec<Token>),
 }
@@ -75,7 +78,7 @@ fn inputs(fields: &Fields) -> Result<Vec<Input>> {
     })
 }
 
-struct Echo {
+pub struct Echo {
     text: String,
     characters: usize,
     /// Each token with its offset in `text`.
@@ -83,7 +86,7 @@ struct Echo {
 }
 
 impl Echo {
-    fn new(tokens: &[Token], given: Option<String>, spelling: &Spelling) -> Self {
+    pub fn new(tokens: &[Token], given: Option<String>, spelling: &dyn Spelling) -> Self {
         let Decoded { text: decoded, offsets } = spelling.decode(tokens);
         // What the tokenizer put before the text, such as a start token, takes no room in it.
         let added = given.as_ref().and_then(|given| decoded.strip_suffix(given)).unwrap_or_default().chars().count();
@@ -94,8 +97,7 @@ impl Echo {
 }
 
 struct Texts {
-    spelling: Spelling,
-    /// One for each prompt, or none.
+    spelling: Arc<dyn Spelling>,
     echoes: Vec<Echo>,
     choices: usize,
     is_scored: bool,
@@ -128,7 +130,7 @@ impl Serialize for Top<'_> {
 
 impl<'a> Logprobs<'a> {
     /// A prompt's first token has no score.
-    fn push(&mut self, spelling: &'a Spelling, token: Token, score: Option<&Score>, offset: usize) {
+    fn push(&mut self, spelling: &'a dyn Spelling, token: Token, score: Option<&Score>, offset: usize) {
         let top = score.map(|score| {
             let mut top: Vec<(Cow<str>, f32)> = Vec::new();
             for &(token, logprob) in score.top.iter().chain(&[(token, score.logprob)]) {
@@ -159,7 +161,7 @@ impl Choices for Texts {
             text += &echo.text;
             let scores = [None].into_iter().chain(scores.iter().map(Some));
             for (&(token, offset), score) in echo.tokens.iter().zip(scores) {
-                logprobs.push(&self.spelling, token, score, offset);
+                logprobs.push(&*self.spelling, token, score, offset);
             }
         }
         for event in &output.events {
@@ -169,7 +171,7 @@ impl Choices for Texts {
         }
         let start = echo.map_or(0, |echo| echo.characters);
         for scored in &output.scores {
-            logprobs.push(&self.spelling, scored.token, Some(&scored.score), start + scored.offset);
+            logprobs.push(&*self.spelling, scored.token, Some(&scored.score), start + scored.offset);
         }
         let finish_reason = finish_reason(output.ending.as_ref());
         Choice { index: output.index, text, logprobs: self.is_scored.then_some(logprobs), finish_reason }

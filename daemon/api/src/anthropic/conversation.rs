@@ -4,8 +4,8 @@ use kvlodge_text::{Conversation, Ending, Message, Part, ResponseFormat, Role, To
 use serde::Deserialize;
 use serde_json::{Map, Value};
 
-use crate::http::fields::TextOrList;
-use crate::http::{ApiError, Fields, Result};
+use crate::fields::TextOrList;
+use crate::{ApiError, Fields, Result};
 
 /// Starts a system block that changes with every request, and would make every prompt miss.
 const BILLING: &str = "x-anthropic-billing-header:";
@@ -85,8 +85,8 @@ pub fn conversation(fields: &Fields) -> Result<Conversation> {
             blocks.remove(0);
         }
         add(&mut messages, Role::System, system, "system")?;
-        messages
-            .retain(|system| system.content.iter().any(|part| !matches!(part, Part::Text(text) if text.is_empty())));
+        let is_empty = |part: &Part| matches!(part, Part::Text(text) if text.is_empty());
+        messages.retain(|system| !system.content.iter().all(is_empty));
     }
     let sent: Vec<SentMessage> = fields.require("messages")?;
     let ending = match sent.last().map(|last| &last.role) {
@@ -199,7 +199,8 @@ fn add(messages: &mut Vec<Message>, role: Role, content: Content, field: &str) -
         }
     }
     messages.append(&mut earlier);
-    if messages.len() == before || role == Role::Assistant || !message.content.is_empty() {
+    let has_added_nothing = messages.len() == before;
+    if has_added_nothing || role == Role::Assistant || !message.content.is_empty() {
         messages.push(message);
     }
     Ok(())

@@ -5,10 +5,8 @@ use axum::response::{IntoResponse, Response, sse};
 use kvlodge_text::{Event, parse_json};
 use serde_json::{Map, Value, json};
 
-use crate::http::random_id;
-use crate::http::record::Usage;
-use crate::http::reply::{Format, event};
-use crate::http::run::{Ending, Output};
+use crate::format::event;
+use crate::{Ending, Format, Output, Usage, random_id};
 
 pub struct Writer {
     id: String,
@@ -141,8 +139,12 @@ impl Format for Writer {
     }
 
     fn events(&mut self, output: Output, usage: Usage) -> Vec<sse::Event> {
-        let start = output.opening.is_some().then(|| json!({"type": "message_start", "message": self.message(usage)}));
-        named(start.into_iter().chain(self.write(output)))
+        let mut events = Vec::new();
+        if output.opening.is_some() {
+            events.push(json!({"type": "message_start", "message": self.message(usage)}));
+        }
+        events.extend(self.write(output));
+        named(events)
     }
 
     fn last_events(&mut self, usage: Usage) -> Vec<sse::Event> {

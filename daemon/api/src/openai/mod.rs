@@ -1,27 +1,22 @@
 //! OpenAI's API: what its two generating routes share.
 
-mod chat;
-mod completions;
+pub mod chat;
+pub mod completions;
 mod conversation;
 
 use std::borrow::Cow;
-use std::time::SystemTime;
+use std::time::UNIX_EPOCH;
 
 use axum::Json;
 use axum::response::sse::Event;
 use axum::response::{IntoResponse, Response};
+use kvlodge_engine::Sampling;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-pub use self::chat::chat;
-pub use self::completions::completions;
-pub use self::conversation::conversation;
-use super::options::Options;
-use super::record::Usage;
-use super::reply::{Format, event};
-use super::run::{Ending, Output};
-use super::{Call, Fields, Result, random_id};
-use crate::meters::unix_seconds;
+pub use self::conversation::{conversation, response_format};
+use crate::format::event;
+use crate::{Ending, Fields, Format, Options, Output, Result, Usage, random_id};
 
 const MAX_CHOICES: usize = 16;
 const MAX_TOP_LOGPROBS: usize = 20;
@@ -65,14 +60,14 @@ struct Body<'a, T> {
 }
 
 impl<C: Choices> Envelope<C> {
-    fn new(call: &Call, fields: &Fields, choices: C) -> Result<Box<Self>> {
-        Ok(Box::new(Self {
+    fn new(fields: &Fields, model: &str, choices: C) -> Result<Self> {
+        Ok(Self {
             choices,
             id: random_id(C::ID_PREFIX),
-            created: unix_seconds(SystemTime::now()),
-            model: call.name.clone(),
+            created: UNIX_EPOCH.elapsed().unwrap_or_default().as_secs(),
+            model: model.to_owned(),
             stream_options: fields.get("stream_options")?.unwrap_or_default(),
-        }))
+        })
     }
 
     fn body(&self, outputs: Vec<Output>, usage: Option<Usage>, is_chunk: bool) -> impl Serialize {
@@ -97,22 +92,29 @@ impl<C: Choices> Format for Envelope<C> {
 
     fn events(&mut self, mut output: Output, usage: Usage) -> Vec<Event> {
         let usage = (self.stream_options.continuous_usage_stats == Some(true)).then_some(usage);
-        let opening = output.opening.take_if(|_| C::OPENS_ALONE);
-        let opening = opening.is_some().then(|| Output { index: output.index, opening, ..Output::default() });
-        opening.into_iter().chain([output]).map(|output| event(None, &self.body(vec![output], usage, true))).collect()
+        let mut events = Vec::new();
+        if C::OPENS_ALONE && output.opening.is_some() {
+            let opening = Output { index: output.index, opening: output.opening.take(), ..Output::default() };
+            events.push(event(None, &self.body(vec![opening], usage, true)));
+        }
+        events.push(event(None, &self.body(vec![output], usage, true)));
+        events
     }
 
     fn last_events(&mut self, usage: Usage) -> Vec<Event> {
-        let wants_usage = self.stream_options.include_usage == Some(true);
-        let usage = wants_usage.then(|| event(None, &self.body(Vec::new(), Some(usage), true)));
-        usage.into_iter().chain([Event::default().data("[DONE]")]).collect()
+        let mut events = Vec::new();
+        if self.stream_options.include_usage == Some(true) {
+            events.push(event(None, &self.body(Vec::new(), Some(usage), true)));
+        }
+        events.push(Event::default().data("[DONE]"));
+        events
     }
 }
 
-fn options(call: &Call, fields: &Fields) -> Result<Options> {
+fn options(fields: &Fields, defaults: &Sampling) -> Result<Options> {
     let choices = fields.count("n", 1..=MAX_CHOICES)?.unwrap_or(1);
     fields.refuse(&[("best_of", choices.into())])?;
-    Ok(Options { choices, ..Options::read(fields, call.default_sampling(), "stop")? })
+    Ok(Options { choices, ..Options::read(fields, defaults, "stop")? })
 }
 
 fn finish_reason(ending: Option<&Ending>) -> Option<&'static str> {
@@ -125,6 +127,12 @@ fn finish_reason(ending: Option<&Ending>) -> Option<&'static str> {
 
 /// A token that is only part of a character is spelled as OpenAI spells it, which keeps such tokens apart as keys.
 pub fn token_text(bytes: &[u8]) -> Cow<'_, str> {
-    let spelled = |_| bytes.iter().fold("bytes:".to_owned(), |text, byte| text + &format!("\\x{byte:02x}")).into();
-    str::from_utf8(bytes).map_or_else(spelled, Cow::from)
+    if let Ok(text) = str::from_utf8(bytes) {
+        return text.into();
+    }
+    let mut spelled = "bytes:".to_owned();
+    for byte in bytes {
+        spelled += &format!("\\x{byte:02x}");
+    }
+    spelled.into()
 }

@@ -10,7 +10,7 @@ use serde::de::{DeserializeOwned, Deserializer, SeqAccess, Visitor};
 use serde_json::value::RawValue;
 use serde_json::{Number, Value};
 
-use super::{ApiError, Result};
+use crate::{ApiError, Result};
 
 const MAX_DEPTH: usize = 128;
 /// A parsed value takes some forty times the two bytes that can spell it.
@@ -105,7 +105,8 @@ pub fn problem_of(error: &serde_json::Error) -> String {
 pub fn whole_bits(number: &Number) -> Option<u64> {
     const EXACT: f64 = (1u64 << f64::MANTISSA_DIGITS) as f64;
     let float = number.as_f64().filter(|float| float.fract() == 0.0 && float.abs() < EXACT);
-    number.as_u64().or(number.as_i64().or(float.map(|float| float as i64)).map(i64::cast_unsigned))
+    let signed = number.as_i64().or(float.map(|float| float as i64));
+    number.as_u64().or(signed.map(i64::cast_unsigned))
 }
 
 /// Unlike an untagged enum, this reports a fault inside the list where it is.
@@ -146,8 +147,14 @@ fn check_size(body: &[u8]) -> Result<()> {
         match (in_string, byte) {
             (true, b'\\') => _ = bytes.next(),
             (_, b'"') => in_string = !in_string,
-            (false, b'[') => (depth, values) = (depth + 1, values + 1),
-            (false, b'{') => (depth, objects) = (depth + 1, objects + 1),
+            (false, b'[') => {
+                depth += 1;
+                values += 1;
+            }
+            (false, b'{') => {
+                depth += 1;
+                objects += 1;
+            }
             (false, b']' | b'}') => depth = depth.saturating_sub(1),
             (false, b',') => values += 1,
             _ => {}

@@ -4,8 +4,8 @@ use kvlodge_text::{Conversation, Ending, Message, Part, ResponseFormat, Role, To
 use serde::Deserialize;
 use serde_json::{Map, Value};
 
-use crate::http::fields::TextOrList;
-use crate::http::{ApiError, Fields, Result};
+use crate::fields::TextOrList;
+use crate::{ApiError, Fields, Result};
 
 #[derive(Deserialize)]
 struct SentMessage {

@@ -1,0 +1,18 @@
+//! The formats of OpenAI's and Anthropic's APIs. Nothing here knows a tenant, opens a socket or runs a model.
+//!
+//! An API reads a body's [`Fields`] into a conversation and its [`Options`]. Its [`Format`] writes the [`Output`] that
+//! was generated, and an [`ApiError`] is written in its [`Dialect`].
+
+pub mod anthropic;
+mod error;
+mod fields;
+mod format;
+pub mod openai;
+mod options;
+mod output;
+
+pub use error::{ApiError, Dialect, Result};
+pub use fields::{Fields, problem_of, whole_bits};
+pub use format::{Format, Spelling, error_event, random_id};
+pub use options::Options;
+pub use output::{Ending, Output, Scored, Usage};
