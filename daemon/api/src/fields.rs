@@ -141,7 +141,10 @@ impl<'de, T: Deserialize<'de>> Deserialize<'de> for TextOrList<T> {
 
 /// serde_json counts neither values nor the depth of what it skips.
 fn check_size(body: &[u8]) -> Result<()> {
-    let (mut depth, mut values, mut objects, mut in_string) = (0usize, 0, 0, false);
+    let mut depth = 0usize;
+    let mut values = 0;
+    let mut objects = 0;
+    let mut in_string = false;
     let mut bytes = body.iter();
     while let Some(byte) = bytes.next() {
         match (in_string, byte) {

@@ -40,7 +40,8 @@ impl Client {
             let value = HeaderValue::try_from(format!("Bearer {}", key.trim()));
             headers.insert(AUTHORIZATION, value.context("the key has a character that a header cannot hold")?);
         }
-        let (http, base) = (http(headers)?, base_url(address, "/v1")?);
+        let http = http(headers)?;
+        let base = base_url(address, "/v1")?;
         let listed = match send(http.get(base.join("v1/models")?)).await? {
             // Some gateways list no models.
             response if model.is_some() && response.status() == StatusCode::NOT_FOUND => Value::Null,
@@ -85,7 +86,9 @@ impl Client {
 }
 
 async fn read(response: Response, sent: Instant) -> Result<Reply> {
-    let (mut first_token, mut text, mut usage) = (None, String::new(), Value::Null);
+    let mut first_token = None;
+    let mut text = String::new();
+    let mut usage = Value::Null;
     let mut events = response.bytes_stream().eventsource();
     while let Some(event) = events.next().await {
         let data = event.map_err(|cause| anyhow!("the stream broke off: {cause}"))?.data;
@@ -148,7 +151,8 @@ pub async fn send(request: RequestBuilder) -> Result<Response> {
 }
 
 pub async fn successful(response: Response) -> Result<Response> {
-    let (status, address) = (response.status(), public(response.url()));
+    let status = response.status();
+    let address = public(response.url());
     match status {
         _ if status.is_success() => Ok(response),
         // The answer is left out, since some servers quote the key.

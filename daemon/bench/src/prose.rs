@@ -23,7 +23,8 @@ impl Prose {
             let text = WORDS.iter().cycle().take(words).copied().collect::<Vec<_>>().join(" ");
             client.chat(&[message("user", text)], 1).await.map(|reply| reply.prompt_tokens)
         };
-        let (short, long) = (count(1).await?, count(1 + SAMPLE).await?);
+        let short = count(1).await?;
+        let long = count(1 + SAMPLE).await?;
         ensure!(long > short, "the server's `usage.prompt_tokens` does not grow with the prompt");
         Ok(Self { tokens_per_word: (long - short) as f64 / SAMPLE as f64 })
     }

@@ -72,7 +72,9 @@ pub fn text(report: &Report) -> String {
     for Table { title, header, rows } in tables(report) {
         let mut table = comfy_table::Table::new();
         table.load_style(presets::ASCII_MARKDOWN).set_header(header.to_vec()).add_rows(rows);
-        table.column_iter_mut().skip(1).for_each(|column| column.set_cell_alignment(CellAlignment::Right));
+        for column in table.column_iter_mut().skip(1) {
+            column.set_cell_alignment(CellAlignment::Right);
+        }
         parts.push(format!("{title}\n{table}"));
     }
     parts.push("cold: the prefix is new to the server. warm: a request just before had the same prefix.".into());

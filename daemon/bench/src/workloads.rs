@@ -127,7 +127,8 @@ impl Runner<'_> {
         if workload.kind == Kind::Concurrent {
             return self.run_concurrently(workload).await;
         }
-        let (mut cold, mut warm) = (Vec::new(), Vec::new());
+        let mut cold = Vec::new();
+        let mut warm = Vec::new();
         for _ in 0..self.sizes.runs {
             let mut replies = self.run_once(workload).await?.into_iter();
             cold.extend(replies.next());

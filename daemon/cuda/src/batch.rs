@@ -55,7 +55,9 @@ impl<'a> Batch<'a> {
         stretches: &'a [Stretch],
         windows: &[usize],
     ) -> Result<Self> {
-        let (mut rows, mut tables, mut table_starts) = (Vec::new(), Vec::new(), Vec::new());
+        let mut rows = Vec::new();
+        let mut tables = Vec::new();
+        let mut table_starts = Vec::new();
         for stretch in stretches {
             let end = int(stretch.start.saturating_add(stretch.len))? as usize;
             let table = stretch.table.get(..end.div_ceil(pool.block_size));
@@ -70,7 +72,8 @@ impl<'a> Batch<'a> {
             bail!("the pool, the scratch or a window does not fit the model");
         }
 
-        let (device, mut tilings) = (ops.gpu.device(), Vec::<Tiling>::new());
+        let device = ops.gpu.device();
+        let mut tilings = Vec::<Tiling>::new();
         // As many blocks of the attention kernel as a multiprocessor has registers for.
         let resident = ops.gpu.facts().multiprocessors * if pool.heads.size == 64 { 3 } else { 2 };
         for &window in windows.iter().filter(|_| ops.is_fused(Kernel::Attention)) {
@@ -89,7 +92,8 @@ impl<'a> Batch<'a> {
             let plan = planner.plan();
             let [tiles, members, merges] =
                 upload(device, [words(&plan.tiles), words(&plan.members), words(&plan.merges)])?;
-            let (tile_count, merge_count) = (plan.tiles.len(), plan.merges.len());
+            let tile_count = plan.tiles.len();
+            let merge_count = plan.merges.len();
             tilings.push(Tiling { window, tile_count, merge_count, tiles, members, merges });
         }
         let [places, tables] = upload(device, [words(&rows), &tables])?;
@@ -103,7 +107,8 @@ pub(crate) fn words<T: bytemuck::Pod>(records: &[T]) -> &[u32] {
 
 /// Sends several lists in one copy. They must not all be empty.
 pub(crate) fn upload<const N: usize>(device: &Device, lists: [&[u32]; N]) -> Result<[Tensor; N]> {
-    let (all, mut start) = (Tensor::new(lists.concat(), device)?, 0);
+    let all = Tensor::new(lists.concat(), device)?;
+    let mut start = 0;
     let mut parts = lists.map(|_| all.clone());
     for (part, list) in parts.iter_mut().zip(lists) {
         *part = all.narrow(0, start, list.len())?;

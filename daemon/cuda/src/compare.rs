@@ -71,8 +71,8 @@ impl Comparison {
         let values = |seed, shape: &[usize], dtype| generated(ops, seed, shape, dtype);
         let outputs = match kernel {
             Kernel::Multiply => {
-                let (input, weight) =
-                    (values(1, &[5, self.hidden], DType::BF16)?, values(2, &[72, self.hidden], DType::BF16)?);
+                let input = values(1, &[5, self.hidden], DType::BF16)?;
+                let weight = values(2, &[72, self.hidden], DType::BF16)?;
                 let outs = vec![values(3, &[5, 72], DType::F32)?, values(3, &[5, 72], DType::BF16)?];
                 for (out, write) in outs.iter().flat_map(|out| [(out, Write::Replace(0.75)), (out, Write::Add(0.5))]) {
                     ops.multiply(&input, &weight, out, write)?;
@@ -107,7 +107,8 @@ impl Comparison {
     }
 
     fn paged(&self, ops: &Ops, kernel: Kernel) -> Result<Vec<Tensor>> {
-        let (Heads { queries: heads, kv, size }, tables) = (self.heads, self.tables());
+        let Heads { queries: heads, kv, size } = self.heads;
+        let tables = self.tables();
         let stretches: Vec<_> =
             STRETCHES.iter().zip(&tables).map(|(&[_, start, len], table)| Stretch { start, len, table }).collect();
         let pool = self.pool(ops, tables.iter().flatten().fold(0, |count, &block| count.max(block as usize + 1)))?;
@@ -117,10 +118,11 @@ impl Comparison {
         let mut outs =
             vec![values(1, &[rows, heads * size], DType::BF16)?, values(2, &[rows, heads * size], DType::BF16)?];
         if kernel == Kernel::Rotary {
-            let (qkv, gains) =
-                (values(3, &[rows, (heads + 2 * kv) * size], DType::F32)?, values(4, &[2, size], DType::F32)?);
+            let qkv = values(3, &[rows, (heads + 2 * kv) * size], DType::F32)?;
+            let gains = values(4, &[2, size], DType::F32)?;
             let frequencies = &values(5, &[size / 2], DType::F32)?;
-            let (query_gain, key_gain) = (gains.get(0)?, gains.get(1)?);
+            let query_gain = gains.get(0)?;
+            let key_gain = gains.get(1)?;
             for (layer, gains) in [None, Some([&query_gain, &key_gain])].into_iter().enumerate() {
                 ops.rotate_and_store(
                     &batch,
@@ -148,7 +150,8 @@ impl Comparison {
 
     /// The stretches take blocks in turn, so that none has two neighbours.
     fn tables(&self) -> Vec<Vec<BlockId>> {
-        let (mut tables, mut free) = (vec![Vec::new(); STRETCHES.len()], 0..);
+        let mut tables = vec![Vec::new(); STRETCHES.len()];
+        let mut free = 0..;
         for first in (0..=STRETCHES[0][1]).step_by(self.block_size) {
             for (index, [shared, start, len]) in STRETCHES.into_iter().enumerate() {
                 let block = match first {

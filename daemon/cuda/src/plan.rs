@@ -92,7 +92,9 @@ impl Planner<'_> {
         // A stretch that fills tiles by itself gains nothing from company.
         let (mut short, long): (Vec<usize>, Vec<usize>) =
             (0..self.stretches.len()).partition(|&index| shares && self.stretches[index].len < self.tile_rows);
-        long.iter().for_each(|&index| add(&[index], 0..usize::MAX));
+        for index in long {
+            add(&[index], 0..usize::MAX);
+        }
         let past = |index: usize| &self.stretches[index].table[..self.stretches[index].start / self.block_size];
         short.sort_unstable_by_key(|&index| past(index));
         // Each is a branch of the tree of prefixes, and the position up to which its keys have been dealt with.
@@ -123,15 +125,20 @@ impl Planner<'_> {
         let mut pieces = Vec::new();
         for unit in units {
             let Range { start, end } = unit.keys;
-            let len = (end - start).div_ceil((end - start).div_ceil(longest)).next_multiple_of(STAGE_KEYS);
+            let piece_count = (end - start).div_ceil(longest);
+            let len = (end - start).div_ceil(piece_count).next_multiple_of(STAGE_KEYS);
             pieces.extend((start..end).step_by(len).map(|from| (unit, from..end.min(from + len))));
         }
         // The longest start first, so that the GPU does not end on one of them.
         pieces.sort_by_key(|(_, keys)| std::cmp::Reverse(keys.len()));
 
         let mut counts = vec![0; self.stretches.iter().map(|stretch| stretch.len).sum()];
-        pieces.iter().flat_map(|(unit, _)| &unit.rows).for_each(|(row, _)| counts[*row] += 1);
-        let (mut plan, mut next_partials, mut first_partial) = (Plan::default(), vec![None; counts.len()], 0);
+        for (row, _) in pieces.iter().flat_map(|(unit, _)| &unit.rows) {
+            counts[*row] += 1;
+        }
+        let mut plan = Plan::default();
+        let mut next_partials = vec![None; counts.len()];
+        let mut first_partial = 0;
         for (row, &partials) in counts.iter().enumerate().filter(|(_, partials)| **partials > 1) {
             plan.merges.push(Merge { row: row as u32, first_partial, partials });
             next_partials[row] = Some(first_partial..);
@@ -143,7 +150,10 @@ impl Planner<'_> {
                     .map(|n| n as u32);
             plan.tiles.push(Tile { first_member, members, table, from, to });
             for &(row, _) in &unit.rows {
-                let partial = next_partials[row].as_mut().and_then(Iterator::next).unwrap_or(u32::MAX);
+                let partial = match &mut next_partials[row] {
+                    Some(unused) => unused.next().unwrap_or(u32::MAX),
+                    None => u32::MAX,
+                };
                 plan.members.push(Member { row: row as u32, partial });
             }
         }
@@ -157,7 +167,10 @@ mod tests {
 
     fn plan(stretches: &[Stretch], most_partials: usize) -> Plan {
         let tables = &vec![0; stretches.len()];
-        let (block_size, tile_rows, window, enough_tiles) = (16, 16, usize::MAX, 66);
+        let block_size = 16;
+        let tile_rows = 16;
+        let window = usize::MAX;
+        let enough_tiles = 66;
         Planner { stretches, tables, block_size, tile_rows, window, enough_tiles, most_partials }.plan()
     }
 

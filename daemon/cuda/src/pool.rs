@@ -71,7 +71,8 @@ impl Pool {
     /// The lines of some positions in one layer.
     pub(crate) fn gather(&self, table: &[BlockId], layer: usize, positions: Range<usize>) -> Result<Tensor> {
         // On a GPU, candle's indices into a tensor have 32 bits, which a large pool exceeds.
-        let (reach, first) = ((1 << 31) / self.heads.line_width(), self.layer_line(layer)?);
+        let reach = (1 << 31) / self.heads.line_width();
+        let first = self.layer_line(layer)?;
         let lines: Vec<usize> = positions.map(|position| self.line(table, position) + first).collect();
         let part = |lines: &[usize]| {
             let start = lines[0] / reach * reach;

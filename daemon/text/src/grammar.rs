@@ -81,7 +81,8 @@ impl Grammars {
             ResponseFormat::JsonSchema(schema) => Some(schemas.rule(schema.clone(), Enforcement::Strict)?),
         };
         let tags = demand.thinking.and_then(|thinking| {
-            let (open, close) = (self.vocabulary.added(thinking.open)?, self.vocabulary.added(thinking.close)?);
+            let open = self.vocabulary.added(thinking.open)?;
+            let close = self.vocabulary.added(thinking.close)?;
             Some(if thinking.begun { Phase::Thinking { close } } else { Phase::MayThink { open, close } })
         });
 

@@ -98,7 +98,9 @@ impl Processor {
 
     /// Spells out control tokens.
     pub fn decode(&self, tokens: &[Token]) -> Decoded {
-        let (mut utf8, mut text, mut offsets) = (Utf8::default(), String::new(), Vec::new());
+        let mut utf8 = Utf8::default();
+        let mut text = String::new();
+        let mut offsets = Vec::new();
         for &token in tokens {
             offsets.push(utf8.characters());
             text += &utf8.push(self.token_bytes(token));

@@ -114,14 +114,20 @@ fn unlisted_required(schema: &Value) -> usize {
 /// Visits what a `$ref` may point to as well, and leaves literal values alone.
 fn for_each_schema(value: &mut Value, change: &impl Fn(&mut Map<String, Value>)) {
     match value {
-        Value::Array(items) => items.iter_mut().for_each(|item| for_each_schema(item, change)),
+        Value::Array(items) => {
+            for item in items {
+                for_each_schema(item, change);
+            }
+        }
         Value::Object(keywords) => {
             change(keywords);
             for (keyword, value) in keywords {
                 match (keyword.as_str(), value) {
                     ("const" | "enum" | "default" | "examples", _) => {}
                     ("properties" | "patternProperties" | "$defs" | "definitions", Value::Object(named)) => {
-                        named.values_mut().for_each(|schema| for_each_schema(schema, change));
+                        for schema in named.values_mut() {
+                            for_each_schema(schema, change);
+                        }
                     }
                     (_, value) => for_each_schema(value, change),
                 }

@@ -82,7 +82,9 @@ impl Tokenizer {
 
         let framed = plain.encode_fast(mark.as_str(), true)?;
         let mut sides = framed.get_ids().split(|&id| Some(id) == plain.token_to_id(&mark));
-        let frame = [(); 2].map(|()| sides.next().unwrap_or_default().to_vec());
+        let before = sides.next().unwrap_or_default().to_vec();
+        let after = sides.next().unwrap_or_default().to_vec();
+        let frame = [before, after];
         let mut tokenizer = Self { plain, vocabulary, controls, finder, mark, cut: None, frame };
         tokenizer.cut = tokenizer.find_cut()?;
         Ok(tokenizer)
@@ -94,7 +96,8 @@ impl Tokenizer {
         if self.vocabulary.iter().any(|(_, bytes)| spans(bytes)) {
             return Ok(None);
         }
-        let (whole, head) = (self.piece("one two", true)?, self.piece("one", true)?);
+        let whole = self.piece("one two", true)?;
+        let head = self.piece("one", true)?;
         for dropped in 0..2 {
             if whole == [&head[..], &self.piece(&" two"[dropped..], false)?].concat() {
                 return Ok(Some(dropped));
@@ -145,13 +148,14 @@ impl Tokenizer {
             if rest.is_empty() {
                 return Ok(());
             }
-            let piece;
-            (piece, rest) = self.split_piece(rest);
+            let (piece, after) = self.split_piece(rest);
+            rest = after;
             let first = tokens.is_empty();
             let work = if first { Work::FirstText } else { Work::LaterText };
-            tokens.extend_from_slice(&memo.get_or(work, piece.as_bytes(), || {
+            let tokenize = || {
                 if self.far_exceeds(piece, room)? { Err(scope.too_long()) } else { self.piece(piece, first) }
-            })?);
+            };
+            tokens.extend_from_slice(&memo.get_or(work, piece.as_bytes(), tokenize)?);
         }
     }
 
@@ -169,8 +173,8 @@ impl Tokenizer {
         const SLICING_ERROR: usize = 16;
         let mut count = 0;
         while text.len() > SLICE_BYTES && count <= room {
-            let slice;
-            (slice, text) = text.split_at(text.floor_char_boundary(SLICE_BYTES));
+            let (slice, after) = text.split_at(text.floor_char_boundary(SLICE_BYTES));
+            text = after;
             count += self.piece(slice, false)?.len().saturating_sub(SLICING_ERROR);
         }
         Ok(count > room)

@@ -25,7 +25,9 @@ impl TurnRules {
         if !self.empty_answer {
             // The last may be one that the model is to continue.
             let empty = messages.iter_mut().rev().skip(1).filter(|message| is_empty_answer(message));
-            empty.for_each(|message| message.content = vec![Part::Text(" ".into())]);
+            for message in empty {
+                message.content = vec![Part::Text(" ".into())];
+            }
         }
         if self.system_needs_user_last {
             move_system_to_last_question(&mut messages);

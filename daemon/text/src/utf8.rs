@@ -20,7 +20,8 @@ impl Utf8 {
     }
 
     pub fn finish(&mut self) -> &'static str {
-        if std::mem::take(&mut self.held).is_empty() { "" } else { "\u{fffd}" }
+        let unfinished = std::mem::take(&mut self.held);
+        if unfinished.is_empty() { "" } else { "\u{fffd}" }
     }
 
     /// How many have been given out.

@@ -46,7 +46,8 @@ impl Filter {
             return image;
         }
         let mut resized = if across { RgbImage::new(len, height) } else { RgbImage::new(width, len) };
-        let (pixels, step) = (image.as_chunks::<3>().0, if across { 1 } else { width as usize });
+        let pixels = image.as_chunks::<3>().0;
+        let step = if across { 1 } else { width as usize };
         for place in 0..len {
             let (first, weights) = self.weights(place, from, len);
             for line in 0..lines {
@@ -66,7 +67,8 @@ impl Filter {
     /// The first pixel that counts towards `place`, and the weights from there on.
     fn weights(self, place: u32, from: u32, to: u32) -> (u32, Vec<i32>) {
         let scale = f64::from(from) / f64::from(to);
-        let (centre, spread) = ((f64::from(place) + 0.5) * scale, scale.max(1.0));
+        let centre = (f64::from(place) + 0.5) * scale;
+        let spread = scale.max(1.0);
         let [first, end] = [-1.0, 1.0].map(|side| ((centre + side * self.radius() * spread + 0.5) as u32).min(from));
         let weights: Vec<_> = (first..end).map(|at| self.at((f64::from(at) - centre + 0.5) * spread.recip())).collect();
         let sum: f64 = weights.iter().sum();

@@ -48,7 +48,8 @@ impl Worker {
     }
 
     pub fn embedder(&self, picture: Arc<Picture>, preprocessing: Preprocessing, tile: usize) -> Arc<dyn Embedder> {
-        let (state, queue) = (Mutex::new(State::Unasked), self.queue.clone());
+        let state = Mutex::new(State::Unasked);
+        let queue = self.queue.clone();
         Arc::<Job>::new_cyclic(|this| Job { picture, preprocessing, tile, state, queue, this: this.clone() })
     }
 }

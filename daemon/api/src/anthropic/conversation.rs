@@ -144,7 +144,8 @@ fn add(messages: &mut Vec<Message>, role: Role, content: Content, field: &str) -
             return Ok(());
         }
     };
-    let (mut message, before) = (Message { role, ..Message::default() }, messages.len());
+    let mut message = Message { role, ..Message::default() };
+    let before = messages.len();
     // The turn's system blocks, and what it said before each.
     let mut earlier = Vec::new();
     for (index, block) in blocks.into_iter().enumerate() {

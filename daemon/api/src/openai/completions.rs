@@ -155,7 +155,8 @@ impl Choices for Texts {
     const OPENS_ALONE: bool = false;
 
     fn choice(&self, output: Output, _: bool) -> impl Serialize {
-        let (mut text, mut logprobs) = (String::new(), Logprobs::default());
+        let mut text = String::new();
+        let mut logprobs = Logprobs::default();
         let echo = self.echoes.get(output.index / self.choices);
         if let Some((echo, scores)) = echo.zip(output.opening) {
             text += &echo.text;

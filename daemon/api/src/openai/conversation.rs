@@ -128,7 +128,8 @@ fn message(index: usize, sent: SentMessage) -> Result<Message> {
             object => object.to_string(),
         },
     });
-    let (reasoning, tool_calls) = (sent.reasoning_content.or(sent.reasoning), calls.collect());
+    let reasoning = sent.reasoning_content.or(sent.reasoning);
+    let tool_calls = calls.collect();
     Ok(Message { role, content, name: sent.name, reasoning, tool_calls, tool_call_id: sent.tool_call_id })
 }
 

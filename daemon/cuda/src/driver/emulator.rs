@@ -33,7 +33,8 @@ pub fn open(library: &Path) -> Result<Gpu> {
     // SAFETY: the library is the emulator, which declares these functions so, and which stays loaded beside them.
     let load = || unsafe {
         let library = Library::new(library)?;
-        let (launch, multiply) = (*library.get("kvlodge_launch")?, *library.get("kvlodge_multiply")?);
+        let launch = *library.get("kvlodge_launch")?;
+        let multiply = *library.get("kvlodge_multiply")?;
         Ok::<_, libloading::Error>(Emulator { launch, multiply, fault: OnceLock::new(), _library: library })
     };
     let emulator = load().or_else(|error| bail!("cannot load the GPU emulator {}: {error}", library.display()))?;
@@ -72,9 +73,10 @@ impl Driver for Emulator {
             Argument::Float(value) => (b'f', std::ptr::from_ref(value).cast()),
         };
         let (letters, pointers): (Vec<u8>, Vec<_>) = arguments.iter().map(describe).unzip();
-        let (name, letters) =
-            (CString::new(launch.kernel).map_err(Error::msg)?, CString::new(letters).map_err(Error::msg)?);
-        let (blocks, shared_bytes) = (launch.blocks as u32, launch.shared_bytes as u32);
+        let name = CString::new(launch.kernel).map_err(Error::msg)?;
+        let letters = CString::new(letters).map_err(Error::msg)?;
+        let blocks = launch.blocks as u32;
+        let shared_bytes = launch.shared_bytes as u32;
         let _alone = LAUNCHING.lock().unwrap_or_else(PoisonError::into_inner);
         // SAFETY: the emulator checks the arguments and every access. Its message lasts until the next launch.
         unsafe {

@@ -19,7 +19,8 @@ const HIDDEN: f32 = -1e30;
 impl Ops {
     /// Both `queries` and `out` are in bf16. `window` is one of the batch's.
     pub fn attend(&self, batch: &Batch, layer: usize, window: usize, queries: &Tensor, out: &Tensor) -> Result<()> {
-        let (pool, Heads { queries: heads, kv, size }) = (batch.pool, batch.pool.heads);
+        let pool = batch.pool;
+        let Heads { queries: heads, kv, size } = batch.pool.heads;
         expect(queries, DType::BF16, &[batch.rows.len(), heads * size])?;
         expect(out, DType::BF16, queries.dims())?;
         if !self.is_fused(Kernel::Attention) {
@@ -37,7 +38,8 @@ impl Ops {
 
         let tiling =
             batch.tilings.iter().find(|tiling| tiling.window == window).context("the window is not planned")?;
-        let (partials, log_sums) = (&batch.scratch.partials, &batch.scratch.log_sums);
+        let partials = &batch.scratch.partials;
+        let log_sums = &batch.scratch.log_sums;
         let kernel = if size == 64 { "attend_64" } else { "attend_128" };
         // Two stages of padded keys and values.
         let shared_bytes = 4 * STAGE_KEYS * (size + 8) * DType::BF16.size_in_bytes();
@@ -67,12 +69,13 @@ impl Ops {
 
 /// Takes the keys a piece at a time, so that a long context needs no more memory than a short one.
 fn portable(pool: &Pool, layer: usize, window: usize, rows: Stretch, queries: &Tensor) -> Result<Tensor> {
-    let (Heads { queries: heads, kv, size }, end) = (pool.heads, rows.positions().end);
+    let Heads { queries: heads, kv, size } = pool.heads;
+    let end = rows.positions().end;
     let queries = queries.to_dtype(DType::F32)?.reshape((rows.len, heads, size))?.transpose(0, 1)?.contiguous()?;
     let queries = (queries.reshape((kv, (), size))? / (size as f64).sqrt())?;
     let mut greatest = Tensor::full(HIDDEN, (heads, rows.len, 1), queries.device())?;
-    let (mut total, mut sum) =
-        (greatest.zeros_like()?, Tensor::zeros((heads, rows.len, size), DType::F32, queries.device())?);
+    let mut total = greatest.zeros_like()?;
+    let mut sum = Tensor::zeros((heads, rows.len, size), DType::F32, queries.device())?;
     for first in ((rows.start + 1).saturating_sub(window)..end).step_by(PORTABLE_KEYS) {
         let keys = first..end.min(first + PORTABLE_KEYS);
         let lines = pool.gather(rows.table, layer, keys.clone())?.to_dtype(DType::F32)?.reshape(((), 2 * kv, size))?;
@@ -80,10 +83,12 @@ fn portable(pool: &Pool, layer: usize, window: usize, rows: Stretch, queries: &T
         let scores = queries.matmul(&part(0)?.t()?)?.reshape((heads, rows.len, ()))?;
         let scores = scores.broadcast_add(&mask(rows, keys, window, &scores)?)?;
         let top = greatest.maximum(&scores.max_keepdim(D::Minus1)?)?;
-        let (kept, weights) = ((greatest - &top)?.exp()?, scores.broadcast_sub(&top)?.exp()?);
+        let kept = (greatest - &top)?.exp()?;
+        let weights = scores.broadcast_sub(&top)?.exp()?;
         let added = weights.reshape((kv, (), weights.dim(2)?))?.matmul(&part(kv)?)?.reshape(sum.shape())?;
         total = ((total * &kept)? + weights.sum_keepdim(D::Minus1)?)?;
-        (sum, greatest) = ((sum.broadcast_mul(&kept)? + added)?, top);
+        sum = (sum.broadcast_mul(&kept)? + added)?;
+        greatest = top;
     }
     sum.broadcast_div(&total)?.transpose(0, 1)
 }

@@ -19,11 +19,14 @@ impl Ops {
         if pool.heads != self.heads || !copies.iter().all(is_inside) {
             bail!("a copy is outside the pool");
         }
-        let (mut together, mut read, mut written) = (Vec::new(), HashSet::new(), HashSet::new());
+        let mut together = Vec::new();
+        let mut read = HashSet::new();
+        let mut written = HashSet::new();
         for &(from, to, slots) in copies.iter().filter(|(from, to, slots)| from != to && *slots > 0) {
             if written.contains(&from) || written.contains(&to) || read.contains(&to) {
                 self.copy_independent(pool, &std::mem::take(&mut together))?;
-                (read, written) = Default::default();
+                read.clear();
+                written.clear();
             }
             together.push([from, to, slots as u32]);
             read.insert(from);

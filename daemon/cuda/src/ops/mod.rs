@@ -93,7 +93,8 @@ pub struct Scratch {
 impl Scratch {
     /// For so many partial rows of attention, and so many rows of logits at a time.
     pub fn new(ops: &Ops, partials: usize, logit_rows: usize, vocabulary: usize) -> Result<Self> {
-        let (heads, device) = (ops.heads, ops.gpu.device());
+        let heads = ops.heads;
+        let device = ops.gpu.device();
         Ok(Self {
             heads,
             partials: Tensor::zeros((partials, heads.queries * heads.size), DType::F32, device)?,

@@ -23,18 +23,23 @@ impl Write {
 impl Ops {
     /// `input · weightᵀ`, both in bf16, into f32 or bf16.
     pub fn multiply(&self, input: &Tensor, weight: &Tensor, out: &Tensor, write: Write) -> Result<()> {
-        let ((rows, outputs), inputs, is_f32) = (out.dims2()?, input.dim(1)?, out.dtype() == DType::F32);
+        let (rows, outputs) = out.dims2()?;
+        let inputs = input.dim(1)?;
+        let is_f32 = out.dtype() == DType::F32;
         expect(input, DType::BF16, &[rows, inputs])?;
         expect(weight, DType::BF16, &[outputs, inputs])?;
         expect(out, if is_f32 { DType::F32 } else { DType::BF16 }, &[rows, outputs])?;
-        let (alpha, adds) = (write.scale(), matches!(write, Write::Add(_)));
+        let alpha = write.scale();
+        let adds = matches!(write, Write::Add(_));
         if !self.is_fused(Kernel::Multiply) {
             let product = (input.matmul(&weight.t()?)?.to_dtype(out.dtype())? * f64::from(alpha))?;
             return store(out, &if adds { (out + product)? } else { product });
         }
         // To cuBLAS, a matrix in rows is its transpose in columns.
         let address = |tensor| self.gpu.span(tensor).map(|span| span.address);
-        let (a, b, c) = (address(weight)?, address(input)?, address(out)?);
+        let a = address(weight)?;
+        let b = address(input)?;
+        let c = address(out)?;
         let product =
             Product { m: int(outputs)?, n: int(rows)?, k: int(inputs)?, a, b, c, alpha, beta: adds.into(), is_f32 };
         // SAFETY: the sizes and types are checked above.

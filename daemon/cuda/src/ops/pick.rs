@@ -72,7 +72,10 @@ impl Ops {
             return Ok(Picks(Results::Ready(picks.map(pick).collect::<Result<_>>()?)));
         }
 
-        let (mut records, mut adjustments, mut masks, mut result) = (Vec::new(), Vec::new(), Vec::<u32>::new(), 0);
+        let mut records = Vec::new();
+        let mut adjustments = Vec::new();
+        let mut masks = Vec::<u32>::new();
+        let mut result = 0;
         for (row, Pick { given, top, draw }) in picks {
             let Draw { temperature, top_p, repetition_penalty, uniform, .. } = *draw;
             let top = top.map(|top| top.min(vocabulary) as u32);

@@ -27,7 +27,8 @@ impl Ops {
         rotation: &Rotation,
         queries: &Tensor,
     ) -> Result<()> {
-        let (Heads { queries: heads, kv, size }, rows) = (batch.pool.heads, batch.rows.len());
+        let Heads { queries: heads, kv, size } = batch.pool.heads;
+        let rows = batch.rows.len();
         expect(qkv, DType::F32, &[rows, (heads + 2 * kv) * size])?;
         expect(queries, DType::BF16, &[rows, heads * size])?;
         expect(rotation.frequencies, DType::F32, &[size / 2])?;
@@ -52,7 +53,8 @@ fn portable(batch: &Batch, layer_line: usize, qkv: &Tensor, rotation: &Rotation,
     let Heads { queries: heads, kv, .. } = batch.pool.heads;
     let positions = Tensor::from_iter(batch.rows.iter().map(|[position, _]| *position as f32), qkv.device())?;
     let angles = positions.reshape(((), 1, 1))?.broadcast_mul(rotation.frequencies)?;
-    let (cosines, sines) = (angles.cos()?, angles.sin()?);
+    let cosines = angles.cos()?;
+    let sines = angles.sin()?;
     let rotate = |which: usize, first: usize, count: usize| {
         let mut heads = qkv.narrow(1, first, count)?.contiguous()?;
         if let Some(gains) = rotation.gains {
@@ -64,7 +66,8 @@ fn portable(batch: &Batch, layer_line: usize, qkv: &Tensor, rotation: &Rotation,
     };
     store(queries, &(rotate(0, 0, heads)? * f64::from(rotation.query_scale))?)?;
     let lines = Tensor::cat(&[rotate(1, heads, kv)?, qkv.narrow(1, heads + kv, kv)?.contiguous()?], 1)?;
-    let (lines, mut row) = (lines.to_dtype(DType::BF16)?.contiguous()?.flatten_from(1)?, 0);
+    let lines = lines.to_dtype(DType::BF16)?.contiguous()?.flatten_from(1)?;
+    let mut row = 0;
     for neighbours in batch.rows.chunk_by(|[_, a], [_, b]| a + 1 == *b) {
         let [_, line] = neighbours[0];
         batch.pool.lines.slice_set(&lines.narrow(0, row, neighbours.len())?, 0, line as usize + layer_line)?;

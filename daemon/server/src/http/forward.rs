@@ -61,7 +61,8 @@ pub async fn send(mut reply: Reply, headers: &HeaderMap, body: Vec<u8>, mut reco
     };
     // Set first: a client that hangs up while it waits is also the peer's to count.
     record.ran_elsewhere = true;
-    let (route, dialect) = (record.route, record.dialect());
+    let route = record.route;
+    let dialect = record.dialect();
     let fallback = Fallback { work, reply, record };
     match peers.forward(destination, route, headers, body.into()).await {
         Some(Answer::Whole(response)) => response,

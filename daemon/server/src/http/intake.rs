@@ -105,7 +105,8 @@ impl Pass {
     pub async fn read(&mut self, body: Body, draining: &CancellationToken) -> Result<Vec<u8>> {
         check_length(body.size_hint().lower())?;
         let reading = async {
-            let (mut chunks, mut whole) = (body.into_data_stream(), Vec::new());
+            let mut chunks = body.into_data_stream();
+            let mut whole = Vec::new();
             while let Some(chunk) = chunks.try_next().await.map_err(ApiError::bad_request)? {
                 check_length((whole.len() + chunk.len()) as u64)?;
                 self.charge(chunk.len())?;
@@ -226,7 +227,8 @@ mod tests {
     #[tokio::test]
     async fn hanging_up_gives_a_tenant_no_further_turn() {
         use futures::FutureExt;
-        let (intake, tenant) = (Arc::new(Intake::default()), Tenant::Listed("a".into()));
+        let intake = Arc::new(Intake::default());
+        let tenant = Tenant::Listed("a".into());
         let mut unfinished = Vec::new();
         for _ in 0..TENANT_TURNS {
             let (finish, finished) = std::sync::mpsc::channel::<()>();

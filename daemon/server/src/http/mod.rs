@@ -102,7 +102,8 @@ async fn health(State(port): State<Arc<Port>>) -> Response {
 }
 
 async fn answer(port: Arc<Port>, route: &'static str, endpoint: Endpoint, head: Parts, body: Body) -> Response {
-    let (replica, headers) = (&port.replica, &head.headers);
+    let replica = &port.replica;
+    let headers = &head.headers;
     let guest = head.extensions.get::<FromPeer>().and_then(|_| replica.guests.clone().try_read_owned().ok());
     let is_welcome = guest.is_some() && replica.peers.get().is_some_and(|peers| peers.agrees(headers));
     if head.extensions.get::<FromPeer>().is_some() && !is_welcome {

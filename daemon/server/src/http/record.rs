@@ -41,7 +41,8 @@ pub struct Record {
 impl Record {
     pub fn new(id: &str, route: &'static str, meters: Arc<Meters>) -> Self {
         let usage = Usage { prompt_tokens: 0, cached_tokens: 0, generated_tokens: 0, miss_reason: MissReason::None };
-        let (arrived, id) = (Instant::now(), id.to_owned());
+        let arrived = Instant::now();
+        let id = id.to_owned();
         Self {
             arrived,
             caller: None,

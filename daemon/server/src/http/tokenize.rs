@@ -15,7 +15,8 @@ pub fn tokenize(call: &Call, fields: &Fields) -> Result<Reply> {
     let spelling = call.spelling();
     let spell = |&token: &Token| openai::token_text(spelling.bytes(token));
     let texts = fields.flag("return_token_strs")?.then(|| tokens.iter().map(spell).collect::<Vec<_>>());
-    let (count, largest) = (tokens.len(), call.largest_request.tokens);
+    let count = tokens.len();
+    let largest = call.largest_request.tokens;
     Ok(Reply::Json(json!({"count": count, "max_model_len": largest, "tokens": tokens, "token_strs": texts})))
 }
 

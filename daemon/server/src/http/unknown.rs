@@ -28,7 +28,8 @@ pub fn on_admin_port(status: StatusCode, head: &Parts) -> Response {
 
 /// The query is left out, since some clients put their key there.
 fn log(status: StatusCode, head: &Parts, request_id: Option<&str>) {
-    let (method, path) = (quoted(head.method.as_str()), quoted(head.uri.path()));
+    let method = quoted(head.method.as_str());
+    let path = quoted(head.uri.path());
     tracing::info!(request_id, method, path, status = status.as_u16(), error = CODE, "request");
 }
 

@@ -22,13 +22,20 @@ impl Tower for CpuTower {
 impl CpuTower {
     fn embed_patches(&mut self, planes: &[f32]) -> Result<Rows> {
         let vision = &self.config.vision_config;
-        let (size, patch, count) = (vision.image_size, vision.patch_size, vision.num_patches());
+        let size = vision.image_size;
+        let patch = vision.patch_size;
+        let count = vision.num_patches();
         let width = 3 * patch * patch;
-        let (mut pixels, mut hidden) = (Rows::new(count, width)?, Rows::new(count, vision.hidden_size)?);
+        let mut pixels = Rows::new(count, width)?;
+        let mut hidden = Rows::new(count, vision.hidden_size)?;
         for (index, position) in self.weights.positions.iter().enumerate() {
-            let (top, left) = (index / (size / patch) * patch, index % (size / patch) * patch);
+            let top = index / (size / patch) * patch;
+            let left = index % (size / patch) * patch;
             for (line, to) in pixels.row_mut(index).chunks_exact_mut(patch).enumerate() {
-                to.copy_from_slice(&planes[(line / patch * size + top + line % patch) * size + left..][..patch]);
+                let colour = line / patch;
+                let y = top + line % patch;
+                let start = (colour * size + y) * size + left;
+                to.copy_from_slice(&planes[start..][..patch]);
             }
             hidden.row_mut(index).copy_from_slice(position);
         }
@@ -40,9 +47,12 @@ impl CpuTower {
 
     fn encode(&mut self, hidden: &mut Rows) -> Result<()> {
         let Self { config: Config { vision_config: vision, .. }, cpu, weights } = self;
-        let (count, width, head_count) = (vision.num_patches(), vision.hidden_size, vision.num_attention_heads);
+        let count = vision.num_patches();
+        let width = vision.hidden_size;
+        let head_count = vision.num_attention_heads;
         let heads = Heads { queries: head_count, kv: head_count, size: width / head_count };
-        let (mut plain, mut qkv) = (Rows::new(count, width)?, Rows::new(count, heads.width())?);
+        let mut plain = Rows::new(count, width)?;
+        let mut qkv = Rows::new(count, heads.width())?;
         let mut input = Operand::new(cpu.packing(), count, width)?;
         let mut inner = Operand::new(cpu.packing(), count, vision.intermediate_size)?;
 
@@ -53,10 +63,14 @@ impl CpuTower {
         attention.plan(&mut (0..count).map(|position| (0, position)), &|_| &[0]);
         attention.see_all();
         let mut angles = Rows::new(count, heads.size)?;
-        (0..count).for_each(|row| angles.row_mut(row)[..heads.size / 2].fill(1.0));
+        for row in 0..count {
+            angles.row_mut(row)[..heads.size / 2].fill(1.0);
+        }
 
         let normalize = |cpu: &mut Cpu, norm: &LayerNorm, hidden: &Rows, plain: &mut Rows, input: &mut Operand| {
-            (0..count).for_each(|row| norm.apply(hidden.row(row), plain.row_mut(row)));
+            for row in 0..count {
+                norm.apply(hidden.row(row), plain.row_mut(row));
+            }
             cpu.pack(plain, 0..count, None, input);
         };
         for layer in &weights.layers {
@@ -76,13 +90,16 @@ impl CpuTower {
     }
 
     fn connect(&mut self, hidden: &Rows) -> Result<Vec<f32>> {
-        let (side, scale, [outputs, width]) =
-            (self.config.rows_per_side(), self.config.scale_factor, self.config.connector_shape());
+        let side = self.config.rows_per_side();
+        let scale = self.config.scale_factor;
+        let [outputs, width] = self.config.connector_shape();
         let count = side * side;
-        let (mut squares, mut rows) = (Rows::new(count, width)?, Rows::new(count, outputs)?);
+        let mut squares = Rows::new(count, width)?;
+        let mut rows = Rows::new(count, outputs)?;
         for square in 0..count {
             for (index, to) in squares.row_mut(square).chunks_exact_mut(width / (scale * scale)).enumerate() {
-                let (y, x) = (square / side * scale + index / scale, square % side * scale + index % scale);
+                let y = square / side * scale + index / scale;
+                let x = square % side * scale + index % scale;
                 self.weights.norm.apply(hidden.row(y * side * scale + x), to);
             }
         }

@@ -31,7 +31,9 @@ pub struct LayerNorm {
 impl Packed {
     pub fn load(config: &Config, checkpoint: &dyn Checkpoint, packing: Packing) -> Result<Self> {
         let vision = &config.vision_config;
-        let (hidden, inner, patch) = (vision.hidden_size, vision.intermediate_size, vision.patch_size);
+        let hidden = vision.hidden_size;
+        let inner = vision.intermediate_size;
+        let patch = vision.patch_size;
         let floats = |name: String, shape: &[usize]| checkpoint.tensor(&format!("{ENCODER}.{name}"), shape)?.floats();
         // Stacks the named modules, which each have this shape and a bias.
         let linear = |parent: &str, modules: &[&str], shape: &[usize]| -> Result<Matrix> {
@@ -73,7 +75,8 @@ impl Packed {
 /// Tensors of one shape, one below the other.
 fn stacked(checkpoint: &dyn Checkpoint, names: &[String], shape: &[usize], packing: Packing) -> Result<Matrix> {
     let tensors = names.iter().map(|name| checkpoint.tensor(name, shape)).collect::<Result<Vec<_>, _>>()?;
-    let (rows, columns) = (tensors[0].rows(), tensors[0].columns());
+    let rows = tensors[0].rows();
+    let columns = tensors[0].columns();
     let whole = [tensors.len() * rows, columns];
     let mut matrix = Matrix::new(packing, whole, &Arena::new(Matrix::bytes(packing, whole))?);
     for (index, tensor) in tensors.iter().enumerate() {
@@ -99,7 +102,8 @@ impl LayerNorm {
 
 /// Keeps several sums, which the compiler turns into vector instructions.
 fn average(values: &[f32], term: impl Fn(f32) -> f32) -> f32 {
-    let (mut sums, (chunks, rest)) = ([0.0; 16], values.as_chunks::<16>());
+    let mut sums = [0.0; 16];
+    let (chunks, rest) = values.as_chunks::<16>();
     for chunk in chunks {
         sums = std::array::from_fn(|lane| sums[lane] + term(chunk[lane]));
     }

@@ -27,7 +27,9 @@ impl ReferenceTower {
 
 impl Tower for ReferenceTower {
     fn embed(&mut self, planes: Vec<f32>) -> super::Result<Vec<f32>> {
-        let (size, side, scale) = (self.config.tile_size(), self.config.rows_per_side(), self.config.scale_factor);
+        let size = self.config.tile_size();
+        let side = self.config.rows_per_side();
+        let scale = self.config.scale_factor;
         let patches =
             self.encoder.forward(&Tensor::from_vec(planes, (1, 3, size, size), self.connector.weight().device())?)?;
         let squares = patches.reshape((side, scale, side, ()))?.transpose(1, 2)?.reshape((side * side, ()))?;
