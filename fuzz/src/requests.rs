@@ -114,13 +114,13 @@ fn a_constrained_answer_is_json(family: &Family, prompt: &Prompt, seed: u64) {
     let (mut dice, mut tokens) = (SmallRng::seed_from_u64(seed), Vec::new());
     let closers = [&family.byte_tokens(b"\"]}"), family.processor.end_tokens()].concat();
     loop {
-        let mut logits = vec![0.0; family.vocabulary];
-        if tokens.len() == MOST_GENERATED || constraint.mask(&mut logits).is_err() {
+        if tokens.len() == MOST_GENERATED {
             return;
         }
-        let is_allowed = |token: &Token| logits[*token as usize] == 0.0;
+        let Ok(mask) = constraint.mask(family.vocabulary) else { return };
+        let is_allowed = |token: &Token| kvlodge_backend::is_allowed(&mask, *token);
         let closer = closers.iter().copied().filter(is_allowed).choose(&mut dice).filter(|_| dice.random());
-        let token = closer.or_else(|| (0..).take(logits.len()).filter(is_allowed).choose(&mut dice));
+        let token = closer.or_else(|| (0..).take(family.vocabulary).filter(is_allowed).choose(&mut dice));
         let token = token.expect("the grammar allows no token");
         tokens.push(token);
         match constraint.accept(token) {

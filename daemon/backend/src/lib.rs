@@ -9,7 +9,7 @@ use std::sync::Arc;
 use std::task::{Poll, Waker};
 
 pub use image::{Image, ImageError, ImageFile, ImageOpener, Tile};
-pub use pick::{Adjustment, Chooser, Draw, Pick, Picked, Score};
+pub use pick::{Adjustment, Chooser, Draw, Mask, Pick, Picked, Score, is_allowed};
 pub use sampler::Sampler;
 
 pub type Token = u32;
@@ -100,14 +100,21 @@ pub trait Backend: Send {
     /// Writes the runs' KV, and gives each run's logits in order of position.
     fn forward(&mut self, runs: &[Run], logits: &mut LogitSink) -> Result<(), BackendError>;
 
-    /// [`Self::forward`], with each row of logits reduced to what the chooser asks of it.
-    fn choose(&mut self, runs: &[Run], chooser: &mut dyn Chooser) -> Result<(), BackendError> {
-        let mut sampler = Sampler::default();
+    /// Starts a step: [`Self::forward`], with each row of logits reduced to what the chooser asks of it.
+    ///
+    /// A device returns while it still computes, and its results come in [`Self::collect`], which must be the next
+    /// call. The host's work is done on return. Its rows go through `sampler`, whose buffers serve every step.
+    fn submit(&mut self, runs: &[Run], chooser: &mut dyn Chooser, sampler: &mut Sampler) -> Result<(), BackendError> {
         self.forward(runs, &mut |run, position, logits| {
             if let Some(pick) = chooser.pick(run, position) {
                 chooser.take(run, position, sampler.pick(logits, &pick));
             }
         })
+    }
+
+    /// Waits for the submitted step, and gives the results that the chooser still lacks.
+    fn collect(&mut self, _chooser: &mut dyn Chooser) -> Result<(), BackendError> {
+        Ok(())
     }
 
     /// Called between requests, so that a lost device is noticed before a request is lost on it.
@@ -128,8 +135,8 @@ pub trait Backend: Send {
 
 /// Limits which tokens one choice may generate.
 pub trait Constraint: Send {
-    /// Sets the logit of each token that may not come next to negative infinity.
-    fn mask(&mut self, logits: &mut [f32]) -> Result<(), String>;
+    /// Which of a model's `vocabulary` tokens may come next.
+    fn mask(&mut self, vocabulary: usize) -> Result<Mask, String>;
 
     /// Takes the chosen token, and says whether the output is complete.
     fn accept(&mut self, token: Token) -> Result<bool, String>;

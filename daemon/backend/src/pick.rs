@@ -2,6 +2,13 @@
 
 use crate::Token;
 
+/// Token `t` is allowed if bit `t % 32` of word `t / 32` is set. It has as many words as the vocabulary needs.
+pub type Mask = Vec<u32>;
+
+pub fn is_allowed(mask: &[u32], token: Token) -> bool {
+    mask.get(token as usize / 32).is_some_and(|word| word >> (token % 32) & 1 == 1)
+}
+
 /// The model's own log-probabilities, before penalties, constraints and temperature.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Score {
@@ -31,8 +38,8 @@ pub struct Draw {
     pub repetition_penalty: f32,
     /// At most one for each token.
     pub adjustments: Vec<Adjustment>,
-    /// Token `t` may be drawn if bit `t % 32` of word `t / 32` is set.
-    pub allowed: Option<Vec<u32>>,
+    /// `None` allows every token.
+    pub allowed: Option<Mask>,
     /// The random number, in parts of 2³².
     pub uniform: u32,
 }

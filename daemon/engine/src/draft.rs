@@ -13,7 +13,10 @@ const LOOK_BACK: usize = 32_768;
 /// What followed the longest earlier copy of the sequence's end. A longer copy earns more guesses.
 pub(crate) fn guess(tokens: &[Token], at_most: usize) -> &[Token] {
     let tokens = &tokens[tokens.len().saturating_sub(LOOK_BACK)..];
-    let Some(last) = tokens.last().filter(|_| at_most > 0) else { return &[] };
+    if at_most == 0 {
+        return &[];
+    }
+    let Some(last) = tokens.last() else { return &[] };
     let repeat = |end: usize| {
         let pairs = tokens[..end].iter().rev().zip(tokens.iter().rev());
         pairs.take(LEAST_REPEAT + MOST_GUESSES).take_while(|(earlier, later)| earlier == later).count()

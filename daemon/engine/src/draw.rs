@@ -1,62 +1,42 @@
 //! From a request's sampling settings to the terms on which one token is drawn.
 
-use kvlodge_backend::{Adjustment, Draw, Token};
-use rustc_hash::FxHashMap;
+use kvlodge_backend::{Adjustment, Draw};
 
 use crate::Sampling;
 
-/// Where in a request a token is drawn. The draw depends on nothing else, so batching and preemption cannot change it.
-pub(crate) struct Place<'a> {
+/// Where in a request a token is drawn. The random number depends on nothing else but the seed, so batching and
+/// preemption cannot change it.
+#[derive(Clone, Copy)]
+pub(crate) struct Place {
     pub choice: usize,
-    /// All that comes before it: the known tokens, and then guesses.
-    pub tokens: [&'a [Token]; 2],
-    pub prompt_len: usize,
+    pub position: usize,
 }
 
-pub(crate) fn draw(sampling: &Sampling, place: &Place) -> Draw {
+pub(crate) fn draw(sampling: &Sampling, place: Place, adjustments: Vec<Adjustment>) -> Draw {
     let Sampling { temperature, top_p, top_k, min_p, repetition_penalty, .. } = *sampling;
-    let position = place.tokens[0].len() + place.tokens[1].len();
-    let hash = blake3::hash([sampling.seed, place.choice as u64, position as u64].map(u64::to_le_bytes).as_flattened());
+    let words = [sampling.seed, place.choice as u64, place.position as u64];
+    let hash = blake3::hash(words.map(u64::to_le_bytes).as_flattened());
     let uniform = u32::from_le_bytes(std::array::from_fn(|index| hash.as_bytes()[4 + index]));
-    let adjustments = adjustments(sampling, place);
     Draw { temperature, top_p, top_k, min_p, repetition_penalty, adjustments, allowed: None, uniform }
-}
-
-/// As in vLLM, repetition counts the prompt too; frequency and presence count the answer alone.
-fn adjustments(sampling: &Sampling, place: &Place) -> Vec<Adjustment> {
-    let Sampling { repetition_penalty, frequency_penalty, presence_penalty, .. } = *sampling;
-    let (prompt, answer) = place.tokens[0].split_at(place.prompt_len);
-    let mut all = FxHashMap::<Token, Adjustment>::default();
-    let mut adjust = |token: Token, is_repeated: bool, first_shift: f32, shift: f32| {
-        let adjustment = all.entry(token).or_insert(Adjustment { token, is_repeated, shift: first_shift });
-        adjustment.shift += shift;
-    };
-    if repetition_penalty != 1.0 || frequency_penalty != 0.0 || presence_penalty != 0.0 {
-        for &token in answer.iter().chain(place.tokens[1]) {
-            adjust(token, true, -presence_penalty, -frequency_penalty);
-        }
-    }
-    if repetition_penalty != 1.0 {
-        prompt.iter().for_each(|&token| adjust(token, true, 0.0, 0.0));
-    }
-    sampling.logit_bias.iter().for_each(|&(token, bias)| adjust(token, false, 0.0, bias));
-    all.into_values().collect()
 }
 
 #[cfg(test)]
 mod tests {
-    use kvlodge_backend::{Pick, Sampler};
+    use kvlodge_backend::{Pick, Sampler, Token};
 
     use super::*;
+    use crate::penalties::Penalties;
 
     const CHANCES: [f32; 4] = [0.1, 0.5, 0.15, 0.25];
 
     fn shares(sampling: Sampling, tokens: &[Token], prompt_len: usize) -> [f32; 4] {
         let mut shares = [0.0; 4];
+        let (prompt, answer) = tokens.split_at(prompt_len);
+        let adjustments = Penalties::new(&sampling, prompt).adjustments(&sampling, answer);
+        let place = Place { choice: 0, position: tokens.len() };
         for seed in 0..4000 {
-            let (known, guessed) = tokens.split_at(tokens.len().min(2));
-            let place = Place { choice: 0, tokens: [known, guessed], prompt_len };
-            let pick = Pick { draw: draw(&Sampling { seed, ..sampling.clone() }, &place), ..Pick::default() };
+            let draw = draw(&Sampling { seed, ..sampling.clone() }, place, adjustments.clone());
+            let pick = Pick { draw, ..Pick::default() };
             shares[Sampler::default().pick(&CHANCES.map(f32::ln), &pick).unwrap().token as usize] += 1.0 / 4000.0;
         }
         shares

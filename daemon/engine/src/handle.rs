@@ -46,7 +46,8 @@ pub struct Engine {
 
 impl Engine {
     pub fn start(backend: Box<dyn Backend>, config: Config) -> std::io::Result<Self> {
-        let (scheduler, started) = (Scheduler::new(backend.shape(), config), Instant::now());
+        let scheduler = Scheduler::new(backend.shape(), config);
+        let started = Instant::now();
         let state = Arc::new(Mutex::new(State { scheduler, reads: Vec::new(), started, last_progress: started }));
         let weak = Arc::downgrade(&state);
         let failure = Arc::new(OnceLock::new());

@@ -1,12 +1,14 @@
 //! Runs requests on a back end, under the cache policy.
 
-mod choices;
 mod draft;
 mod draw;
 mod fatal;
 mod fleet;
 mod handle;
+mod outputs;
+mod penalties;
 mod request;
+mod rows;
 mod scheduler;
 mod step;
 mod supply;

@@ -1,4 +1,4 @@
-//! The engine's thread: plan under the lock, compute outside it.
+//! The engine's thread. It plans and completes a step under the lock, and does all else outside it.
 
 use std::sync::{Arc, OnceLock, Weak};
 use std::task::{Wake, Waker};
@@ -6,11 +6,12 @@ use std::thread::{self, Thread};
 use std::time::{Duration, Instant};
 
 use futures::channel::oneshot;
-use kvlodge_backend::{Backend, BackendError, BlockId};
+use kvlodge_backend::{Backend, BackendError, BlockId, Sampler};
 use kvlodge_cache::Name;
 
-use crate::choices::{Choices, Locked};
 use crate::fatal::{Mutex, MutexGuard};
+use crate::outputs::Outputs;
+use crate::rows::Rows;
 use crate::scheduler::{Batch, Scheduler};
 use crate::{Rejection, Tier};
 
@@ -35,12 +36,6 @@ pub(crate) struct State {
     pub last_progress: Instant,
 }
 
-impl Locked for Mutex<State> {
-    fn with<T>(&self, use_it: impl FnOnce(&mut Scheduler) -> T) -> T {
-        use_it(&mut self.lock().scheduler)
-    }
-}
-
 pub(crate) fn lock(state: &Mutex<State>) -> MutexGuard<'_, State> {
     let mut state = state.lock();
     let now = CLOCK_START + state.started.elapsed();
@@ -56,63 +51,113 @@ impl Wake for Unpark {
     }
 }
 
-pub(crate) fn run(state: &Weak<Mutex<State>>, mut backend: Box<dyn Backend>, failure: &OnceLock<BackendError>) {
-    let waker = Waker::from(Arc::new(Unpark(thread::current())));
-    let mut batch = Batch::default();
+/// What the engine's thread alone holds.
+struct Worker {
+    backend: Box<dyn Backend>,
+    sampler: Sampler,
+    outputs: Outputs,
+    batch: Batch,
+    waker: Waker,
+}
+
+pub(crate) fn run(state: &Weak<Mutex<State>>, backend: Box<dyn Backend>, failure: &OnceLock<BackendError>) {
+    let mut worker = Worker {
+        backend,
+        sampler: Sampler::default(),
+        outputs: Outputs::default(),
+        batch: Batch::default(),
+        waker: Waker::from(Arc::new(Unpark(thread::current()))),
+    };
     while let Some(state) = state.upgrade() {
-        if let Err(error) = step(&state, backend.as_mut(), &mut batch, &waker) {
+        let outcome = worker.step(&state);
+        if let Err(error) = outcome {
             tracing::error!(%error, "the back end failed");
             let mut state = lock(&state);
             _ = failure.set(error);
             state.reads.clear();
             state.scheduler.fail_all(&Rejection::Broken.into());
+            unlock_and_deliver(state, &mut worker.outputs);
             return;
         }
         drop(state);
-        if batch.runs.is_empty() {
+        if worker.batch.runs.is_empty() {
             thread::park_timeout(IDLE_TICK);
         }
     }
 }
 
-fn step(state: &Mutex<State>, backend: &mut dyn Backend, batch: &mut Batch, waker: &Waker) -> Result<(), BackendError> {
-    let mut planning = lock(state);
-    let State { scheduler, reads, .. } = &mut *planning;
-    let held = |names: Vec<Name>| names.iter().map_while(|name| scheduler.cache.block_named(name)).collect();
-    let reads: Vec<Read<BlockId>> = reads.drain(..).map(|(names, reply)| (held(names), reply)).collect();
-    scheduler.plan(batch, waker);
-    let tier = scheduler.tier.clone();
-    drop(planning);
+fn unlock_and_deliver(mut state: MutexGuard<State>, outputs: &mut Outputs) {
+    let events = state.scheduler.take_events();
+    drop(state);
+    outputs.deliver(events);
+}
 
-    // Blocks that the plan has given away still hold their slots, until the first write below.
-    for (blocks, reply) in reads {
-        _ = reply.send(backend.export_all(&blocks)?);
-    }
-    if let Some(tier) = tier {
-        spill(backend, &*tier, batch)?;
-    }
-    backend.copy_all(&batch.copies.iter().map(|copy| (copy.from, copy.to, copy.slots)).collect::<Vec<_>>())?;
-    for (block, slots) in batch.imports.drain(..) {
-        backend.import(block, &slots)?;
-    }
-    let started = Instant::now();
-    if batch.runs.is_empty() {
-        backend.probe()?;
-    } else {
-        backend.choose(&batch.runs, &mut Choices::new(state, MASK_TIME))?;
+impl Worker {
+    fn step(&mut self, state: &Mutex<State>) -> Result<(), BackendError> {
+        // New requests come first, so that one whose client has already gone is never computed.
+        unlock_and_deliver(state.lock(), &mut self.outputs);
+        let cancelled = self.outputs.cancelled();
+
+        let mut planning = lock(state);
+        let State { scheduler, reads, .. } = &mut *planning;
+        let held = |names: Vec<Name>| names.iter().map_while(|name| scheduler.cache.block_named(name)).collect();
+        let reads = reads.drain(..).map(|(names, reply)| (held(names), reply)).collect();
+        scheduler.cancel(cancelled);
+        scheduler.plan(&mut self.batch, &self.waker);
+        let tier = scheduler.tier.clone();
+        unlock_and_deliver(planning, &mut self.outputs);
+
+        self.move_blocks(reads, tier.as_deref())?;
+        let started = Instant::now();
+        if self.batch.runs.is_empty() {
+            self.backend.probe()?;
+        } else {
+            self.compute(state)?;
+        }
+        self.complete(state, started.elapsed());
+        Ok(())
     }
 
-    let mut state = lock(state);
-    let tokens: usize = batch.runs.iter().map(|run| run.tokens.len()).sum();
-    if batch.runs.iter().any(|run| run.tokens.len() >= TIMED_TOKENS) {
-        let pace = &mut state.scheduler.token_pace;
-        *pace = (*pace + started.elapsed().div_f64(tokens as f64)) / 2;
+    fn move_blocks(&mut self, reads: Vec<Read<BlockId>>, tier: Option<&dyn Tier>) -> Result<(), BackendError> {
+        // Blocks that the plan has given away still hold their slots, until the first write below.
+        for (blocks, reply) in reads {
+            _ = reply.send(self.backend.export_all(&blocks)?);
+        }
+        if let Some(tier) = tier {
+            spill(&*self.backend, tier, &mut self.batch)?;
+        }
+        let copies: Vec<_> = self.batch.copies.iter().map(|copy| (copy.from, copy.to, copy.slots)).collect();
+        self.backend.copy_all(&copies)?;
+        for (block, slots) in self.batch.imports.drain(..) {
+            self.backend.import(block, &slots)?;
+        }
+        Ok(())
     }
-    state.scheduler.complete();
-    if !batch.runs.is_empty() || batch.awaits_input || !state.scheduler.has_work() {
-        state.last_progress = Instant::now();
+
+    fn compute(&mut self, state: &Mutex<State>) -> Result<(), BackendError> {
+        let vocabulary = self.backend.shape().vocabulary;
+        let mut rows = Rows::new(&mut self.outputs, &mut self.batch.planned, vocabulary, MASK_TIME);
+        self.backend.submit(&self.batch.runs, &mut rows, &mut self.sampler)?;
+        // While a device computes, the requests that have arrived meanwhile are made ready.
+        unlock_and_deliver(state.lock(), rows.outputs);
+        self.backend.collect(&mut rows)
     }
-    Ok(())
+
+    fn complete(&mut self, state: &Mutex<State>, took: Duration) {
+        let batch = &mut self.batch;
+        let mut state = lock(state);
+        if batch.runs.iter().any(|run| run.tokens.len() >= TIMED_TOKENS) {
+            let tokens: usize = batch.runs.iter().map(|run| run.tokens.len()).sum();
+            let pace = took.div_f64(tokens as f64);
+            state.scheduler.token_pace = (state.scheduler.token_pace + pace) / 2;
+        }
+        state.scheduler.complete(batch);
+        let is_stalled = batch.runs.is_empty() && !batch.awaits_input && state.scheduler.has_work();
+        if !is_stalled {
+            state.last_progress = Instant::now();
+        }
+        unlock_and_deliver(state, &mut self.outputs);
+    }
 }
 
 fn spill(backend: &dyn Backend, tier: &dyn Tier, batch: &mut Batch) -> Result<(), BackendError> {

@@ -33,13 +33,20 @@ pub struct Holder {
 
 impl Supplier for Holder {
     fn offer(&self, wanted: &Wanted) -> Option<Offer> {
-        let blocks = Some(self.blocks.saturating_sub(wanted.depth).min(wanted.names.len())).filter(|n| *n > 0)?;
-        let (peers, address, names) = (self.peers.clone(), self.address, wanted.names[..blocks].to_vec());
+        let held = self.blocks.saturating_sub(wanted.depth);
+        let blocks = held.min(wanted.names.len());
+        if blocks == 0 {
+            return None;
+        }
+        let peers = self.peers.clone();
+        let address = self.address;
+        let names = wanted.names[..blocks].to_vec();
         let (supply, supplied) = mpsc::channel(peers.batch_blocks());
         let unwanted = CancellationToken::new();
         let wanted = unwanted.clone().drop_guard();
         self.peers.runtime.spawn(async move {
-            if let Some(Err(error)) = unwanted.run_until_cancelled(peers.receive(address, &names, supply)).await {
+            let outcome = unwanted.run_until_cancelled(peers.receive(address, &names, supply)).await;
+            if let Some(Err(error)) = outcome {
                 tracing::debug!(peer = %address, "a copy of blocks ended early: {error:#}");
             }
         });

@@ -55,7 +55,9 @@ pub struct Events {
 
 fn passed(headers: &HeaderMap) -> HeaderMap {
     let mut headers = headers.clone();
-    NOT_PASSED.iter().for_each(|name| _ = headers.remove(*name));
+    for name in NOT_PASSED {
+        headers.remove(name);
+    }
     headers
 }
 
@@ -91,7 +93,8 @@ impl Peers {
         if [REFUSED, StatusCode::SERVICE_UNAVAILABLE].contains(&answer.status()) {
             return None;
         }
-        let (status, headers) = (answer.status(), passed(answer.headers()));
+        let status = answer.status();
+        let headers = passed(answer.headers());
         if headers.get(header::CONTENT_TYPE).is_some_and(|kind| kind == "text/event-stream") {
             return Some(Answer::Stream(headers, Box::new(Events::new(answer, lost, self.forwards.clone()))));
         }

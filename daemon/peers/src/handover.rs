@@ -1,6 +1,6 @@
 //! A stopping replica names its most valuable chains to its peers, which copy them within their own budgets.
 
-use std::collections::hash_map::Entry;
+use std::collections::btree_map::Entry;
 use std::collections::{BTreeMap, HashMap};
 use std::hash::BuildHasher;
 use std::net::SocketAddr;
@@ -37,10 +37,13 @@ impl HandoverPlan {
             handover.content.adapter,
             &handover.content.images,
         ));
-        let Entry::Vacant(entry) = self.receivers.entry(chain) else { return None };
+        if self.receivers.contains_key(&chain) {
+            return None;
+        }
         let (address, room) = self.rooms.iter_mut().filter(|(_, room)| **room > 0).max_by_key(|(_, room)| **room)?;
         *room = room.saturating_sub(handover.new_blocks);
-        Some(*entry.insert(*address))
+        self.receivers.insert(chain, *address);
+        Some(*address)
     }
 }
 
@@ -52,13 +55,18 @@ impl Peers {
         plan.rooms.retain(|address, _| is_receiver(address));
         plan.receivers.retain(|_, address| is_receiver(address));
         for (room, address) in &receivers {
-            plan.rooms.entry(*address).or_insert_with(|| {
+            if let Entry::Vacant(entry) = plan.rooms.entry(*address) {
+                entry.insert(*room);
                 plan.total_room += room;
-                *room
-            });
+            }
         }
-        let chains = self.engine.handover_chains(plan.total_room).into_iter();
-        let assigned: Vec<_> = chains.filter_map(|handover| Some((plan.assign(&handover)?, handover))).collect();
+        let mut assigned = Vec::new();
+        for handover in self.engine.handover_chains(plan.total_room) {
+            let receiver = plan.assign(&handover);
+            if let Some(receiver) = receiver {
+                assigned.push((receiver, handover));
+            }
+        }
         let transfers = futures::stream::iter(assigned).map(|(receiver, handover)| self.send_chain(receiver, handover));
         let blocks: usize = transfers.buffer_unordered(TRANSFERS).collect::<Vec<_>>().await.into_iter().sum();
         tracing::info!(blocks, peers = receivers.len(), "handed over");
@@ -88,9 +96,6 @@ pub async fn accept_handover(
     Json(message): Json<HandoverMessage>,
 ) -> StatusCode {
     let holder = Holder { peers: peers.clone(), address, blocks: usize::MAX };
-    if peers.engine.accept_handover(message.into(), Arc::new(holder)).await {
-        StatusCode::OK
-    } else {
-        StatusCode::CONFLICT
-    }
+    let is_accepted = peers.engine.accept_handover(message.into(), Arc::new(holder)).await;
+    if is_accepted { StatusCode::OK } else { StatusCode::CONFLICT }
 }

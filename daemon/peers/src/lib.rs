@@ -159,8 +159,12 @@ impl Peers {
     pub fn summaries(&self) -> Vec<Summary> {
         let summary = |(address, peer): (&SocketAddr, &Option<Peer>)| {
             let Peer { status, load, .. } = peer.as_ref()?;
-            let (is_draining, free_blocks) = (status.is_draining, status.free_blocks);
-            Some(Summary { address: *address, is_draining, free_blocks, queued_tokens: load.queued_tokens })
+            Some(Summary {
+                address: *address,
+                is_draining: status.is_draining,
+                free_blocks: status.free_blocks,
+                queued_tokens: load.queued_tokens,
+            })
         };
         self.peers.lock().iter().filter_map(summary).collect()
     }

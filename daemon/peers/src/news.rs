@@ -39,9 +39,11 @@ impl Peers {
                 recent_requests: (update.load.recent_requests * 10.0) as u64,
                 ..told.clone()
             };
-            if status != *told || update.news != News::default() || last_line.elapsed() >= HEARTBEAT {
+            let has_changed = status != *told || update.news != News::default();
+            if has_changed || last_line.elapsed() >= HEARTBEAT {
                 directory.apply(&update.news);
-                (*told, last_line) = (status.clone(), Instant::now());
+                *told = status.clone();
+                last_line = Instant::now();
                 _ = self.updates.send(line(status, update.news));
             }
         }

@@ -54,12 +54,14 @@ impl Peers {
         let own = Candidate { id: own_id, held: lookup.held, load: own_load };
         let others =
             known.iter().map(|(held, _, peer)| Candidate { id: peer.status.instance, held: *held, load: peer.load });
-        let replicas = [own].into_iter().chain(others);
-        let destination = choose(&lookup, &replicas.collect::<Vec<_>>()).checked_sub(1).map(|index| {
-            let (held, address, peer) = &mut known[index];
-            peer.load.add(lookup.prompt_tokens - *held);
-            Destination { address: *address, agreement, lost: peer.lost.clone() }
-        });
+        let replicas: Vec<_> = [own].into_iter().chain(others).collect();
+        let chosen = choose(&lookup, &replicas);
+        if chosen == 0 {
+            return Route { destination: None, elsewhere };
+        }
+        let (held, address, peer) = &mut known[chosen - 1];
+        peer.load.add(lookup.prompt_tokens - *held);
+        let destination = Some(Destination { address: *address, agreement, lost: peer.lost.clone() });
         Route { destination, elsewhere }
     }
 }

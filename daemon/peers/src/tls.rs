@@ -41,13 +41,15 @@ impl FleetKey {
 
     /// Sessions are not resumed, since that would outlast a change of key.
     pub fn configs(self: &Arc<Self>) -> Result<(ClientConfig, ServerConfig)> {
-        let (provider, versions) = (Arc::new(default_provider()), [&rustls::version::TLS13]);
+        let provider = Arc::new(default_provider());
+        let versions = [&rustls::version::TLS13];
         let client = ClientConfig::builder_with_provider(provider.clone()).with_protocol_versions(&versions)?;
         let mut client =
             client.dangerous().with_custom_certificate_verifier(self.clone()).with_client_cert_resolver(self.clone());
         let server = ServerConfig::builder_with_provider(provider).with_protocol_versions(&versions)?;
         let mut server = server.with_client_cert_verifier(self.clone()).with_cert_resolver(self.clone());
-        (client.resumption, server.send_tls13_tickets) = (Resumption::disabled(), 0);
+        client.resumption = Resumption::disabled();
+        server.send_tls13_tickets = 0;
         Ok((client, server))
     }
 
@@ -169,7 +171,8 @@ mod tests {
         let borrowed = CertifiedKey::new(ours.0.read().cert.clone(), theirs.0.read().key.clone());
         for stranger in [theirs, Arc::new(FleetKey(Arc::new(borrowed).into()))] {
             let (mut false_client, mut false_server) = (client.clone(), server.clone());
-            (false_client.client_auth_cert_resolver, false_server.cert_resolver) = (stranger.clone(), stranger);
+            false_client.client_auth_cert_resolver = stranger.clone();
+            false_server.cert_resolver = stranger;
             assert!(!handshake(false_client, server.clone()).await);
             assert!(!handshake(client.clone(), false_server).await);
         }

@@ -74,7 +74,8 @@ impl Peers {
     }
 
     async fn keep_following(self: Arc<Self>, address: SocketAddr) {
-        let (mut pause, mut contact) = (FIRST_RETRY, Contact { heard: Instant::now(), lost: CancellationToken::new() });
+        let mut pause = FIRST_RETRY;
+        let mut contact = Contact { heard: Instant::now(), lost: CancellationToken::new() };
         loop {
             let error = match self.follow(address, &mut contact).await {
                 Ok(Familiar::Itself) => return,
@@ -87,7 +88,8 @@ impl Peers {
                 }
                 Err(error) => error,
             };
-            if self.peers.lock().insert(address, None).flatten().is_some() {
+            let former_peer = self.peers.lock().insert(address, None).flatten();
+            if former_peer.is_some() {
                 tracing::info!(peer = %address, "a peer has left");
                 pause = FIRST_RETRY;
             } else if pause == LAST_RETRY / 2 && self.resolved.lock().contains(&address) {
@@ -107,8 +109,8 @@ impl Peers {
     }
 
     async fn follow(&self, address: SocketAddr, contact: &mut Contact) -> Result<Familiar> {
-        let response =
-            timeout(SILENCE, self.call(Method::GET, address, news::PATH).send()).await??.error_for_status()?;
+        let request = self.call(Method::GET, address, news::PATH);
+        let response = timeout(SILENCE, request.send()).await??.error_for_status()?;
         let bytes = StreamReader::new(response.bytes_stream().map_err(std::io::Error::other));
         let mut lines = FramedRead::new(bytes, LinesCodec::new_with_max_length(MAX_LINE_BYTES));
         let own_instance = self.told.lock().0.instance;
@@ -125,12 +127,17 @@ impl Peers {
             }
             let peer = peers.entry(address).or_default().get_or_insert_with(|| {
                 tracing::info!(peer = %address, "a peer has joined");
-                let (status, load, directory) = Default::default();
-                Peer { status, load, directory, lost: contact.lost.clone() }
+                Peer {
+                    status: Status::default(),
+                    load: Load::default(),
+                    directory: Directory::default(),
+                    lost: contact.lost.clone(),
+                }
             });
             contact.heard = Instant::now();
             peer.directory.apply(&News { gained, lost });
-            (peer.load, peer.status) = (status.load(), status);
+            peer.load = status.load();
+            peer.status = status;
         }
     }
 }

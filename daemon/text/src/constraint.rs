@@ -4,7 +4,7 @@ use std::sync::mpsc::{Sender, channel};
 use std::sync::{Arc, Weak};
 use std::thread;
 
-use kvlodge_backend::{Constraint, Token};
+use kvlodge_backend::{Constraint, Mask, Token};
 use llguidance::Matcher;
 use llguidance::toktrie::SimpleVob;
 use parking_lot::Mutex;
@@ -98,25 +98,31 @@ impl Grammar {
 }
 
 impl Constraint for Grammar {
-    fn mask(&mut self, logits: &mut [f32]) -> Result<(), String> {
-        if let Phase::Thinking { .. } = self.phase {
-            for &end in self.vocabulary.end_tokens() {
-                logits.get_mut(end as usize).into_iter().for_each(|logit| *logit = f32::NEG_INFINITY);
+    fn mask(&mut self, vocabulary: usize) -> Result<Mask, String> {
+        let words = vocabulary.div_ceil(32);
+        let mut mask = match self.phase {
+            Phase::Thinking { .. } => {
+                let mut mask = vec![u32::MAX; words];
+                for &end in self.vocabulary.end_tokens() {
+                    if let Some(word) = mask.get_mut(end as usize / 32) {
+                        *word &= !(1 << (end % 32));
+                    }
+                }
+                mask
             }
-            return Ok(());
-        }
-        let mut allowed = self.position.lock().allowed()?.clone();
-        if let Phase::MayThink { open, .. } = self.phase {
-            allowed.allow_token(open);
-        }
-        // The model's table may be longer than the vocabulary.
-        let words = allowed.as_slice().iter().copied().chain(std::iter::repeat(0));
-        for (logits, word) in logits.chunks_mut(32).zip(words) {
-            for (bit, logit) in logits.iter_mut().enumerate() {
-                *logit = if word >> bit & 1 == 1 { *logit } else { f32::NEG_INFINITY };
+            Phase::MayThink { open, .. } => {
+                let mut allowed = self.position.lock().allowed()?.clone();
+                allowed.allow_token(open);
+                allowed.as_slice().to_vec()
             }
+            Phase::Answering => self.position.lock().allowed()?.as_slice().to_vec(),
+        };
+        // The model's table may be longer or shorter than the tokenizer's, and may end within a word.
+        mask.resize(words, 0);
+        if let Some(last) = mask.last_mut() {
+            *last &= u32::MAX >> (words * 32 - vocabulary);
         }
-        Ok(())
+        Ok(mask)
     }
 
     fn accept(&mut self, token: Token) -> Result<bool, String> {

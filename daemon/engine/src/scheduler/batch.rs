@@ -7,8 +7,8 @@ use kvlodge_backend::{Embedded, Run};
 use kvlodge_cache::AccountId;
 
 use super::job::{Running, Ticket};
-use super::{Batch, Planned, Scheduler, Source};
-use crate::{Failure, draft};
+use super::{Batch, Planned, Scheduler, Source, Target};
+use crate::{Failure, Finish, draft};
 
 /// Steps are this many times smaller while tenants compete, so that "about a step" is a short wait.
 const CONTENDED_DIVISOR: usize = 4;
@@ -24,11 +24,14 @@ impl Scheduler {
         let mut embedded = BTreeMap::new();
         for ticket in self.running.keys().copied().collect::<Vec<_>>() {
             let Some(running) = self.running.get(&ticket).filter(|running| running.restore.is_none()) else { continue };
-            match self.computable(running, waker, &mut batch.awaits_input) {
+            let computable = self.computable(running, waker, &mut batch.awaits_input);
+            match computable {
                 Ok((0, _)) => {}
                 Ok((tokens, images)) => {
                     wants.entry(running.account()).or_default().push((Source::Sequence(ticket), tokens));
-                    embedded.extend((!images.is_empty()).then_some((ticket, images)));
+                    if !images.is_empty() {
+                        embedded.insert(ticket, images);
+                    }
                 }
                 Err(failure) => self.end_job(running.sequence.job, Err(failure)),
             }
@@ -36,11 +39,12 @@ impl Scheduler {
 
         let budget = if wants.len() > 1 { self.step_tokens.div_ceil(CONTENDED_DIVISOR) } else { self.step_tokens };
         let grants = share(wants.into_values().collect(), budget, self.steps);
-        let mut spare_rows = FREE_ROWS.min(budget).saturating_sub(grants.iter().map(|(_, tokens)| tokens).sum());
-        self.planned.clear();
+        let granted_rows = grants.iter().map(|(_, tokens)| tokens).sum();
+        let mut spare_rows = FREE_ROWS.min(budget).saturating_sub(granted_rows);
+        batch.planned.clear();
         batch.runs.resize_with(grants.len(), Run::default);
         for (source, tokens) in grants {
-            let run = &mut batch.runs[self.planned.len()];
+            let run = &mut batch.runs[batch.planned.len()];
             let planned = match source {
                 Source::Pin => self.plan_pin(tokens, run),
                 Source::Sequence(ticket) => {
@@ -48,9 +52,9 @@ impl Scheduler {
                     self.plan_sequence(ticket, tokens, &mut spare_rows, run)
                 }
             };
-            self.planned.extend(planned);
+            batch.planned.extend(planned);
         }
-        batch.runs.truncate(self.planned.len());
+        batch.runs.truncate(batch.planned.len());
     }
 
     /// How many tokens have both a block and their input, and the image rows that are ready among them.
@@ -70,7 +74,10 @@ impl Scheduler {
             }
             match media.embedder.poll(waker) {
                 Poll::Ready(rows) => ready.push(Embedded { start: media.start, rows: rows.map_err(Failure::Media)? }),
-                Poll::Pending => (end, *awaits_input) = (media.start.max(start), true),
+                Poll::Pending => {
+                    end = media.start.max(start);
+                    *awaits_input = true;
+                }
             }
         }
         Ok((end - start, ready))
@@ -79,15 +86,18 @@ impl Scheduler {
     fn plan_pin(&self, tokens: usize, run: &mut Run) -> Option<Planned> {
         let pin = self.pins.computing()?;
         let start = pin.lease.computed();
-        let (tokens, blocks) = (pin.chain.tokens()[start..start + tokens].to_vec(), pin.lease.blocks().to_vec());
+        let tokens = pin.chain.tokens()[start..start + tokens].to_vec();
+        let blocks = pin.lease.blocks().to_vec();
         *run = Run { tokens, start, blocks, ..Run::default() };
         Some(Planned::new(Source::Pin, start + run.tokens.len()))
     }
 
     fn plan_sequence(&self, ticket: Ticket, tokens: usize, spare_rows: &mut usize, run: &mut Run) -> Option<Planned> {
         let Running { sequence, lease, .. } = self.running.get(&ticket)?;
-        let (job, known) = (&self.jobs[&sequence.job], sequence.chain.tokens());
-        let (start, end) = (lease.computed(), lease.computed() + tokens);
+        let job = &self.jobs[&sequence.job];
+        let known = sequence.chain.tokens();
+        let start = lease.computed();
+        let end = start + tokens;
         let is_decoding = end == known.len() && end > sequence.chain.prompt_len();
         // Guesses stay within the blocks at hand, so that a wrong one never evicts anything.
         let room = (lease.blocks().len() * self.shape.block_size).min(job.size - 1).saturating_sub(end);
@@ -99,16 +109,35 @@ impl Scheduler {
         run.tokens.extend(known[start..end].iter().chain(guesses));
         run.blocks.clear();
         run.blocks.extend_from_slice(lease.blocks());
-        (run.adapter, run.adapter_from) = (job.adapter.clone(), job.adapter_from);
+        run.adapter = job.adapter.clone();
+        run.adapter_from = job.adapter_from;
         run.embedded.retain(|image| image.start < end);
-        run.logit_rows = end.saturating_sub(job.first_logit(&sequence.chain).max(start)) + guesses.len();
-        Some(Planned { guesses: guesses.to_vec(), ..Planned::new(Source::Sequence(ticket), end) })
+        let first_logit = job.first_logit(&sequence.chain).max(start);
+        run.logit_rows = end.saturating_sub(first_logit) + guesses.len();
+        let target = Target { job: sequence.job, choice: sequence.choice, account: job.account, size: job.size };
+        Some(Planned { target: Some(target), guesses: guesses.to_vec(), ..Planned::new(Source::Sequence(ticket), end) })
     }
 }
 
 impl Planned {
     fn new(source: Source, known_end: usize) -> Self {
-        Self { source, known_end, guesses: Vec::new(), computed: known_end, listening: true }
+        Self {
+            source,
+            target: None,
+            known_end,
+            guesses: Vec::new(),
+            computed: known_end,
+            scored: 0,
+            generated: Vec::new(),
+            ending: None,
+        }
+    }
+
+    /// Ends the sequence with so many of its positions computed.
+    pub fn end(&mut self, computed: usize, ending: Result<Finish, Failure>) {
+        self.computed = computed;
+        self.ending = Some(ending);
+        self.target = None;
     }
 }
 
@@ -127,7 +156,9 @@ fn share(mut tenants: Vec<Vec<(Source, usize)>>, mut budget: usize, step: usize)
         wants.sort_by_key(|(_, tokens)| *tokens > 1);
         for (source, tokens) in wants {
             let granted = tokens.min(part);
-            grants.extend((granted > 0).then_some((source, granted)));
+            if granted > 0 {
+                grants.push((source, granted));
+            }
             part -= granted;
             budget -= granted;
         }

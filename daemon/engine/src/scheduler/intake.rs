@@ -1,10 +1,10 @@
 //! Taking a request, or saying at once why not.
 
-use kvlodge_backend::{Adapter, Token};
+use kvlodge_backend::Token;
 use kvlodge_cache::{Chain, Content, LargestRequest, PrefixLookup, Refusal, Tenant};
 
-use super::Scheduler;
-use super::job::{Job, Sequence};
+use super::job::{Job, JobId, Kind, Sequence};
+use super::{Event, Scheduler};
 use crate::{Elsewhere, Rejection, Request};
 
 const MAX_WAITING: usize = 256;
@@ -27,9 +27,24 @@ impl Scheduler {
         Ok(self.cache.largest_request(tenant)?)
     }
 
-    pub fn submit(&mut self, request: Request, elsewhere: Elsewhere) -> Result<(), Rejection> {
+    pub fn submit(&mut self, mut request: Request, elsewhere: Elsewhere) -> Result<(), Rejection> {
         let (chain, size) = self.open(&request)?;
-        self.enqueue(request, chain, size)?.elsewhere = elsewhere;
+        let choices = request.choices.len().max(1);
+        let mut job = Job {
+            media: std::mem::take(&mut request.media),
+            max_tokens: request.max_tokens,
+            scores_prompt: request.prompt_logprobs.is_some(),
+            later_choices: choices - 1,
+            open_choices: choices,
+            elsewhere,
+            ..Job::new(Kind::Request, request.tenant.clone(), chain.account(), size, self.now)
+        };
+        if let Some(start) = adapter_start(&request) {
+            job.adapter = request.adapter.take();
+            job.adapter_from = start;
+        }
+        let id = self.enqueue(job, chain)?;
+        self.events.push((id, Event::Submitted(Box::new(request))));
         self.recent_requests.count(self.now);
         Ok(())
     }
@@ -46,12 +61,14 @@ impl Scheduler {
         let size = self.size(&request.tenant, request.prompt.len(), request.max_tokens)?;
         let biased = request.sampling.logit_bias.iter().map(|(token, _)| token);
         self.check_vocabulary(request.prompt.iter().chain(biased))?;
+        let digest = request.adapter.as_ref().map(|adapter| adapter.digest);
         let content = Content {
             tokens: request.prompt.clone(),
-            adapter: request.adapter.as_ref().and_then(|one| Some((adapter_start(one, &request.prompt)?, one.digest))),
+            adapter: adapter_start(request).zip(digest),
             images: request.media.iter().map(|media| (media.start..media.start + media.len, media.identity)).collect(),
         };
-        Ok((self.cache.open(&request.tenant, request.cache_salt.as_deref(), content)?, size))
+        let chain = self.cache.open(&request.tenant, request.cache_salt.as_deref(), content)?;
+        Ok((chain, size))
     }
 
     pub(super) fn check_vocabulary<'a>(&self, tokens: impl IntoIterator<Item = &'a Token>) -> Result<(), Rejection> {
@@ -60,40 +77,17 @@ impl Scheduler {
         unknown.map_or(Ok(()), |&token| Err(Rejection::UnknownToken { token, vocabulary }))
     }
 
-    pub(super) fn enqueue(&mut self, request: Request, chain: Chain, size: usize) -> Result<&mut Job, Rejection> {
-        let started = request.adapter.and_then(|adapter| Some((adapter_start(&adapter, &request.prompt)?, adapter)));
-        let (id, account) = (self.next_serial(), chain.account());
-        let queue = self.queues.entry(account).or_default();
+    pub(super) fn enqueue(&mut self, job: Job, chain: Chain) -> Result<JobId, Rejection> {
+        let id = self.next_serial();
+        let queue = self.queues.entry(job.account).or_default();
         if queue.unadmitted >= MAX_WAITING {
             self.cache.close(chain);
             return Err(Rejection::QueueFull { limit: MAX_WAITING });
         }
-        let mut choices = request.choices.into_iter();
-        queue.sequences.push_back(Sequence::new(id, 0, chain, choices.next().flatten()));
+        queue.sequences.push_back(Sequence::new(id, 0, chain));
         queue.unadmitted += 1;
-        let job = Job {
-            tenant: request.tenant,
-            account,
-            adapter_from: started.as_ref().map_or(0, |(from, _)| *from),
-            adapter: started.map(|(_, adapter)| adapter),
-            media: request.media,
-            max_tokens: request.max_tokens,
-            size,
-            sampling: request.sampling,
-            stop_tokens: request.stop_tokens,
-            logprobs: request.logprobs,
-            prompt_logprobs: request.prompt_logprobs,
-            scored: 0,
-            open_choices: 1 + choices.len(),
-            later_choices: choices.collect(),
-            listener: request.listener,
-            submitted: self.now,
-            is_admitted: false,
-            unannounced: None,
-            elsewhere: Elsewhere::default(),
-            only_restores: false,
-        };
-        Ok(self.jobs.entry(id).or_insert(job))
+        self.jobs.insert(id, job);
+        Ok(id)
     }
 
     pub(super) fn size(&self, tenant: &Tenant, prompt: usize, max_tokens: Option<usize>) -> Result<usize, Rejection> {
@@ -118,10 +112,8 @@ impl Scheduler {
                 continue;
             }
             sequence.awaits = None;
-            let size = self.size(&job.tenant, sequence.chain.prompt_len(), job.max_tokens);
-            match size.and_then(|size| Ok(self.cache.renew(&mut sequence.chain).map(|()| size)?)) {
-                Ok(size) => self.jobs.get_mut(&sequence.job).expect("a sequence has its job").size = size,
-                Err(rejection) => refused.push((sequence.job, rejection)),
+            if let Err(rejection) = self.renew(sequence) {
+                refused.push((sequence.job, rejection));
             }
         }
         self.queues = queues;
@@ -129,12 +121,20 @@ impl Scheduler {
             self.end_job(id, Err(rejection.into()));
         }
     }
+
+    fn renew(&mut self, sequence: &mut Sequence) -> Result<(), Rejection> {
+        let job = &self.jobs[&sequence.job];
+        let size = self.size(&job.tenant, sequence.chain.prompt_len(), job.max_tokens)?;
+        self.cache.renew(&mut sequence.chain)?;
+        self.jobs.get_mut(&sequence.job).expect("a sequence has its job").size = size;
+        Ok(())
+    }
 }
 
 /// As in PEFT, an activated adapter that is never invoked leaves the base model to answer.
-fn adapter_start(adapter: &Adapter, prompt: &[Token]) -> Option<usize> {
-    match adapter.invocation.as_deref() {
+fn adapter_start(request: &Request) -> Option<usize> {
+    match request.adapter.as_ref()?.invocation.as_deref() {
         None | Some([]) => Some(0),
-        Some(invocation) => prompt.windows(invocation.len()).rposition(|window| window == invocation),
+        Some(invocation) => request.prompt.windows(invocation.len()).rposition(|window| window == invocation),
     }
 }

@@ -1,14 +1,15 @@
 //! Requests in, one step's batch out. It has no thread and no clock, so a simulation can drive it.
 //!
-//! A step is [`Scheduler::plan`], then [`Scheduler::pick`] and [`Scheduler::take`] for each row of logits, then
-//! [`Scheduler::complete`]. Requests and policies may arrive in between: neither touches a leased block.
+//! A step is [`Scheduler::plan`], then the model's work on the [`Batch`], then [`Scheduler::complete`]. Requests and
+//! policies may arrive in between: neither touches a leased block. It calls no listener and no constraint: what a
+//! listener must hear waits in [`Scheduler::take_events`].
 
+mod allocation;
 mod batch;
+mod completion;
 mod handover;
 mod intake;
 mod job;
-mod memory;
-mod output;
 mod pins;
 mod restore;
 
@@ -17,13 +18,26 @@ use std::sync::Arc;
 use std::task::Waker;
 use std::time::Duration;
 
-use kvlodge_backend::{BlockId, Run, Shape};
+use kvlodge_backend::{BlockId, Run, Shape, Token};
 use kvlodge_cache::{AccountId, BlockCopy, BlockMeta, Cache, CacheConfig, Eviction, Policy, PolicyError};
 use kvlodge_routing::{Load, RecentRequests};
 
-use self::job::{Job, JobId, Running, Sequence, Ticket};
+pub(crate) use self::job::JobId;
+use self::job::{Job, Kind, Running, Sequence, Ticket};
 use self::pins::Pins;
-use crate::{Config, Failure, Snapshot, Tier};
+use crate::{Admission, Config, Failure, Finish, Request, Snapshot, Tier};
+
+/// What has happened to a request, other than its tokens.
+pub(crate) enum Event {
+    /// Comes first, and passes on the parts that the scheduler has no use for.
+    Submitted(Box<Request>),
+    Admitted(Admission),
+    ChoiceFinished {
+        choice: usize,
+        finish: Finish,
+    },
+    Finished(Result<(), Failure>),
+}
 
 /// One step's work, in the order in which it must be done. It is reused, so that its buffers are too.
 #[derive(Default)]
@@ -32,6 +46,8 @@ pub(crate) struct Batch {
     pub copies: Vec<BlockCopy>,
     pub imports: Vec<(BlockId, Vec<u8>)>,
     pub runs: Vec<Run>,
+    /// One for each run.
+    pub planned: Vec<Planned>,
     /// Whether a run was left out until an image is encoded or a block arrives.
     pub awaits_input: bool,
 }
@@ -42,16 +58,30 @@ pub(crate) enum Source {
     Sequence(Ticket),
 }
 
-/// What one run of the step in progress is for.
+/// What one run of the step in progress is for, and what has come of it.
 pub(crate) struct Planned {
-    pub source: Source,
+    source: Source,
+    /// `None` once the run's remaining rows are of no use.
+    pub target: Option<Target>,
     /// The run's end, less its guesses.
-    known_end: usize,
-    guesses: Vec<kvlodge_backend::Token>,
+    pub known_end: usize,
+    pub guesses: Vec<Token>,
     /// How far the sequence will count as computed: further for each right guess, and less if a row is put off.
-    computed: usize,
-    /// False once the run's remaining rows are of no use.
-    listening: bool,
+    pub computed: usize,
+    /// The last prompt position that got its score in this step, or zero.
+    pub scored: usize,
+    pub generated: Vec<Token>,
+    pub ending: Option<Result<Finish, Failure>>,
+}
+
+/// The choice that a run's rows of logits are for.
+#[derive(Clone, Copy)]
+pub(crate) struct Target {
+    pub job: JobId,
+    pub choice: usize,
+    pub account: AccountId,
+    /// The most tokens that its sequence may reach.
+    pub size: usize,
 }
 
 #[derive(Default)]
@@ -82,7 +112,7 @@ pub(crate) struct Scheduler {
     queues: BTreeMap<AccountId, Queue>,
     running: BTreeMap<Ticket, Running>,
     pins: Pins,
-    pub planned: Vec<Planned>,
+    events: Vec<(JobId, Event)>,
     /// Numbers jobs and tickets.
     serial: u64,
     steps: usize,
@@ -113,7 +143,7 @@ impl Scheduler {
             queues: BTreeMap::new(),
             running: BTreeMap::new(),
             pins: Pins::default(),
-            planned: Vec::new(),
+            events: Vec::new(),
             serial: 0,
             steps: 0,
             preemptions: 0,
@@ -133,11 +163,13 @@ impl Scheduler {
 
     pub fn set_policy(&mut self, policy: Policy) -> Result<(), PolicyError> {
         let prefixes = policy.shared_prefixes.iter().map(|prefix| prefix.tokens.clone()).collect();
-        let for_tier = self.tier.as_ref().map(|tier| (tier, policy.clone()));
-        self.cache.set_policy(policy)?;
-        for_tier.iter().for_each(|(tier, policy)| tier.set_policy(policy));
+        self.cache.set_policy(policy.clone())?;
+        if let Some(tier) = &self.tier {
+            tier.set_policy(&policy);
+        }
         self.pins.want(prefixes);
-        (self.has_policy, self.policy_changed) = (true, true);
+        self.has_policy = true;
+        self.policy_changed = true;
         Ok(())
     }
 
@@ -145,20 +177,30 @@ impl Scheduler {
         !self.jobs.is_empty()
     }
 
+    /// In the order in which they happened.
+    pub fn take_events(&mut self) -> Vec<(JobId, Event)> {
+        std::mem::take(&mut self.events)
+    }
+
+    /// Only between steps.
+    pub fn cancel(&mut self, jobs: Vec<JobId>) {
+        for id in jobs {
+            self.end_job(id, Err(Failure::Cancelled));
+        }
+    }
+
     /// `waker` is woken when an image or a block that a run waits for is ready.
     pub fn plan(&mut self, batch: &mut Batch, waker: &Waker) {
         self.steps += 1;
         batch.copies.clear();
         batch.awaits_input = false;
-        let gone = self.jobs.iter().filter(|(_, job)| job.listener.is_gone()).map(|(id, _)| *id);
-        for id in gone.collect::<Vec<_>>() {
-            self.end_job(id, Err(Failure::Cancelled));
-        }
-        if std::mem::take(&mut self.policy_changed) {
+        self.cancel(self.cancelled_handovers());
+        if self.policy_changed {
+            self.policy_changed = false;
             self.pins.drop_unwanted(&mut self.cache, self.shape.block_size);
             self.recheck_waiting();
         }
-        self.assign_memory(&mut batch.copies);
+        self.assign_blocks(&mut batch.copies);
         batch.exports = self.cache.take_spilled();
         self.restore_blocks(batch, waker);
         self.assign_tokens(batch, waker);
@@ -170,7 +212,6 @@ impl Scheduler {
 
     /// Ends every request, also in the middle of a step.
     pub fn fail_all(&mut self, failure: &Failure) {
-        self.planned.clear();
         while let Some(id) = self.jobs.keys().next().copied() {
             self.end_job(id, Err(failure.clone()));
         }
@@ -178,19 +219,27 @@ impl Scheduler {
 
     /// Frees what the job holds before its listener hears of the end, so that a follow-up finds it in the cache.
     fn end_job(&mut self, id: JobId, outcome: Result<(), Failure>) {
-        let Some(mut job) = self.jobs.remove(&id) else { return };
-        for (_, Running { sequence, lease, .. }) in self.running.extract_if(.., |_, running| running.sequence.job == id)
-        {
+        let Some(job) = self.jobs.remove(&id) else { return };
+        let ended = self.running.extract_if(.., |_, running| running.sequence.job == id);
+        for (_, Running { sequence, lease, .. }) in ended {
             self.cache.release(&sequence.chain, lease);
             self.cache.close(sequence.chain);
         }
         if let Some(queue) = self.queues.get_mut(&job.account) {
-            queue.unadmitted -= usize::from(!job.is_admitted);
+            if !job.is_admitted {
+                queue.unadmitted -= 1;
+            }
             while let Some(index) = queue.sequences.iter().position(|sequence| sequence.job == id) {
-                queue.sequences.remove(index).into_iter().for_each(|sequence| self.cache.close(sequence.chain));
+                let sequence = queue.sequences.remove(index).expect("it was just found");
+                self.cache.close(sequence.chain);
             }
         }
-        job.listener.finished(outcome);
+        match job.kind {
+            Kind::Request => self.events.push((id, Event::Finished(outcome))),
+            Kind::Handover(done) if outcome.is_ok() => _ = done.send(()),
+            // Dropping the sender tells the peer.
+            Kind::Handover(_) => {}
+        }
     }
 
     fn next_serial(&mut self) -> u64 {

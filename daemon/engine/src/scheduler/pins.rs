@@ -35,7 +35,10 @@ impl Pins {
                 tokens.chunks_exact(block_size).zip(new.chunks(block_size)).take_while(|(old, new)| old == new).count()
             };
             let kept = self.unstarted().map(kept_blocks).max().unwrap_or(0) * block_size;
-            self.bridges.extend(Pin::start(cache, tokens[..kept].to_vec()).ok().map(|(bridge, _)| bridge));
+            let started = Pin::start(cache, tokens[..kept].to_vec());
+            if let Ok((bridge, _)) = started {
+                self.bridges.push(bridge);
+            }
         }
         unwanted.into_iter().for_each(|pin| pin.release(cache));
     }

@@ -8,7 +8,7 @@ use futures::StreamExt;
 use kvlodge_cache::MissReason;
 
 use super::job::{Running, Ticket};
-use super::{Batch, Scheduler};
+use super::{Batch, Event, Scheduler};
 use crate::{Offer, Supplier, Wanted};
 
 /// Added to the time that a supply may take, for a round trip or a seek.
@@ -35,13 +35,14 @@ impl Scheduler {
     pub(super) fn restore_blocks(&mut self, batch: &mut Batch, waker: &Waker) {
         let restoring = self.running.iter().filter(|(_, running)| running.restore.is_some()).map(|(ticket, _)| *ticket);
         for ticket in restoring.collect::<Vec<_>>() {
-            if self.take_supplies(ticket, batch, waker).is_pending() {
+            let progress = self.take_supplies(ticket, batch, waker);
+            if progress.is_pending() {
                 batch.awaits_input = true;
                 continue;
             }
             self.end_restore(ticket);
             let id = self.running[&ticket].sequence.job;
-            if self.jobs[&id].only_restores {
+            if self.jobs[&id].is_handover() {
                 self.end_job(id, Ok(()));
             }
         }
@@ -51,9 +52,11 @@ impl Scheduler {
         let Some(Running { sequence, lease, restore: Some(restore) }) = self.running.get_mut(&ticket) else {
             return Poll::Ready(());
         };
-        let (job, chain, size) = (&self.jobs[&sequence.job], &sequence.chain, self.shape.block_size);
+        let job = &self.jobs[&sequence.job];
+        let chain = &sequence.chain;
+        let size = self.shape.block_size;
         let end = job.first_logit(chain).min(chain.names().len() * size);
-        let least = if job.only_restores { self.now + HANDOVER_PATIENCE } else { Duration::ZERO };
+        let earliest_deadline = if job.is_handover() { self.now + HANDOVER_PATIENCE } else { Duration::ZERO };
         let pace = self.token_pace.mul_f64(size as f64);
         let mut room = STEPS_OF_IMPORTS * self.step_tokens.div_ceil(size);
         while lease.computed() < end {
@@ -64,7 +67,8 @@ impl Scheduler {
                     Wanted { owner: chain.owner(), names: &chain.names()[depth..end.div_ceil(size)], depth, pace };
                 restore.offer = supplier.offer(&wanted).map(|offer| {
                     let half_saving = pace.mul_f64(offer.blocks as f64 / 2.0);
-                    (offer, least.max(self.now + PATIENCE + half_saving))
+                    let deadline = self.now + PATIENCE + half_saving;
+                    (offer, deadline.max(earliest_deadline))
                 });
                 continue;
             };
@@ -72,11 +76,14 @@ impl Scheduler {
                 waker.wake_by_ref();
                 return Poll::Pending;
             }
-            match offer.supply.poll_next_unpin(&mut Context::from_waker(waker)) {
+            let supplied = offer.supply.poll_next_unpin(&mut Context::from_waker(waker));
+            match supplied {
                 Poll::Ready(Some(slots)) => {
                     batch.imports.push((lease.blocks()[depth], slots));
                     self.cache.commit(chain, lease, end.min((depth + 1) * size));
-                    (*deadline, room) = (least.max(*deadline + pace), room - 1);
+                    // Each block that comes earns the supplier the time that it has saved.
+                    *deadline = earliest_deadline.max(*deadline + pace);
+                    room -= 1;
                 }
                 Poll::Pending if self.now < *deadline => return Poll::Pending,
                 Poll::Pending | Poll::Ready(None) => restore.offer = None,
@@ -89,16 +96,20 @@ impl Scheduler {
     pub(super) fn end_restore(&mut self, ticket: Ticket) {
         let running = self.running.get_mut(&ticket).expect("the sequence runs");
         running.restore = None;
-        let (id, cached) = (running.sequence.job, running.lease.computed());
-        let Some(mut admission) = self.jobs.get_mut(&id).and_then(|job| job.unannounced.take()) else { return };
+        let id = running.sequence.job;
+        let cached = running.lease.computed();
+        let unannounced = self.jobs.get_mut(&id).and_then(|job| job.unannounced.take());
+        let Some(mut admission) = unannounced else { return };
         if cached > admission.cached_tokens {
             admission.cached_tokens = cached;
             admission.miss_reason = self.miss_reason(&self.running[&ticket].sequence, cached);
         }
-        let job = self.jobs.get_mut(&id).expect("a sequence has its job");
+        let job = &self.jobs[&id];
         if job.elsewhere.held_tokens > cached {
             admission.miss_reason = admission.miss_reason.min(MissReason::OtherReplica);
         }
-        job.listener.admitted(admission);
+        if !job.is_handover() {
+            self.events.push((id, Event::Admitted(admission)));
+        }
     }
 }

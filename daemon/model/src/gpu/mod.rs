@@ -9,8 +9,8 @@ mod workspace;
 use std::sync::Arc;
 
 use candle_core::Tensor;
-use kvlodge_backend::{Backend, BackendError, BlockId, Chooser, LogitSink, Run, Shape};
-use kvlodge_cuda::{Batch, Comparison, Gpu, Heads, Kernel, Ops, Pool, Stretch, Verdict};
+use kvlodge_backend::{Backend, BackendError, BlockId, Chooser, LogitSink, Run, Sampler, Shape};
+use kvlodge_cuda::{Batch, Comparison, Gpu, Heads, Kernel, Ops, Picks, Pool, Stretch, Verdict};
 
 pub(crate) use self::adapter::{AdapterBudget, GpuAdapter};
 use self::pass::{Pass, TakeLogits};
@@ -26,6 +26,14 @@ use crate::weights::{Loaded, StoredWeights};
 /// The tokens of a step that keep a GPU busy. Working memory is set aside for this many.
 pub const GPU_STEP_TOKENS: usize = 4096;
 
+/// A step that has been submitted and not collected.
+#[derive(Default)]
+struct Pending {
+    /// The rows that have a pick, in the order of their results.
+    asked: Vec<Row>,
+    coming: Vec<Picks>,
+}
+
 pub(crate) struct GpuBackend {
     decoder: Arc<Decoder>,
     shape: Shape,
@@ -37,6 +45,7 @@ pub(crate) struct GpuBackend {
     workspace: Workspace,
     /// How each fused kernel compared with its portable form.
     pub verdicts: Vec<(Kernel, Verdict)>,
+    pending: Pending,
 }
 
 fn heads(decoder: &Decoder) -> Heads {
@@ -75,6 +84,7 @@ impl GpuBackend {
             decoder,
             ops,
             verdicts,
+            pending: Pending::default(),
         })
     }
 
@@ -144,7 +154,7 @@ impl Backend for GpuBackend {
         self.wait()
     }
 
-    fn choose(&mut self, runs: &[Run], chooser: &mut dyn Chooser) -> Result<(), BackendError> {
+    fn submit(&mut self, runs: &[Run], chooser: &mut dyn Chooser, _: &mut Sampler) -> Result<(), BackendError> {
         let (mut asked, mut coming) = (Vec::new(), Vec::new());
         self.start(runs, &mut |rows, logits| {
             let picks: Vec<_> = rows.iter().map(|row| chooser.pick(row.run, row.position)).collect();
@@ -152,6 +162,12 @@ impl Backend for GpuBackend {
             coming.push(self.ops.pick(logits, &picks, &self.workspace.scratch)?);
             Ok(())
         })?;
+        self.pending = Pending { asked, coming };
+        Ok(())
+    }
+
+    fn collect(&mut self, chooser: &mut dyn Chooser) -> Result<(), BackendError> {
+        let Pending { asked, coming } = std::mem::take(&mut self.pending);
         let picked = coming.into_iter().map(|picks| picks.wait()).collect::<Result<Vec<_>, _>>().map_err(failed)?;
         self.wait()?;
         for (row, picked) in asked.into_iter().zip(picked.into_iter().flatten()) {

@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::time::Instant;
 
-use kvlodge_backend::{Backend, BlockId, Chooser, Draw, Pick, Picked, Run, Token};
+use kvlodge_backend::{Backend, BlockId, Chooser, Draw, Pick, Picked, Run, Sampler, Token};
 use kvlodge_checkpoint::Generated;
 use kvlodge_cuda::{Facts, Gpu, Kernel};
 use serde_json::json;
@@ -189,7 +189,8 @@ impl Bench {
         let mut times = Vec::new();
         for _ in 0..if self.facts.is_emulated { 1 } else { repeats } {
             let started = Instant::now();
-            self.backend.choose(runs, &mut drawing)?;
+            self.backend.submit(runs, &mut drawing, &mut Sampler::default())?;
+            self.backend.collect(&mut drawing)?;
             times.push(started.elapsed());
         }
         times.sort();

@@ -65,7 +65,9 @@ fn a_step_larger_than_the_working_memory_picks_from_the_right_rows() {
     let run = Run { logit_rows: 280, ..whole(&tokens) };
     let mut model = load_on_gpu(folder.path(), &gpu_options(folder.path(), run.blocks.len(), BLOCK_SIZE)).unwrap();
     let mut listener = Listener::default();
-    model.backend.choose(std::slice::from_ref(&run), &mut listener).unwrap();
+    model.backend.submit(std::slice::from_ref(&run), &mut listener, &mut Sampler::default()).unwrap();
+    assert!(listener.0.is_empty(), "submitting waited for the results");
+    model.backend.collect(&mut listener).unwrap();
 
     let on_cpu = Options { blocks: run.blocks.len(), ..options(Kernels::available()[0]) };
     let rows = log_probabilities(&mut load(folder.path(), &on_cpu).unwrap(), run);

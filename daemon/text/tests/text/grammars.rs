@@ -1,4 +1,4 @@
-use kvlodge_backend::{Constraint, Token};
+use kvlodge_backend::{Constraint, Token, is_allowed};
 use kvlodge_text::{Conversation, Processor, Prompt, ResponseFormat, ToolChoice};
 use rand::prelude::*;
 use serde_json::{Map, Value, json};
@@ -7,9 +7,12 @@ use crate::families::{FAMILIES, Reply, SCOPE, SMOLLM, ask, ask_with_tools, load,
 
 fn allowed(constraint: &mut dyn Constraint, vocabulary: usize) -> Vec<Token> {
     // A model's table is often longer than its vocabulary.
-    let mut logits = vec![0.0; vocabulary + 40];
-    constraint.mask(&mut logits).unwrap();
-    (0..).zip(&logits).filter(|(_, logit)| logit.is_finite()).map(|(token, _)| token).collect()
+    let table = vocabulary + 40;
+    let mask = constraint.mask(table).unwrap();
+    assert_eq!(mask.len(), table.div_ceil(32));
+    let allowed: Vec<_> = (0..).take(mask.len() * 32).filter(|token| is_allowed(&mask, *token)).collect();
+    assert!(allowed.last().is_none_or(|token| (*token as usize) < table));
+    allowed
 }
 
 /// A model that knows nothing: it writes `opening`, and then any token that is allowed.

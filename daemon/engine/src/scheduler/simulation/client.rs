@@ -5,12 +5,13 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::task::{Poll, Waker};
 
-use kvlodge_backend::{Adapter, Constraint, Digest, Embedder, Media, Pick, Picked, Sampler, Token};
+use kvlodge_backend::{Adapter, Constraint, Digest, Embedder, Mask, Media, Pick, Picked, Sampler, Token};
 use kvlodge_cache::Tenant;
 use parking_lot::Mutex;
 
 use super::model::{Slot, logits};
 use crate::draw::{Place, draw};
+use crate::penalties::Penalties;
 use crate::{Admission, Failure, Finish, Flow, Listener, Request, Sampling, Score};
 
 #[derive(Clone, Debug)]
@@ -125,7 +126,9 @@ impl Ask {
             let (mut tokens, mut right) =
                 (self.prompt.clone(), Choice { tokens: vec![], finish: Some(Finish::Length) });
             while tokens.len() < size && right.finish == Some(Finish::Length) {
-                let mut draw = draw(&self.sampling, &Place { choice, tokens: [&tokens, &[]], prompt_len });
+                let penalties = Penalties::new(&self.sampling, &self.prompt);
+                let adjustments = penalties.adjustments(&self.sampling, &tokens[prompt_len..]);
+                let mut draw = draw(&self.sampling, Place { choice, position: tokens.len() }, adjustments);
                 let banned = right.tokens.last().map_or(0, |(token, _)| *token);
                 draw.allowed = self.constraint().map(|_| vec![!(1 << banned)]);
                 let picked = sampler.pick(&logits(&self.slots(&tokens)), &Pick { given: None, top: Some(1), draw });
@@ -145,9 +148,8 @@ impl Ask {
 struct NoRepeat(Token);
 
 impl Constraint for NoRepeat {
-    fn mask(&mut self, logits: &mut [f32]) -> Result<(), String> {
-        logits[self.0 as usize] = f32::NEG_INFINITY;
-        Ok(())
+    fn mask(&mut self, _: usize) -> Result<Mask, String> {
+        Ok(vec![!(1 << self.0)])
     }
 
     fn accept(&mut self, token: Token) -> Result<bool, String> {

@@ -128,11 +128,26 @@ impl Dice {
         let temperature = if self.one_in(2) { 0.0 } else { 0.5 };
         Ask {
             max_tokens: (!self.one_in(10)).then(|| self.up_to(most)),
-            sampling: Sampling { temperature, seed: self.rng.random(), ..Sampling::default() },
+            sampling: sampling(temperature, self.rng.random()),
             stop_tokens: if self.one_in(6) { vec![0] } else { Vec::new() },
             scores_prompt: self.one_in(12),
             choices: if self.one_in(8) { 2 + self.up_to(2) } else { 1 },
             ..ask
         }
+    }
+}
+
+/// A fifth of all seeds come with penalties and a bias.
+fn sampling(temperature: f32, seed: u64) -> Sampling {
+    let plain = Sampling { temperature, seed, ..Sampling::default() };
+    if !seed.is_multiple_of(5) {
+        return plain;
+    }
+    Sampling {
+        frequency_penalty: 0.3,
+        presence_penalty: 0.2,
+        repetition_penalty: 1.1,
+        logit_bias: vec![(1, 0.1)],
+        ..plain
     }
 }

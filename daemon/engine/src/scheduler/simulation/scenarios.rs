@@ -232,11 +232,13 @@ fn only_unlisted_tenants_with_requests_count_against_their_limit() {
     assert_eq!(refusals.collect::<Vec<_>>(), [Rejection::TooManyUnlisted { limit: 2000 }]);
 
     let mut batch = crate::scheduler::Batch::default();
+    let mut outputs = crate::outputs::Outputs::default();
     while scheduler.has_work() {
         scheduler.plan(&mut batch, std::task::Waker::noop());
         let rows: Vec<_> = (0..batch.runs.len()).map(|run| (run, 0, vec![0.0; 3])).collect();
-        super::chooser::choose(&mut scheduler, &rows);
-        scheduler.complete();
+        outputs.deliver(scheduler.take_events());
+        super::chooser::choose(scheduler.steps, &mut outputs, &mut batch, &rows);
+        scheduler.complete(&mut batch);
     }
     assert_eq!(scheduler.cache.free_blocks(), 1000);
     assert_eq!(scheduler.submit(ask(2000).request().0, Elsewhere::default()), Ok(()));

@@ -80,7 +80,7 @@ impl World {
 
     /// Each slot that the step will read holds what the request itself would have put there.
     pub fn check_reads(&self) {
-        for (run, planned) in self.batch.runs.iter().zip(&self.scheduler.planned) {
+        for (run, planned) in self.batch.runs.iter().zip(&self.batch.planned) {
             if let crate::scheduler::Source::Sequence(ticket) = planned.source {
                 let sequence = &self.scheduler.running[&ticket].sequence;
                 let right = self.clients[&sequence.job].ask.slots(&sequence.chain.tokens()[..run.start]);

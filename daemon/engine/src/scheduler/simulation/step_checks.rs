@@ -183,7 +183,7 @@ impl World {
         let (size, mut shares) = (self.rules.shape.block_size, BTreeMap::<&Tenant, (usize, usize)>::new());
         for (ticket, running) in &self.scheduler.running {
             let ask = &self.clients[&running.sequence.job].ask;
-            let planned = self.scheduler.planned.iter().find(|planned| planned.source == Source::Sequence(*ticket));
+            let planned = self.batch.planned.iter().find(|planned| planned.source == Source::Sequence(*ticket));
             let granted = planned.map_or(0, |planned| planned.known_end - running.lease.computed());
             let ready = running.uncomputed().min(running.lease.blocks().len() * size - running.lease.computed());
             let share = shares.entry(&ask.tenant).or_default();

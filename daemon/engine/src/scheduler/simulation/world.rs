@@ -13,6 +13,7 @@ use super::model::Model;
 use super::rules::Rules;
 use super::shadow::{Holdings, Owner, Shadow, Stamp};
 use super::step_checks::Observation;
+use crate::outputs::Outputs;
 use crate::scheduler::job::JobId;
 use crate::scheduler::{Batch, Scheduler};
 use crate::{Config, Elsewhere, Failure, Rejection};
@@ -41,6 +42,7 @@ impl Admitted {
 
 pub struct World {
     pub scheduler: Scheduler,
+    outputs: Outputs,
     pub model: Model,
     pub rules: Rules,
     pub shadow: Shadow,
@@ -60,6 +62,7 @@ impl World {
         let config = Config { max_context, step_tokens, pressure_window: Duration::from_secs(60) };
         let mut world = Self {
             scheduler: Scheduler::new(shape, config),
+            outputs: Outputs::default(),
             model: Model::new(shape),
             rules: Rules { shape, max_context, policy: Policy::default() },
             shadow: Shadow::new(shape.blocks),
@@ -146,7 +149,10 @@ impl World {
     /// The first half of a step. Requests and edits can arrive before [`Self::compute`].
     pub fn plan(&mut self) {
         let before = self.observe();
+        self.outputs.deliver(self.scheduler.take_events());
+        self.scheduler.cancel(self.outputs.cancelled());
         self.scheduler.plan(&mut self.batch, Waker::noop());
+        self.outputs.deliver(self.scheduler.take_events());
         self.see("a block spilled", self.batch.exports.len());
         self.see("a block restored", self.batch.imports.len());
         self.model.transfer(&mut self.batch, self.scheduler.tier.as_deref());
@@ -161,9 +167,10 @@ impl World {
         self.check_reads();
         let mut rows = Vec::new();
         self.model.forward(&self.batch.runs, &mut |run, position, logits| rows.push((run, position, logits.to_vec())));
-        choose(&mut self.scheduler, &rows);
+        choose(self.scheduler.steps, &mut self.outputs, &mut self.batch, &rows);
         self.shadow.note_use(&self.holdings(), &self.model, self.now);
-        self.scheduler.complete();
+        self.scheduler.complete(&mut self.batch);
+        self.outputs.deliver(self.scheduler.take_events());
         self.shadow.forget(&self.holdings(), &self.model, &self.rules);
         self.collect_ended();
         self.check_state();

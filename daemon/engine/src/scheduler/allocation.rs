@@ -23,9 +23,13 @@ struct Claim {
 }
 
 impl Claim {
+    fn is_oldest(self) -> bool {
+        self.oldest == Some(self.ticket)
+    }
+
     /// For a sequence that is waiting: it does not displace its own tenant's work.
     fn may_preempt(self, shortage: Shortage) -> bool {
-        self.oldest == Some(self.ticket) || shortage == Shortage::Pool { within_guarantee: true }
+        self.is_oldest() || shortage == Shortage::Pool { within_guarantee: true }
     }
 }
 
@@ -40,7 +44,7 @@ struct Load {
 }
 
 impl Scheduler {
-    pub(super) fn assign_memory(&mut self, copies: &mut Vec<BlockCopy>) {
+    pub(super) fn assign_blocks(&mut self, copies: &mut Vec<BlockCopy>) {
         self.start_pins(copies);
         self.queues.retain(|_, queue| !queue.sequences.is_empty());
         let mut loads: BTreeMap<AccountId, Load> = self.queues.keys().map(|id| (*id, Load::default())).collect();
@@ -56,14 +60,20 @@ impl Scheduler {
 
         let mut oldest = None;
         while let Some((ticket, account)) = turns.pop_first() {
-            let claim = Claim { ticket, account: Some(account), oldest: Some(*oldest.get_or_insert(ticket)) };
+            let claim = Claim { ticket, account: Some(account), oldest: oldest.or(Some(ticket)) };
+            oldest = claim.oldest;
             if self.running.contains_key(&ticket) {
                 self.grow(claim);
-            } else if let Some(load) = loads.get_mut(&account)
-                && self.admit(claim, account, load, copies)
-            {
-                turns.extend(self.next_waiting(account, load).map(|ticket| (ticket, account)));
-            } else if oldest == Some(ticket) && !self.running.contains_key(&ticket) {
+                continue;
+            }
+            if let Some(load) = loads.get_mut(&account) {
+                let lets_next_try = self.admit(claim, account, load, copies);
+                if lets_next_try {
+                    turns.extend(self.next_waiting(account, load).map(|ticket| (ticket, account)));
+                    continue;
+                }
+            }
+            if claim.is_oldest() && !self.running.contains_key(&ticket) {
                 oldest = None;
             }
         }
@@ -71,7 +81,7 @@ impl Scheduler {
 
     fn add_load(&self, load: &mut Load, ticket: Ticket) {
         let running = &self.running[&ticket];
-        if running.uncomputed() > 1 && !self.jobs[&running.sequence.job].only_restores {
+        if running.uncomputed() > 1 && !self.jobs[&running.sequence.job].is_handover() {
             load.prefilling.push(ticket);
             load.prefill_tokens += running.uncomputed();
         }
@@ -86,9 +96,10 @@ impl Scheduler {
         }
         let claim = Claim { ticket: 0, account: None, oldest: self.running.keys().next().copied() };
         while self.pins.can_start() {
-            if let Err(shortage) = self.pins.start_next(&mut self.cache, copies)
-                && !self.relieve(claim, shortage)
-            {
+            let started = self.pins.start_next(&mut self.cache, copies);
+            let Err(shortage) = started else { continue };
+            let made_room = self.relieve(claim, shortage);
+            if !made_room {
                 return;
             }
         }
@@ -106,7 +117,9 @@ impl Scheduler {
             return None;
         }
         let fresh = self.next_serial();
-        Some(*self.queues.get_mut(&account)?.sequences[index].ticket.get_or_insert(fresh))
+        let sequence = &mut self.queues.get_mut(&account)?.sequences[index];
+        sequence.ticket = sequence.ticket.or(Some(fresh));
+        sequence.ticket
     }
 
     fn is_awaiting(&self, sequence: &Sequence) -> bool {
@@ -128,16 +141,22 @@ impl Scheduler {
         let offers = pin.into_iter().chain(own).filter_map(|(source, chain, lease)| {
             let until = self.cache.reusable_from(&sequence.chain, chain).min(at_most);
             let least_gain = if source == Source::Pin { 1 } else { self.shape.block_size.min(at_most.div_ceil(2)) };
-            (until > lease.computed() && until >= held + least_gain.max(1)).then_some((source, until))
+            let is_still_to_come = until > lease.computed();
+            let gains_enough = until >= held + least_gain.max(1);
+            (is_still_to_come && gains_enough).then_some((source, until))
         });
         offers.max_by_key(|(_, until)| *until)
     }
 
     fn grow(&mut self, claim: Claim) {
-        while let Some(Running { sequence, lease, .. }) = self.running.get_mut(&claim.ticket)
-            && let Err(shortage) = self.cache.grow(&sequence.chain, lease, sequence.chain.tokens().len())
-            && self.relieve(claim, shortage)
-        {}
+        while let Some(Running { sequence, lease, .. }) = self.running.get_mut(&claim.ticket) {
+            let grown = self.cache.grow(&sequence.chain, lease, sequence.chain.tokens().len());
+            let Err(shortage) = grown else { return };
+            let made_room = self.relieve(claim, shortage);
+            if !made_room {
+                return;
+            }
+        }
     }
 
     /// Returns whether the tenant's next sequence may have a turn: this one now runs, or awaits another.
@@ -145,7 +164,8 @@ impl Scheduler {
         loop {
             let Queue { sequences, unmet_need, .. } = &self.queues[&account];
             let Some(index) = sequences.iter().position(|one| one.ticket == Some(claim.ticket)) else { return false };
-            let (sequence, job) = (&sequences[index], &self.jobs[&sequences[index].job]);
+            let sequence = &sequences[index];
+            let job = &self.jobs[&sequence.job];
             if let Some((_, needed)) = unmet_need.filter(|(ticket, _)| *ticket == claim.ticket)
                 && let Err(shortage) = self.cache.check_room(&sequence.chain, needed)
                 && !claim.may_preempt(shortage)
@@ -168,7 +188,11 @@ impl Scheduler {
             let is_lasting = load.prefilling.is_empty() && self.pins.are_all_computed();
             let need = is_lasting.then(|| (claim.ticket, self.cache.least_need(&sequence.chain, at_most)));
             self.note_shortage(account, shortage, need);
-            if !claim.may_preempt(shortage) || !self.relieve(claim, shortage) {
+            if !claim.may_preempt(shortage) {
+                return false;
+            }
+            let made_room = self.relieve(claim, shortage);
+            if !made_room {
                 return false;
             }
         }
@@ -185,8 +209,11 @@ impl Scheduler {
         let queue = self.queues.get_mut(&account).expect("the sequence waits in it");
         let sequence = queue.sequences.remove(index).expect("the sequence waits there");
         let is_new = !self.jobs[&sequence.job].is_admitted;
-        queue.unadmitted -= usize::from(is_new);
-        (queue.at_limit, queue.unmet_need) = (false, None);
+        if is_new {
+            queue.unadmitted -= 1;
+        }
+        queue.at_limit = false;
+        queue.unmet_need = None;
         // Judged before this request's own evictions change the history.
         let miss_reason = is_new.then(|| self.miss_reason(&sequence, found.tokens()));
         let (lease, copy) = self.cache.acquire(&sequence.chain, found).expect("there is room");
@@ -194,17 +221,20 @@ impl Scheduler {
         let job = self.jobs.get_mut(&sequence.job).expect("a sequence has its job");
         if let Some(miss_reason) = miss_reason {
             job.is_admitted = true;
-            let (prompt_tokens, queued) = (sequence.chain.prompt_len(), self.now - job.submitted);
+            let prompt_tokens = sequence.chain.prompt_len();
+            let queued = self.now - job.submitted;
             job.unannounced = Some(Admission { prompt_tokens, cached_tokens: lease.computed(), miss_reason, queued });
         }
         let tier = self.tier.clone().map(|tier| tier as Arc<dyn Supplier>);
-        let restore = Some(Restore::new(job.elsewhere.supplier.clone().into_iter().chain(tier).collect()));
+        let suppliers = job.elsewhere.supplier.clone().into_iter().chain(tier).collect();
+        let restore = Some(Restore::new(suppliers));
         self.running.insert(ticket, Running { sequence, lease, restore });
         copy
     }
 
     pub(super) fn miss_reason(&self, sequence: &Sequence, cached: usize) -> MissReason {
-        let (chain, last) = (&sequence.chain, sequence.chain.prompt_len() - 1);
+        let chain = &sequence.chain;
+        let last = chain.prompt_len() - 1;
         let is_scored = self.jobs[&sequence.job].first_logit(chain) < last;
         if is_scored && self.cache.find(chain, last).tokens() > cached {
             MissReason::Scored
@@ -215,27 +245,44 @@ impl Scheduler {
 
     /// Preempts one sequence for the claim, if the policy allows any. Retained blocks have already been counted on.
     fn relieve(&mut self, claim: Claim, shortage: Shortage) -> bool {
-        let is_oldest = claim.oldest == Some(claim.ticket);
-        let youngest = |allowed: &dyn Fn(Ticket, AccountId) -> bool| {
-            let others =
-                self.running.iter().rev().filter(|(t, _)| ![claim.oldest, Some(claim.ticket)].contains(&Some(**t)));
-            others.map(|(ticket, running)| (*ticket, running.account())).find(|(t, account)| allowed(*t, *account))
-        };
-        let own_younger = |ticket, account| claim.account == Some(account) && ticket > claim.ticket;
-        let borrower = |account| claim.account != Some(account) && self.cache.is_borrowing(account);
-        let victim = match shortage {
-            Shortage::Pool { within_guarantee: true } => youngest(&|_, account| borrower(account)),
-            Shortage::Pool { .. } if is_oldest => youngest(&|t, account| own_younger(t, account) || borrower(account)),
-            Shortage::Pool { .. } | Shortage::Limit => youngest(&own_younger),
-        };
         // After a policy edit, what stands in the oldest's way can be a former shared prefix that others still read,
         // or a guarantee that did not exist when it was admitted.
-        let is_stuck = is_oldest && shortage != Shortage::Limit;
-        let victim = victim.or_else(|| youngest(&|_, _| is_stuck));
-        if let Some((ticket, _)) = victim {
-            self.preempt(ticket);
+        let may_take_any = claim.is_oldest() && shortage != Shortage::Limit;
+        let mut victim = self.usual_victim(claim, shortage);
+        if victim.is_none() && may_take_any {
+            victim = self.youngest(claim, |_, _| true);
         }
-        victim.is_some() || (is_stuck && claim.account.is_some_and(|taker| self.cache.evict_guaranteed(taker)))
+        if let Some(ticket) = victim {
+            self.preempt(ticket);
+            return true;
+        }
+        match claim.account {
+            Some(taker) if may_take_any => self.cache.evict_guaranteed(taker),
+            _ => false,
+        }
+    }
+
+    fn usual_victim(&self, claim: Claim, shortage: Shortage) -> Option<Ticket> {
+        let is_own_younger = |ticket, account| claim.account == Some(account) && ticket > claim.ticket;
+        let is_borrower = |account| claim.account != Some(account) && self.cache.is_borrowing(account);
+        match shortage {
+            Shortage::Pool { within_guarantee: true } => self.youngest(claim, |_, account| is_borrower(account)),
+            Shortage::Pool { .. } if claim.is_oldest() => {
+                self.youngest(claim, |ticket, account| is_own_younger(ticket, account) || is_borrower(account))
+            }
+            Shortage::Pool { .. } | Shortage::Limit => self.youngest(claim, is_own_younger),
+        }
+    }
+
+    /// Of the running sequences that qualify. The claimant and the oldest never do.
+    fn youngest(&self, claim: Claim, qualifies: impl Fn(Ticket, AccountId) -> bool) -> Option<Ticket> {
+        for (&ticket, running) in self.running.iter().rev() {
+            let is_protected = ticket == claim.ticket || Some(ticket) == claim.oldest;
+            if !is_protected && qualifies(ticket, running.account()) {
+                return Some(ticket);
+            }
+        }
+        None
     }
 
     fn preempt(&mut self, ticket: Ticket) {
@@ -250,6 +297,7 @@ impl Scheduler {
     pub(super) fn requeue(&mut self, sequence: Sequence) {
         let sequences = &mut self.queues.entry(sequence.chain.account()).or_default().sequences;
         let is_behind = |other: &Sequence| !self.jobs[&other.job].is_admitted || other.ticket > sequence.ticket;
-        sequences.insert(sequences.iter().position(is_behind).unwrap_or(sequences.len()), sequence);
+        let place = sequences.iter().position(is_behind).unwrap_or(sequences.len());
+        sequences.insert(place, sequence);
     }
 }

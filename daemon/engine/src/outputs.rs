@@ -1,0 +1,111 @@
+//! What each request needs for its tokens: listener, grammars and penalties.
+//!
+//! All of it belongs to the engine's thread, and none to the scheduler, so none of it runs under the lock.
+
+use std::collections::BTreeMap;
+
+use kvlodge_backend::{Constraint, Draw, Picked, Token};
+
+use crate::draw::{Place, draw};
+use crate::penalties::Penalties;
+use crate::scheduler::{Event, JobId};
+use crate::{Failure, Finish, Flow, Listener, Request, Sampling};
+
+#[derive(Default)]
+pub(crate) struct Outputs(BTreeMap<JobId, Output>);
+
+pub(crate) struct Output {
+    pub listener: Box<dyn Listener>,
+    pub prompt_len: usize,
+    /// Empty unless the prompt is scored.
+    pub scored_prompt: Vec<Token>,
+    pub logprobs: Option<usize>,
+    pub prompt_logprobs: Option<usize>,
+    sampling: Sampling,
+    stop_tokens: Vec<Token>,
+    prompt_penalties: Penalties,
+    choices: Vec<Choice>,
+}
+
+#[derive(Default)]
+struct Choice {
+    constraint: Option<Box<dyn Constraint>>,
+    /// `None` until its first token, so that a choice that waits holds no copy of the prompt's.
+    penalties: Option<Penalties>,
+}
+
+impl Outputs {
+    pub fn deliver(&mut self, events: Vec<(JobId, Event)>) {
+        for (job, event) in events {
+            match event {
+                Event::Submitted(request) => {
+                    self.0.insert(job, Output::new(*request));
+                }
+                Event::Admitted(admission) => self.of(job).listener.admitted(admission),
+                Event::ChoiceFinished { choice, finish } => {
+                    let output = self.of(job);
+                    output.choices[choice] = Choice::default();
+                    output.listener.choice_finished(choice, finish);
+                }
+                Event::Finished(outcome) => {
+                    let mut output = self.0.remove(&job).expect("a request finishes once");
+                    output.listener.finished(outcome);
+                }
+            }
+        }
+    }
+
+    /// The requests whose clients have hung up.
+    pub fn cancelled(&self) -> Vec<JobId> {
+        self.0.iter().filter(|(_, output)| output.listener.is_gone()).map(|(job, _)| *job).collect()
+    }
+
+    pub fn of(&mut self, job: JobId) -> &mut Output {
+        self.0.get_mut(&job).expect("a request's first event is its submission")
+    }
+}
+
+impl Output {
+    fn new(request: Request) -> Self {
+        let mut choices: Vec<_> =
+            request.choices.into_iter().map(|constraint| Choice { constraint, penalties: None }).collect();
+        if choices.is_empty() {
+            choices.push(Choice::default());
+        }
+        Self {
+            listener: request.listener,
+            prompt_len: request.prompt.len(),
+            prompt_penalties: Penalties::new(&request.sampling, &request.prompt),
+            scored_prompt: if request.prompt_logprobs.is_some() { request.prompt } else { Vec::new() },
+            logprobs: request.logprobs,
+            prompt_logprobs: request.prompt_logprobs,
+            sampling: request.sampling,
+            stop_tokens: request.stop_tokens,
+            choices,
+        }
+    }
+
+    pub fn constraint(&mut self, choice: usize) -> Option<&mut Box<dyn Constraint>> {
+        self.choices[choice].constraint.as_mut()
+    }
+
+    /// `guesses` stand between the choice's last token and the place.
+    pub fn draw(&self, place: Place, guesses: &[Token]) -> Draw {
+        let penalties = self.choices[place.choice].penalties.as_ref().unwrap_or(&self.prompt_penalties);
+        draw(&self.sampling, place, penalties.adjustments(&self.sampling, guesses))
+    }
+
+    /// Gives a choice its next token, and says whether that stops it.
+    pub fn push(&mut self, choice: usize, picked: Picked) -> Result<Option<Finish>, Failure> {
+        let Picked { token, score } = picked;
+        let Choice { constraint, penalties } = &mut self.choices[choice];
+        let is_complete = match constraint {
+            Some(constraint) => constraint.accept(token).map_err(Failure::Constraint)?,
+            None => false,
+        };
+        let flow = self.listener.token(choice, token, score);
+        penalties.get_or_insert_with(|| self.prompt_penalties.clone()).count(&self.sampling, token);
+        let stops = flow == Flow::Stop || is_complete || self.stop_tokens.contains(&token);
+        Ok(stops.then_some(Finish::Stop))
+    }
+}
