@@ -63,6 +63,8 @@ pub async fn subscribe(State(peers): State<Arc<Peers>>, Caller(caller): Caller) 
     Body::from_stream(async_stream::stream! {
         yield Ok::<_, Infallible>(first);
         while let Some(Ok(line)) = peers.closing.run_until_cancelled(updates.recv()).await {
+            // A caller that was given up for its silence may never have noticed, and then does not subscribe again.
+            peers.watch(caller);
             yield Ok(line);
         }
     })

@@ -23,13 +23,13 @@ struct Replica {
 }
 
 impl Replica {
-    /// It gives the first port as its own.
-    fn start(ports: [TcpListener; 2], seed: String) -> Self {
+    /// It gives the first port as its own, and answers on neither until `deaf_for` has passed.
+    fn start(ports: [TcpListener; 2], seeds: Vec<String>, deaf_for: Duration) -> Self {
         let config =
             kvlodge_engine::Config { max_context: 512, step_tokens: 512, pressure_window: Duration::from_secs(60) };
         let engine = Engine::start(Blank::new(SHAPE), config).unwrap();
         let config = Config {
-            seeds: vec![seed],
+            seeds,
             admin_port: ports[0].local_addr().unwrap().port(),
             key: [1; 32],
             numerics: [2; 32],
@@ -48,9 +48,10 @@ impl Replica {
         for port in ports {
             let (peers, connections) = (peers.clone(), connections.clone());
             tokio::spawn(async move {
+                sleep(deaf_for).await;
                 while let Ok((stream, _)) = port.accept().await {
                     connections.fetch_add(1, Relaxed);
-                    let (stream, router) = peers.accept(stream).await.unwrap();
+                    let Ok((stream, router)) = peers.accept(stream).await else { continue };
                     tokio::spawn(axum::serve(OneConnection(Some(stream)), router).into_future());
                 }
             });
@@ -59,12 +60,15 @@ impl Replica {
     }
 }
 
+async fn port() -> TcpListener {
+    TcpListener::bind("127.0.0.1:0").await.unwrap()
+}
+
 /// Each is told the other's second port, and hears of the first when the other calls.
 async fn pair() -> [Replica; 2] {
-    let port = async || TcpListener::bind("127.0.0.1:0").await.unwrap();
     let (one, two) = ([port().await, port().await], [port().await, port().await]);
     let [to_one, to_two] = [&one, &two].map(|ports| ports[1].local_addr().unwrap().to_string());
-    let pair = [Replica::start(one, to_two), Replica::start(two, to_one)];
+    let pair = [Replica::start(one, vec![to_two], Duration::ZERO), Replica::start(two, vec![to_one], Duration::ZERO)];
     let have_met = async {
         while pair.iter().any(|replica| replica.peers.count() == 0 || replica.connections.load(Relaxed) < 2) {
             sleep(Duration::from_millis(10)).await;
@@ -72,6 +76,21 @@ async fn pair() -> [Replica; 2] {
     };
     tokio::time::timeout(Duration::from_secs(60), have_met).await.unwrap();
     pair
+}
+
+#[tokio::test]
+async fn a_caller_that_was_given_up_is_followed_again_while_it_still_listens() {
+    let ports = [port().await, port().await];
+    let seed = ports[0].local_addr().unwrap().to_string();
+    let called = Replica::start(ports, Vec::new(), Duration::ZERO);
+    // For longer than a peer may be silent.
+    let _caller = Replica::start([port().await, port().await], vec![seed], Duration::from_secs(5));
+    let is_followed = async {
+        while called.peers.count() == 0 {
+            sleep(Duration::from_millis(10)).await;
+        }
+    };
+    tokio::time::timeout(Duration::from_secs(60), is_followed).await.unwrap();
 }
 
 #[tokio::test]
