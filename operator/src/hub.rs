@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
+use reqwest::redirect::{Action, Attempt, Policy};
 use reqwest::{Client, StatusCode, Url};
 use serde::Deserialize;
 
@@ -19,7 +20,10 @@ impl Hub {
     pub fn new(endpoint: Option<Url>) -> Result<Self> {
         let endpoint = endpoint.map_or_else(|| Url::parse(PUBLIC_HUB), Ok)?;
         ensure!(matches!(endpoint.scheme(), "http" | "https"), "the hub's address must start with http:// or https://");
-        Ok(Self { endpoint, client: Client::builder().timeout(TIMEOUT).build()? })
+        Ok(Self {
+            endpoint,
+            client: Client::builder().timeout(TIMEOUT).redirect(Policy::custom(keep_the_token)).build()?,
+        })
     }
 
     pub async fn commit(&self, repo: &str, revision: &str, token: Option<&str>) -> Result<String, String> {
@@ -58,6 +62,16 @@ impl Hub {
     }
 }
 
+/// reqwest withholds a token when a redirect changes the host, and sends it again when that host redirects to itself.
+fn keep_the_token(attempt: Attempt) -> Action {
+    let next = attempt.url().origin();
+    let [first, last] = [attempt.previous().first(), attempt.previous().last()].map(|url| url.map(Url::origin));
+    if last.as_ref() == Some(&next) && first != last {
+        return attempt.error("it redirects twice on another host");
+    }
+    Policy::default().redirect(attempt)
+}
+
 fn is_commit(revision: &str) -> bool {
     revision.len() == 40 && revision.bytes().all(|byte| byte.is_ascii_hexdigit())
 }
@@ -66,27 +80,43 @@ fn is_commit(revision: &str) -> bool {
 mod tests {
     use axum::extract::Path;
     use axum::http::HeaderMap;
-    use axum::response::IntoResponse;
+    use axum::response::{IntoResponse, Redirect};
 
     use super::*;
 
     const COMMIT: &str = "0123456789abcdef0123456789abcdef01234567";
 
     async fn mock_hub() -> Hub {
-        let answer = async |Path((name, revision)): Path<(String, String)>, headers: HeaderMap| {
+        let [own, other] = [(); 2].map(|()| std::net::TcpListener::bind("127.0.0.1:0").unwrap());
+        let elsewhere = format!("http://{}/hf/api/models/org/renamed/revision/main", other.local_addr().unwrap());
+        let answer = async move |Path((name, revision)): Path<(String, String)>, headers: HeaderMap| {
             let has_token = headers.get("authorization").is_some_and(|value| value == "Bearer hf_secret");
             match (name.as_str(), revision.as_str()) {
                 ("private", _) if !has_token => StatusCode::UNAUTHORIZED.into_response(),
+                ("renamed", _) => Redirect::temporary("/hf/api/models/org/private/revision/main").into_response(),
+                ("elsewhere", _) => Redirect::temporary(&elsewhere).into_response(),
                 ("down", _) => StatusCode::BAD_GATEWAY.into_response(),
                 (_, "main" | "refs/pr/1") => axum::Json(serde_json::json!({"sha": COMMIT})).into_response(),
                 _ => (StatusCode::NOT_FOUND, [("x-error-code", "RevisionNotFound")]).into_response(),
             }
         };
         let routes = axum::Router::new().route("/hf/api/models/org/{name}/revision/{rev}", axum::routing::get(answer));
-        let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
-        let endpoint = format!("http://{}/hf/", listener.local_addr().unwrap()).parse().unwrap();
-        tokio::spawn(axum::serve(listener, routes).into_future());
-        Hub { endpoint, client: Client::builder().no_proxy().build().unwrap() }
+        let endpoint = format!("http://{}/hf/", own.local_addr().unwrap()).parse().unwrap();
+        for listener in [own, other] {
+            listener.set_nonblocking(true).unwrap();
+            tokio::spawn(
+                axum::serve(tokio::net::TcpListener::from_std(listener).unwrap(), routes.clone()).into_future(),
+            );
+        }
+        Hub { endpoint, client: Client::builder().no_proxy().redirect(Policy::custom(keep_the_token)).build().unwrap() }
+    }
+
+    #[tokio::test]
+    async fn a_redirect_is_followed_within_the_hub_and_takes_no_token_elsewhere() {
+        let hub = mock_hub().await;
+        assert_eq!(hub.commit("org/renamed", "main", Some("hf_secret")).await.unwrap(), COMMIT);
+        let error = hub.commit("org/elsewhere", "main", Some("hf_secret")).await.unwrap_err();
+        assert!(error.contains("another host"), "{error}");
     }
 
     #[tokio::test]
