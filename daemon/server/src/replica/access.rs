@@ -26,7 +26,7 @@ pub struct Member {
     pub terms: Terms,
     /// Outlives edits for as long as the tenant is named.
     pub tally: Arc<Mutex<Tally>>,
-    /// One of its Secrets is missing or unusable.
+    /// One of its Secrets is missing or unusable, or it shares its only keys with another tenant.
     pub locked_out: bool,
 }
 
@@ -70,7 +70,8 @@ impl Access {
         };
         let listed = policy.tenants.iter().map(|tenant| {
             let known = before.and_then(|before| before.listed.get(&tenant.name));
-            (tenant.name.clone(), member(&tenant.terms, tenant.locked_out, known))
+            let has_no_credential = !policy.open && policy.trusted_header.is_none() && tenant.keys.is_empty();
+            (tenant.name.clone(), member(&tenant.terms, tenant.locked_out || has_no_credential, known))
         });
         let known = before.and_then(|before| before.unlisted.as_ref());
         let unlisted = policy.unlisted.as_ref().map(|terms| member(terms, false, known));

@@ -124,10 +124,10 @@ fn a_forwarded_stream_opens_before_its_first_token_and_can_still_come_back() {
     ask(holder, "a", &tokens, json!({}));
     until_heard(entry, holder);
     // The end token has no text, so the first event is the one that ends the answer.
-    let silent = json!({"max_tokens": 400, "logit_bias": {"2": 100}});
+    let silent = json!({"max_tokens": 800, "logit_bias": {"2": 100}});
     let stream = entry.tenant("a").stream(COMPLETIONS, merged(completion(&tokens), silent));
     holder.signal(Signal::KILL);
-    assert_eq!(stream.last().unwrap()["usage"]["completion_tokens"], 400);
+    assert_eq!(stream.last().unwrap()["usage"]["completion_tokens"], 800);
     let forwards = |outcome| entry.metric("kvlodge_forwarded_requests_total", &[("outcome", outcome)]);
     assert_eq!(["taken", "returned"].map(forwards), [0.0, 1.0]);
     assert_eq!(entry.metric("kvlodge_requests_total", &[("code", "200")]), 1.0);

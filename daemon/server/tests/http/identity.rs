@@ -1,8 +1,8 @@
-use kvlodge_tests::{Manifests, Response, SMOL, prompt};
+use kvlodge_tests::{Daemon, Manifests, Response, SMOL, prompt};
 use serde_json::{Value, json};
 
 use crate::shared::{DAEMON, GATEWAY_KEY, guest};
-use crate::{CHAT, COMPLETIONS, MESSAGES, reuse};
+use crate::{CHAT, COMPLETIONS, MESSAGES, PROGRAM, reuse};
 
 /// Each of these tenants has its own limit, so the largest request shows who the daemon takes the caller for.
 fn identify(headers: &[(&str, &str)]) -> &'static str {
@@ -34,6 +34,15 @@ fn a_key_picks_its_tenant() {
     assert_eq!(identify(&[("authorization", &format!("Basic {acme}"))]), "nobody");
     assert_eq!(identify(&[("x-api-key", &Manifests::key("twin-a"))]), "nobody");
     assert_eq!(identify(&[("x-api-key", &acme), ("authorization", "Bearer sk-new")]), "nobody");
+}
+
+#[test]
+fn tenants_that_share_their_only_key_are_reported_as_locked_out() {
+    let mut manifests = Manifests::new(4, json!({"one": {}, "other": {}, "third": {}}));
+    manifests.keys["other"] = Manifests::key("one").into();
+    let report = Daemon::start(PROGRAM, &manifests).cache();
+    let locked_out = report["tenants"].as_array().unwrap().iter().filter(|tenant| tenant["locked_out"] == true);
+    assert_eq!(locked_out.map(|tenant| &tenant["name"]).collect::<Vec<_>>(), ["one", "other"]);
 }
 
 #[test]

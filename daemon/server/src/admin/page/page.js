@@ -50,7 +50,7 @@ function problems(report) {
   }
   const lockedOut = report.tenants.filter((tenant) => tenant.locked_out).map((tenant) => tenant.name);
   if (lockedOut.length > 0) {
-    found.push(`Locked out, since a Secret with the tenant's key or salt is missing or unusable: ${firstFew(lockedOut)}.`);
+    found.push(`Locked out, since the tenant's key or salt is missing, unusable or shared: ${firstFew(lockedOut)}.`);
   }
   if (report.gateway_locked_out) found.push("The gateway is locked out, since it has no usable key.");
   for (const { name, error } of report.adapters) {
