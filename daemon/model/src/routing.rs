@@ -47,15 +47,28 @@ pub(crate) fn mix(
     routing.choose(router_logits.to_vec2::<f32>()?.iter().map(Vec::as_slice), top_k);
     let mut members = vec![Vec::new(); router_logits.dim(1)?];
     for (index, choice) in routing.choices.iter().enumerate() {
-        members[choice.expert].push(((index / top_k) as u32, choice.weight));
+        members[choice.expert].push(index);
     }
 
-    let mut sum = Tensor::zeros(input.shape(), DType::F32, input.device())?;
+    // A row for each choice, one expert's after another's.
+    let (choices, device) = (&routing.choices, input.device());
+    let results = Tensor::zeros((choices.len(), input.dim(1)?), DType::F32, device)?;
+    let (mut places, mut filled) = (vec![0; choices.len()], 0);
     for (expert, members) in members.iter().enumerate().filter(|(_, members)| !members.is_empty()) {
-        let rows = Tensor::from_iter(members.iter().map(|(row, _)| *row), input.device())?;
-        let weights = Tensor::from_iter(members.iter().map(|(_, weight)| *weight), input.device())?;
-        let results = run(expert, &input.index_select(&rows, 0)?)?.broadcast_mul(&weights.unsqueeze(1)?)?;
-        sum = sum.index_add(&rows, &results, 0)?;
+        let rows = Tensor::from_iter(members.iter().map(|index| (index / top_k) as u32), device)?;
+        let weights = Tensor::from_iter(members.iter().map(|&index| choices[index].weight), device)?;
+        let weighted = run(expert, &input.index_select(&rows, 0)?)?.broadcast_mul(&weights.unsqueeze(1)?)?;
+        results.slice_set(&weighted.contiguous()?, 0, filled)?;
+        for &index in members {
+            places[index] = filled as u32;
+            filled += 1;
+        }
+    }
+
+    let mut sum = Tensor::zeros(input.shape(), DType::F32, device)?;
+    for nth in 0..top_k {
+        let places = Tensor::from_iter(places.iter().skip(nth).step_by(top_k).copied(), device)?;
+        sum = (sum + results.index_select(&places, 0)?)?;
     }
     Ok(sum)
 }

@@ -59,8 +59,9 @@ impl Workspace {
     pub fn bytes(decoder: &Decoder) -> u64 {
         let buffers = Self::lengths(decoder).map(|(len, dtype)| len * dtype.size_in_bytes());
         let scratch = Scratch::bytes(heads(decoder), PARTIALS, LOGIT_ROWS, decoder.vocabulary);
-        // Portable operations make copies of the widest rows in f32, and of the sum of the experts' results.
-        let copies = 5 * (buffers[Buffer::GateUp as usize] + buffers[Buffer::Results as usize]);
+        // Portable operations make copies of the widest rows in f32, and hold the result of each choice of expert.
+        let top_k = decoder.experts.iter().map(|experts| experts.top_k).max().unwrap_or(0);
+        let copies = 5 * buffers[Buffer::GateUp as usize] + (top_k + 5) * buffers[Buffer::Results as usize];
         (buffers.iter().sum::<usize>() + scratch + copies) as u64
     }
 

@@ -6,7 +6,6 @@ use serde::{Deserialize, Serialize};
 use super::gpu_models::{self, Scenario};
 use super::gpu_speed::{self, Bench, Benchmark};
 use crate::error::{Error, Result};
-use crate::gpu::GpuBackend;
 
 /// Both head sizes, groups of query heads that do and do not divide a tile, and blocks that do and do not. The last is
 /// Llama 3.1 8B.
@@ -27,6 +26,7 @@ pub struct GpuCheck {
 enum Task {
     Kernel(Kernel, Comparison),
     Model { scenario: Scenario, fuses: bool },
+    Routing,
     Speed(Benchmark),
 }
 
@@ -61,6 +61,7 @@ pub fn gpu_checks() -> Vec<GpuCheck> {
             checks.push(GpuCheck { subject: "model".into(), case, task: Task::Model { scenario, fuses } });
         }
     }
+    checks.push(GpuCheck { subject: "model".into(), case: "routing to experts".into(), task: Task::Routing });
     checks
 }
 
@@ -96,6 +97,7 @@ impl GpuSelftest {
             Task::Model { scenario, fuses } => {
                 gpu_models::check(&self.gpu, scenario, if fuses { &self.fused } else { &[] }, self.threads)
             }
+            Task::Routing => gpu_models::check_routing(&self.gpu),
             Task::Speed(benchmark) => self.time(benchmark),
         };
         outcome.unwrap_or_else(|error| match error {
@@ -119,15 +121,5 @@ impl GpuSelftest {
             None => Bench::load(&self.gpu, benchmark.size, &self.fused)?,
         };
         self.bench.insert(bench).time(benchmark).map(Outcome::Passed)
-    }
-}
-
-/// The daemon would replace such a kernel and go on, which must not pass here.
-pub(super) fn refuse_wrong_kernels(backend: &GpuBackend) -> Result<()> {
-    match backend.verdicts.iter().find(|(_, verdict)| verdict.is_fault()) {
-        Some((kernel, verdict)) => {
-            Err(Error::Compute(format!("on this shape, the kernel `{kernel}` is wrong: {verdict}")))
-        }
-        None => Ok(()),
     }
 }

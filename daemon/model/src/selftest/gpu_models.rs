@@ -1,18 +1,20 @@
 //! Whole models on a GPU against the CPU.
 
+use candle_core::Tensor;
 use kvlodge_backend::{Backend, BlockId, Run};
-use kvlodge_checkpoint::Generated;
+use kvlodge_checkpoint::{Checkpoint, Generated};
 use kvlodge_cuda::{Gpu, Kernel};
 use serde_json::json;
 
-use super::gpu::{Outcome, refuse_wrong_kernels};
+use super::gpu::Outcome;
 use super::{
     BLOCK_SIZE, DECODED, TOKENS, TOLERANCE, VOCABULARY, adapter, config, distance, llama_8b, logits, run, small_model,
 };
 use crate::config::Config;
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::load::{AdapterLoader, cpu_backend, gpu_backend};
 use crate::options::{GpuOptions, Kernels, Options, Quantization};
+use crate::routing::{Routing, mix};
 
 const ADAPTERS: usize = 16;
 const ADAPTER_BYTES: u64 = 256 << 20;
@@ -68,18 +70,43 @@ pub(super) fn check(gpu: &Gpu, scenario: Scenario, fused: &[Kernel], threads: us
     let pool_bytes = (scenario != Scenario::LastBlocks).then_some((BLOCKS * block_bytes) as u64);
     let options = GpuOptions { block_size: BLOCK_SIZE, pool_bytes, adapter_bytes: ADAPTER_BYTES, fuses: true };
     let (mut on_gpu, adapters) = gpu_backend(config, &Generated, gpu, &options, fused)?;
-    refuse_wrong_kernels(&on_gpu)?;
+    // The daemon would replace such a kernel and go on, which must not pass here.
+    if let Some((kernel, verdict)) = on_gpu.verdicts.iter().find(|(_, verdict)| verdict.is_fault()) {
+        return Ok(Outcome::Failed(format!("on this shape, the kernel `{kernel}` is wrong: {verdict}")));
+    }
     let got = scenario.answer(config, &mut on_gpu, &adapters)?;
 
     let kernels = Kernels::available()[0];
     let options =
         Options { blocks: BLOCKS, block_size: BLOCK_SIZE, threads, quantization: Quantization::None, kernels };
-    let (mut on_cpu, adapters) = cpu_backend(config, &Generated, &options)?;
+    let (mut on_cpu, adapters) =
+        cpu_backend(config, &Generated, &options).map_err(|error| Error::Compute(format!("on the CPU: {error}")))?;
     let expected = scenario.answer(config, &mut *on_cpu, &adapters)?;
 
     let elements = on_gpu.shape().blocks * block_bytes / size_of::<half::bf16>();
     let remark = format!(", in a pool of 2^{:.1} elements", (elements as f64).log2());
     Ok(Outcome::of_error(distance(&got, &expected), TOLERANCE, if pool_bytes.is_none() { &remark } else { "" }))
+}
+
+/// Rows that each take some of the experts, by logits that no rounding can change. An expert multiplies by its number.
+pub(super) fn check_routing(gpu: &Gpu) -> Result<Outcome> {
+    const ROWS: usize = 37;
+    const WIDTH: usize = 64;
+    const EXPERTS: usize = 60;
+    const TOP_K: usize = 3;
+    let input = Generated.tensor("input", &[ROWS, WIDTH])?.floats()?;
+    let logits = Generated.tensor("logits", &[ROWS, EXPERTS])?.floats()?;
+    let upload = |values: &[f32]| Tensor::new(values, gpu.device())?.reshape((ROWS, ()));
+    let got = mix(&upload(&input)?, &upload(&logits)?, TOP_K, |expert, rows| rows * expert as f64)?;
+
+    let mut routing = Routing::default();
+    routing.choose(logits.chunks(EXPERTS), TOP_K);
+    let mut expected = Vec::new();
+    for (row, choices) in input.chunks(WIDTH).zip(routing.choices.chunks(TOP_K)) {
+        let factor: f32 = choices.iter().map(|choice| choice.weight * choice.expert as f32).sum();
+        expected.extend(row.iter().map(|value| value * factor));
+    }
+    Ok(Outcome::of_error(distance(&got.flatten_all()?.to_vec1()?, &expected), 1e-4, ""))
 }
 
 /// A prompt in the pool's last blocks, with an adapter on its second half. Its blocks then leave and come back in other

@@ -5,10 +5,9 @@ use std::time::Instant;
 
 use kvlodge_backend::{Backend, BlockId, Chooser, Draw, Pick, Picked, Run, Sampler, Token};
 use kvlodge_checkpoint::Generated;
-use kvlodge_cuda::{Facts, Gpu, Kernel};
+use kvlodge_cuda::{Facts, Gpu, Kernel, Verdict};
 use serde_json::json;
 
-use super::gpu::refuse_wrong_kernels;
 use super::{BLOCK_SIZE, adapter, config, llama_8b, small_model};
 use crate::config::Config;
 use crate::error::{Error, Result};
@@ -17,6 +16,8 @@ use crate::load::{AdapterLoader, gpu_backend};
 use crate::options::GpuOptions;
 
 const ADAPTER_RANK: usize = 16;
+/// Pairs of positions in a benchmark's prompts. With more, portable attention would take minutes.
+const MOST_PORTABLE_PAIRS: usize = 1 << 26;
 
 /// The shape of Llama 3.2 1B, or of Llama 3.1 8B.
 #[derive(Clone, Copy, PartialEq)]
@@ -117,7 +118,6 @@ impl Bench {
         let adapter_bytes = if size == Size::Large && !facts.is_emulated { 2 << 30 } else { 512 << 20 };
         let options = GpuOptions { block_size: BLOCK_SIZE, pool_bytes: None, adapter_bytes, fuses: true };
         let (backend, adapters) = gpu_backend(&config, &Generated, gpu, &options, fused)?;
-        refuse_wrong_kernels(&backend)?;
         Ok(Self { size, config, backend, adapters, facts })
     }
 
@@ -126,6 +126,10 @@ impl Bench {
         let Benchmark { streams, tokens, .. } = benchmark;
         if streams * (tokens / BLOCK_SIZE + 1) > self.backend.shape().blocks {
             return Err(Error::Options("the pool is too small for it".into()));
+        }
+        let portable = self.portable_kernels();
+        if portable.contains(&Kernel::Attention) && streams * tokens * tokens > MOST_PORTABLE_PAIRS {
+            return Err(Error::Options("it would take minutes with portable attention".into()));
         }
         // These prompts are also the streams' contexts, and the first warms the GPU up.
         let prompts: Vec<_> = (0..streams).map(|stream| self.run(stream, 0..tokens, tokens)).collect();
@@ -163,7 +167,15 @@ impl Bench {
         let mut figures = vec![format!("{:.2} ms", seconds * 1e3), format!("{:.0} tokens/s", count as f64 / seconds)];
         figures.extend(achieved);
         figures.extend(benchmark.target.map(|target| format!("target on an H100: {target}")));
+        figures.extend(portable.iter().map(|kernel| format!("with portable {kernel}")));
         Ok(figures.join(", "))
+    }
+
+    fn portable_kernels(&self) -> Vec<Kernel> {
+        let verdicts = &self.backend.verdicts;
+        let is_fused =
+            |kernel| verdicts.iter().any(|(own, verdict)| *own == kernel && matches!(verdict, Verdict::Agrees(_)));
+        Kernel::ALL.iter().copied().filter(|&kernel| !is_fused(kernel)).collect()
     }
 
     /// Of a stream that has blocks for `context` tokens and one more.

@@ -6,6 +6,7 @@ use std::sync::mpsc::{Receiver, RecvTimeoutError, channel};
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail};
+use kvlodge_cuda::Kernel;
 use kvlodge_model::Outcome;
 
 use super::worker::{Orders, Report};
@@ -50,7 +51,7 @@ pub fn run(out: &mut impl Write, wanted: Vec<String>, threads: usize) -> Result<
             worker = Worker::start(&orders)?;
         }
     }
-    if !orders.faulty.is_empty() {
+    if Kernel::ALL.iter().any(|kernel| orders.faulty.contains(&kernel.to_string())) {
         writeln!(out, "\nOnce a kernel had failed, whole models used its portable form.")?;
     }
     Ok(passed)

@@ -98,7 +98,9 @@ fn open(orders: &Orders) -> Result<(Gpu, Vec<Check>)> {
 
 fn vision(gpu: &Gpu, threads: usize) -> Result<Outcome> {
     let compute = kvlodge_vision::Compute { set: kvlodge_model::Kernels::available()[0].set(), threads };
-    let (error, time) = kvlodge_vision::selftest(&gpu.separate_device()?, compute, gpu.facts().is_emulated)?;
+    // After a fault, freeing the device could panic before the fault is reported.
+    let device = std::mem::ManuallyDrop::new(gpu.separate_device()?);
+    let (error, time) = kvlodge_vision::selftest(&device, compute, gpu.facts().is_emulated)?;
     Ok(Outcome::of_error(error, VISION_TOLERANCE, &format!(", in {:.1} ms", time.as_secs_f64() * 1e3)))
 }
 

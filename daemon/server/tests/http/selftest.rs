@@ -29,9 +29,10 @@ fn one_run_tells_of_every_kernel_whatever_the_others_do() {
     assert_eq!(output.status.code(), Some(1), "{output:?}");
     assert_eq!(subjects(&output, "FAILED"), [["norm"; 4], ["rotary"; 4], ["attention"; 4]].concat(), "{output:?}");
     let mut passed = subjects(&output, "ok");
-    assert_eq!(passed.len(), 4 * 4 + 8 + 1 + 10, "{output:?}");
+    assert_eq!(passed.len(), 4 * 4 + 9 + 1 + 10, "{output:?}");
     passed.dedup();
     assert_eq!(passed, ["multiply", "activation", "copy", "sampling", "model", "vision", "speed"]);
+    assert_eq!(String::from_utf8_lossy(&output.stdout).matches("with portable attention").count(), 10);
 }
 
 #[test]
@@ -42,7 +43,7 @@ fn right_kernels_pass_and_each_row_comes_as_it_runs() {
     assert!(rows.next().unwrap().starts_with("attention"));
     assert!(child.try_wait().unwrap().is_none(), "the first row came only at the end");
     let rest: Vec<_> = rows.collect();
-    assert!(rest.len() == 3 + 8 && rest.iter().all(|row| row.contains(" ok ")), "{rest:#?}");
+    assert!(rest.len() == 3 + 9 && rest.iter().all(|row| row.contains(" ok ")), "{rest:#?}");
     assert!(child.wait().unwrap().success());
 }
 
