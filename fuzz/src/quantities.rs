@@ -91,7 +91,8 @@ fn product(number: &str, factors: &[u32], exponent: isize) -> Option<u128> {
         digits.extend([0; 10]);
         for digit in &mut digits {
             carry += *digit * factor;
-            (*digit, carry) = (carry % 10, carry / 10);
+            *digit = carry % 10;
+            carry /= 10;
         }
     }
     let exponent = exponent - number.split_once('.').map_or(0, |(_, fraction)| fraction.len() as isize);

@@ -64,9 +64,9 @@ impl ApiError {
         let would_less_fit = prompt <= tokens && max_tokens < tokens;
         let advice = if would_less_fit { ", so the prompt is too long for that answer" } else { "" };
         let bound = match bound {
-            Bound::Context => "the model's `maxContext`",
+            Bound::Context => "the model's `maxContext` (or --max-context)",
             Bound::Limit => "its memory `limit`",
-            Bound::Pool => "the pool (`kvCache.memory`), less shared prefixes and others' guarantees",
+            Bound::Pool => "the pool (`kvCache.memory` or --kv-memory), less shared prefixes and others' guarantees",
         };
         let message = format!(
             "{overflow}{advice}. The request exceeds the context window: the maximum context length for this tenant is \

@@ -137,7 +137,8 @@ impl<S: Vector, const R: usize> Tile<S, R> {
                     self.add_word([inputs.add(1), again.add(1)], row_stride, high);
                 }
             }
-            (inputs, at) = (opaque(inputs.wrapping_add(step_words)), at + stride);
+            inputs = opaque(inputs.wrapping_add(step_words));
+            at += stride;
         }
     }
 

@@ -16,6 +16,7 @@ use crate::blocks::Holder;
 use crate::messages::HandoverMessage;
 use crate::{Caller, Peers, TRANSFERS};
 
+/// Released replicas hand over on this path, also during a rollout.
 pub const PATH: &str = "/peer/v1/inherit";
 /// A peer with a full pool still takes this part of it: most of what a full pool holds never returns.
 const FULL_POOL_DIVISOR: usize = 4;

@@ -41,6 +41,8 @@ impl ModelFlags {
         settings.model.device = self.device.unwrap_or_default();
         settings.model.quantization = self.quantization.unwrap_or_default();
         settings.model.pool_bytes = self.kv_memory;
+        // No flag names an adapter, so a GPU sets nothing aside for them.
+        settings.model.adapter_bytes = Some(0);
         settings.model.max_context = self.max_context.map(|tokens| tokens as usize);
         if let Some(first) = self.served_name.first() {
             settings.model.name = first.clone();

@@ -36,7 +36,8 @@ impl Exposition {
         labels: [&'static str; N],
     ) -> Result<Setter<N>> {
         let (series, model_name) = (Rc::<RefCell<String>>::default(), self.model_name.clone());
-        if self.families.borrow_mut().insert(name, Family { help, series: series.clone() }).is_some() {
+        let earlier = self.families.borrow_mut().insert(name, Family { help, series: series.clone() });
+        if earlier.is_some() {
             return Err(Error::AlreadyReg);
         }
         let mut order: [usize; N] = std::array::from_fn(|index| index);

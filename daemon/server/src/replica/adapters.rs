@@ -96,7 +96,8 @@ impl Entry {
         match outcome.map_err(|error| format!("{error:#}")) {
             Ok(adapter) => {
                 tracing::info!(adapter = name, "the adapter is ready");
-                (self.digest, self.slot) = (Some(adapter.digest), Slot::Ready(Arc::new(adapter)));
+                self.digest = Some(adapter.digest);
+                self.slot = Slot::Ready(Arc::new(adapter));
             }
             Err(error) => {
                 self.next_attempt = Some(Instant::now() + RETRY);
@@ -104,7 +105,8 @@ impl Entry {
                     return false;
                 }
                 tracing::error!(adapter = name, "the adapter cannot be loaded: {error}");
-                (self.digest, self.slot) = (None, Slot::Broken(error));
+                self.digest = None;
+                self.slot = Slot::Broken(error);
             }
         }
         true

@@ -62,7 +62,8 @@ fn conversations_follow_their_blocks_and_replicas_share_the_requests() {
             let runner = fleet.iter().find(|daemon| daemon.address == replica).unwrap();
             fleet.iter().filter(|other| other.address != replica).for_each(|other| until_heard(other, runner));
             *runs.entry(replica).or_default() += 1;
-            (cached, prompt_tokens) = (cached + reuse(&answer).0, prompt_tokens + tokens.len() as u64);
+            cached += reuse(&answer).0;
+            prompt_tokens += tokens.len() as u64;
             reusable += if turn > 0 { tokens.len() as u64 - 16 } else { 0 };
             tokens.extend(prompt(100 + 10 * turn + number, 16));
         }

@@ -56,7 +56,7 @@ fn an_overflow_names_its_bound() {
         let message = refusal(&client, COMPLETIONS, &completion(&prompt(1, 1100)));
         message.split_once("for this tenant is ").unwrap().1.to_owned()
     };
-    assert_eq!(bound(DAEMON.tenant("wordy")), "1024 tokens, set by the model's `maxContext`");
+    assert_eq!(bound(DAEMON.tenant("wordy")), "1024 tokens, set by the model's `maxContext` (or --max-context)");
     assert_eq!(bound(DAEMON.tenant("small")), "48 tokens, set by its memory `limit`");
 
     let model = tempfile::tempdir().unwrap();

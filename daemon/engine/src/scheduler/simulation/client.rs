@@ -166,7 +166,8 @@ struct Tower {
 
 impl Embedder for Tower {
     fn poll(&self, _: &Waker) -> Poll<Result<Arc<[f32]>, String>> {
-        if self.polls.fetch_add(1, Ordering::Relaxed) < 2 { Poll::Pending } else { Poll::Ready(Ok(self.rows.clone())) }
+        let earlier_polls = self.polls.fetch_add(1, Ordering::Relaxed);
+        if earlier_polls < 2 { Poll::Pending } else { Poll::Ready(Ok(self.rows.clone())) }
     }
 }
 
