@@ -185,6 +185,12 @@ spec:
                       maxLength: 32
                       pattern: ^(0|([0-9]+(\.[0-9]+)?(ms|s|m|h|d))+)$
                       type: string
+                    weight:
+                      description: "While tenants compete for a replica's compute, each gets a part in proportion to its weight. Default: 1."
+                      format: int32
+                      maximum: 1000.0
+                      minimum: 1.0
+                      type: integer
                   required:
                   - name
                   type: object
@@ -262,6 +268,12 @@ spec:
                     maxLength: 32
                     pattern: ^(0|([0-9]+(\.[0-9]+)?(ms|s|m|h|d))+)$
                     type: string
+                  weight:
+                    description: "Each unlisted tenant's weight, as in `tenants`. Default: 1."
+                    format: int32
+                    maximum: 1000.0
+                    minimum: 1.0
+                    type: integer
                 type: object
             type: object
             x-kubernetes-validations:
@@ -275,7 +287,7 @@ spec:
             description: What the operator last saw.
             properties:
               conditions:
-                description: "`Ready` when the policy is valid and every replica that uses it enforces it with its Secrets' current values; `Stalled` when it is invalid; `Degraded` when a tenant is locked out or shares a key."
+                description: "`Ready` when the policy is valid and every replica that uses it enforces it with its Secrets' current values; `Stalled` when it is invalid; `Degraded` when a tenant is locked out or shares a key, or a replica is too old for a field that is set."
                 items:
                   description: >-
                     Condition contains details for one aspect of the current state of this API

@@ -10,6 +10,8 @@ use serde::{Deserialize, Serialize};
 pub struct ReplicaReport {
     /// [`Settings::hash`](crate::Settings::hash) of the settings that the replica last acted on. Empty while it loads.
     pub settings_hash: String,
+    /// The paths of the [`LATER_FIELDS`](crate::settings::LATER_FIELDS) that the replica's release enforces.
+    pub known_fields: Vec<String>,
     /// Why the replica refused those settings' policy, and enforces their fallback or nothing.
     pub policy_error: Option<String>,
     pub adapters: Vec<AdapterReport>,

@@ -195,6 +195,15 @@ spec:
                     maximum: 4096.0
                     minimum: 1.0
                     type: integer
+                  dtype:
+                    default: bf16
+                    description: >-
+                      How keys and values are held. With `int8`, which is for `cpu` only, the pool
+                      holds nearly twice the tokens.
+                    enum:
+                    - bf16
+                    - int8
+                    type: string
                   memory:
                     description: "The pool's size. Default: 1Gi, or less if the container's limit requires it; on `cuda`, what is free."
                     maxLength: 32
@@ -2480,6 +2489,15 @@ spec:
                     - Disabled
                     type: string
                 type: object
+              scheduling:
+                description: How a replica shares its time among requests. A change here restarts nothing.
+                properties:
+                  interTokenTarget:
+                    description: "The gap between a stream's tokens to aim at while prompts are computed beside it. A shorter one makes those prompts slower. At least 1ms. Default: chosen from the speed that the replica measures."
+                    maxLength: 32
+                    pattern: ^(0|([0-9]+(\.[0-9]+)?(ms|s|m|h|d))+)$
+                    type: string
+                type: object
               servedNames:
                 description: More values of a request's `model` that mean this model.
                 items:
@@ -2544,6 +2562,8 @@ spec:
               rule: "!has(self.autoscaling) || self.placement != 'PerNode'"
             - message: "quantization: int8 cannot be used with device: cuda"
               rule: self.device != 'cuda' || self.quantization != 'int8'
+            - message: "kvCache.dtype: int8 cannot be used with device: cuda"
+              rule: self.device != 'cuda' || !has(self.kvCache) || self.kvCache.dtype != 'int8'
             - message: an adapter cannot have one of the model's servedNames
               rule: "!has(self.adapters) || !has(self.servedNames) || self.adapters.all(a, !(a.name in self.servedNames))"
           status:
@@ -2588,7 +2608,7 @@ spec:
                 format: double
                 type: number
               conditions:
-                description: "`Available` while a replica serves; `Ready` when all wanted replicas run this generation; `Stalled` when that cannot happen unaided; `Degraded` when an adapter or a tenant is broken."
+                description: "`Available` while a replica serves; `Ready` when all wanted replicas run this generation; `Stalled` when that cannot happen unaided; `Degraded` when an adapter or a tenant is broken, or a replica is too old for a field that is set."
                 items:
                   description: >-
                     Condition contains details for one aspect of the current state of this API

@@ -9,11 +9,14 @@ use regex::Regex;
 use super::{Inputs, Secrets, require};
 use crate::Problem;
 use crate::resources::{
-    self, Device, Forwarding, InferenceModelSpec, MODEL_NAME, MODEL_NAME_RULE, Period, Placement, Quantization, Size,
+    self, Device, Forwarding, InferenceModelSpec, KvDtype, MODEL_NAME, MODEL_NAME_RULE, Period, Placement,
+    Quantization, Size,
 };
 use crate::settings::{
     Adapter, DEFAULT_BLOCK_SIZE, DEFAULT_PRESSURE_WINDOW, Digest, Location, Model, Settings, Spill, Token,
 };
+
+const SHORTEST_INTER_TOKEN_TARGET: Duration = Duration::from_millis(1);
 
 static NAME: LazyLock<Regex> = LazyLock::new(|| Regex::new(MODEL_NAME).expect("the pattern is valid"));
 
@@ -36,8 +39,11 @@ pub(super) fn settings(
     duration(&spec.rollout.surge_timeout, "spec.rollout.surgeTimeout")?;
     let pressure_window = duration(&spec.pressure_window, "spec.pressureWindow")?.unwrap_or(DEFAULT_PRESSURE_WINDOW);
     require(pressure_window.as_secs() >= 1, "spec.pressureWindow", "must be at least 1s")?;
+    let inter_token_target = inter_token_target(spec)?;
 
     let cache = &spec.kv_cache;
+    let has_dtype = spec.device != Device::Cuda || cache.dtype != KvDtype::Int8;
+    require(has_dtype, "spec.kvCache.dtype", "int8 cannot be used with device: cuda, whose pool is always bf16")?;
     let pool_bytes = cache.memory.as_ref().map(|size| bytes(size, "spec.kvCache.memory")).transpose()?;
     require(pool_bytes != Some(0), "spec.kvCache.memory", "must be more than 0")?;
     fits_container(spec, pool_bytes)?;
@@ -55,6 +61,7 @@ pub(super) fn settings(
         spill: spill.transpose()?,
         adapter_bytes: spec.adapter_memory.as_ref().map(|size| bytes(size, "spec.adapterMemory")).transpose()?,
         pressure_window,
+        kv_dtype: cache.dtype,
     };
     let hub_token = token(&spec.source, secrets).unwrap_or_else(|message| {
         degraded.push(Problem::at("spec.source.huggingFace.tokenSecretRef", message));
@@ -79,7 +86,24 @@ pub(super) fn settings(
     let served_names = spec.served_names.clone();
     let forwarding = spec.routing.forwarding == Forwarding::Enabled;
     let peer_key = Digest::peer_key(root_secret);
-    Ok(Settings { model, hub_token, served_names, adapters, forwarding, peer_key, policy: None, fallback: None })
+    Ok(Settings {
+        model,
+        hub_token,
+        served_names,
+        adapters,
+        forwarding,
+        peer_key,
+        policy: None,
+        fallback: None,
+        inter_token_target,
+    })
+}
+
+fn inter_token_target(spec: &InferenceModelSpec) -> Result<Option<Duration>, Problem> {
+    let field = "spec.scheduling.interTokenTarget";
+    let target = duration(&spec.scheduling.inter_token_target, field)?;
+    require(target.is_none_or(|target| target >= SHORTEST_INTER_TOKEN_TARGET), field, "must be at least 1ms")?;
+    Ok(target)
 }
 
 /// Only a replica knows the size of the weights, so this catches only a pool that can never fit.

@@ -1,6 +1,7 @@
 //! Validates a CachePolicy, digests its keys and derives its salts.
 
 use std::collections::{BTreeSet, HashMap, HashSet};
+use std::num::NonZeroU32;
 use std::time::Duration;
 
 use kube::ResourceExt;
@@ -8,10 +9,10 @@ use kube::ResourceExt;
 use super::model::duration;
 use super::{Secrets, require};
 use crate::Problem;
-use crate::resources::{self, CachePolicy, POLICY_KIND, Period, SecretRef, SizeOrShare};
+use crate::resources::{self, CachePolicy, MOST_WEIGHT, POLICY_KIND, Period, SecretRef, SizeOrShare};
 use crate::settings::{
     Amount, Budget, DEFAULT_POOL_BYTES, Device, Digest, Model, Policy, PrefixContent, SharedPrefix, Tenant, Terms,
-    TrustedHeader, UNLISTED_LABEL,
+    TrustedHeader, UNLISTED_LABEL, Weight,
 };
 
 pub(super) struct Reading {
@@ -107,6 +108,7 @@ impl Reader<'_> {
             budget: self.budget(&tenant.memory.guaranteed, &tenant.memory.limit, &field("memory")),
             ttl: self.ttl(&tenant.ttl, &field("ttl")),
             adapters: tenant.adapters.clone(),
+            weight: self.weight(tenant.weight, &field("weight")),
         };
         Tenant { name: name.clone(), keys: keys.ok().flatten().unwrap_or_default(), locked_out, terms }
     }
@@ -132,6 +134,7 @@ impl Reader<'_> {
             budget: self.budget(&None, &unlisted.memory.limit, "spec.unlistedTenants.memory"),
             ttl: self.ttl(&unlisted.ttl, "spec.unlistedTenants.ttl"),
             adapters: unlisted.adapters.clone(),
+            weight: self.weight(unlisted.weight, "spec.unlistedTenants.weight"),
         }
     }
 
@@ -173,6 +176,12 @@ impl Reader<'_> {
         let ttl = self.note(duration(ttl, field))??;
         self.note(require(!ttl.is_zero(), field, "must be more than 0; without it, blocks stay until evicted"));
         Some(ttl)
+    }
+
+    fn weight(&mut self, weight: Option<i32>, field: &str) -> Weight {
+        let Some(weight) = weight else { return Weight::default() };
+        self.note(require((1..=MOST_WEIGHT).contains(&weight), field, &format!("must be from 1 to {MOST_WEIGHT}")));
+        NonZeroU32::new(weight.unsigned_abs()).map(Weight).unwrap_or_default()
     }
 
     /// A key with two holders works for neither. A locked-out tenant's keys count here, and then go too.

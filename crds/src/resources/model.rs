@@ -47,6 +47,10 @@ the name of its Service (port 8000).")]
         "message": "quantization: int8 cannot be used with device: cuda"
     },
     {
+        "rule": "self.device != 'cuda' || !has(self.kvCache) || self.kvCache.dtype != 'int8'",
+        "message": "kvCache.dtype: int8 cannot be used with device: cuda"
+    },
+    {
         "rule": "!has(self.adapters) || !has(self.servedNames) || self.adapters.all(a, !(a.name in self.servedNames))",
         "message": "an adapter cannot have one of the model's servedNames"
     }
@@ -90,6 +94,9 @@ pub struct InferenceModelSpec {
     pub autoscaling: Option<Autoscaling>,
     /// How much recent traffic cache pressure describes. At least 1s. Default: 5m.
     pub pressure_window: Option<Period>,
+    /// How a replica shares its time among requests. A change here restarts nothing.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub scheduling: Scheduling,
     /// How requests move between replicas.
     #[serde(default, skip_serializing_if = "is_default")]
     pub routing: Routing,
@@ -152,8 +159,19 @@ pub struct KvCache {
     /// Tokens in a block. Default: 16.
     #[schemars(range(min = 1, max = 4096))]
     pub block_size: Option<i32>,
+    /// How keys and values are held. With `int8`, which is for `cpu` only, the pool holds nearly twice the tokens.
+    #[serde(default)]
+    pub dtype: KvDtype,
     /// Local disk for evicted blocks.
     pub spill: Option<Spill>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "lowercase")]
+pub enum KvDtype {
+    #[default]
+    Bf16,
+    Int8,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -211,6 +229,14 @@ pub struct Autoscaling {
     pub target_pressure: f64,
     /// How long one replica fewer must have been enough before one goes. Default: 5m.
     pub scale_down_delay: Option<Period>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct Scheduling {
+    /// The gap between a stream's tokens to aim at while prompts are computed beside it. A shorter one makes those
+    /// prompts slower. At least 1ms. Default: chosen from the speed that the replica measures.
+    pub inter_token_target: Option<Period>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]

@@ -6,6 +6,8 @@ use serde::{Deserialize, Serialize};
 
 use super::{CachePolicyStatus, PRINTABLE, Period, SecretRef, SizeOrShare, is_default};
 
+pub(crate) const MOST_WEIGHT: i32 = 1000;
+
 /// Who the tenants are, and what each may keep in the cache.
 #[derive(CustomResource, Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[kube(group = "kvlodge.dev", version = "v1alpha1", kind = "CachePolicy", namespaced, shortname = "kvp")]
@@ -65,6 +67,9 @@ pub struct Tenant {
     /// The tenant's part of each replica's pool.
     #[serde(default, skip_serializing_if = "is_default")]
     pub memory: MemoryBudget,
+    /// While tenants compete for a replica's compute, each gets a part in proportion to its weight. Default: 1.
+    #[schemars(range(min = 1, max = MOST_WEIGHT))]
+    pub weight: Option<i32>,
     /// How long a block is kept after its last use. Default: until it is evicted.
     pub ttl: Option<Period>,
     /// The adapters that the tenant may use; `*` is all. A name that a model lacks is ignored. Default: none.
@@ -114,6 +119,9 @@ pub struct UnlistedTenants {
     /// Each unlisted tenant's part of each replica's pool.
     #[serde(default, skip_serializing_if = "is_default")]
     pub memory: UnlistedMemory,
+    /// Each unlisted tenant's weight, as in `tenants`. Default: 1.
+    #[schemars(range(min = 1, max = MOST_WEIGHT))]
+    pub weight: Option<i32>,
     /// How long a block is kept after its last use. Default: until it is evicted.
     pub ttl: Option<Period>,
     /// The adapters that unlisted tenants may use; `*` is all. Default: none.

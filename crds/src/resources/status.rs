@@ -13,7 +13,8 @@ pub struct InferenceModelStatus {
     /// The generation that this status describes.
     pub observed_generation: Option<i64>,
     /// `Available` while a replica serves; `Ready` when all wanted replicas run this generation; `Stalled` when that
-    /// cannot happen unaided; `Degraded` when an adapter or a tenant is broken.
+    /// cannot happen unaided; `Degraded` when an adapter or a tenant is broken, or a replica is too old for a field
+    /// that is set.
     #[serde(default, skip_serializing_if = "is_default")]
     #[schemars(extend("x-kubernetes-list-type" = "map", "x-kubernetes-list-map-keys" = ["type"]))]
     pub conditions: Vec<Condition>,
@@ -84,7 +85,8 @@ pub struct CachePolicyStatus {
     /// The generation that this status describes.
     pub observed_generation: Option<i64>,
     /// `Ready` when the policy is valid and every replica that uses it enforces it with its Secrets' current values;
-    /// `Stalled` when it is invalid; `Degraded` when a tenant is locked out or shares a key.
+    /// `Stalled` when it is invalid; `Degraded` when a tenant is locked out or shares a key, or a replica is too old
+    /// for a field that is set.
     #[serde(default, skip_serializing_if = "is_default")]
     #[schemars(extend("x-kubernetes-list-type" = "map", "x-kubernetes-list-map-keys" = ["type"]))]
     pub conditions: Vec<Condition>,

@@ -9,10 +9,13 @@ use flate2::write::GzEncoder;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use super::Settings;
+use super::{LaterField, Settings};
 
-/// Rises with any change that an older daemon would misread.
+/// A daemon refuses a higher version than its own, and then applies no revocation. So this stays, and new fields
+/// follow the rule of [`LATER_FIELDS`](super::LATER_FIELDS).
 const VERSION: u32 = 1;
+/// What the first release hashes, in its order.
+const FIRST_LIVE_KEYS: [&str; 6] = ["hubToken", "servedNames", "adapters", "forwarding", "peerKey", "policy"];
 const MOST_ENCODED: usize = 1 << 20;
 const MOST_DECODED: usize = 64 << 20;
 
@@ -81,9 +84,24 @@ impl Settings {
     /// Identifies what a running daemon can change, so it leaves out `model`, and `fallback`, which follows from the
     /// rest. It is safe to publish, because the salts in it derive from the root secret.
     pub fn hash(&self) -> String {
-        let Self { model: _, hub_token, served_names, adapters, forwarding, peer_key, policy, fallback: _ } = self;
-        let live = json!([hub_token, served_names, adapters, forwarding, peer_key, policy]);
-        hex::encode(&blake3::hash(live.to_string().as_bytes()).as_bytes()[..16])
+        self.hash_without(&[])
+    }
+
+    /// The [`Self::hash`] that a daemon gives if it does not know these fields.
+    pub fn hash_without(&self, unknown: &[LaterField]) -> String {
+        let mut document = json!(self);
+        for field in unknown {
+            field.remove_from(&mut document);
+        }
+        let mut live = Vec::from(FIRST_LIVE_KEYS.map(|key| document[key].take()));
+        // Later keys count only where they are set, so their names count too.
+        for (key, value) in document.as_object().into_iter().flatten() {
+            let is_later = !FIRST_LIVE_KEYS.contains(&key.as_str()) && key != "model" && key != "fallback";
+            if is_later {
+                live.push(json!({key: value}));
+            }
+        }
+        hex::encode(&blake3::hash(Value::Array(live).to_string().as_bytes()).as_bytes()[..16])
     }
 
     /// These settings for a person to read: no salts or tokens, and keys only counted.
@@ -109,7 +127,7 @@ fn redact_field(name: &str, value: &mut Value) {
     match (name, &*value) {
         ("hubToken", _) => *value = "(hidden)".into(),
         ("keys" | "gatewayKeys", Value::Array(keys)) => *value = keys.len().into(),
-        ("ttl" | "pressureWindow", duration) => {
+        ("ttl" | "pressureWindow" | "interTokenTarget", duration) => {
             let duration = std::time::Duration::deserialize(duration).unwrap_or_default();
             *value = humantime::format_duration(duration).to_string().into();
         }

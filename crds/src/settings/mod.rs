@@ -1,6 +1,9 @@
 //! Everything that a daemon is told, with references followed and defaults filled in.
+//!
+//! Daemons of earlier releases read these types too, so a new field needs a line in [`LATER_FIELDS`].
 
 mod encoding;
+mod later_fields;
 mod policy;
 mod warnings;
 
@@ -10,10 +13,11 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 pub use self::encoding::{MODEL_VARIABLE, SettingsError};
+pub use self::later_fields::{LATER_FIELDS, LaterField};
 pub use self::policy::*;
 pub use self::warnings::{OPEN_TO_ANYONE, PoolShape};
-use crate::resources::main_branch;
-pub use crate::resources::{Device, Message, Quantization};
+pub use crate::resources::{Device, KvDtype, Message, Quantization};
+use crate::resources::{is_default, main_branch};
 
 /// The pool of a CPU replica that states none, if its container's limit allows.
 pub const DEFAULT_POOL_BYTES: u64 = 1 << 30;
@@ -38,6 +42,9 @@ pub struct Settings {
     /// What to enforce if `policy` does not fit this replica: the last policy that did, less the keys and tenants that
     /// are no longer named. Whoever sees `policy` accepted clears this before passing the settings to `resolve` again.
     pub fallback: Option<Policy>,
+    /// With none, the engine chooses.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub inter_token_target: Option<Duration>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -54,6 +61,8 @@ pub struct Model {
     pub spill: Option<Spill>,
     pub adapter_bytes: Option<u64>,
     pub pressure_window: Duration,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub kv_dtype: KvDtype,
 }
 
 /// Where the files of a model or an adapter are.
@@ -127,6 +136,7 @@ impl Settings {
                 spill: None,
                 adapter_bytes: None,
                 pressure_window: DEFAULT_PRESSURE_WINDOW,
+                kv_dtype: KvDtype::default(),
             },
             hub_token: None,
             served_names: Vec::new(),
@@ -135,6 +145,7 @@ impl Settings {
             peer_key: Digest::peer_key(root.as_bytes()),
             policy: Some(Policy::open(root.as_bytes())),
             fallback: None,
+            inter_token_target: None,
         }
     }
 }

@@ -1,11 +1,13 @@
 //! A policy with its keys as digests and its salts derived.
 
 use std::collections::{HashMap, HashSet};
+use std::num::NonZeroU32;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
 use super::Message;
+use crate::resources::is_default;
 
 pub const DEFAULT_TENANT: &str = "default";
 /// The `tenant` label that all unlisted tenants share.
@@ -41,7 +43,13 @@ pub struct Terms {
     pub ttl: Option<Duration>,
     /// Names, or `*`. See [`Terms::allows_adapter`].
     pub adapters: Vec<String>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub weight: Weight,
 }
+
+/// A tenant's part of the compute that tenants compete for, relative to the others'.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Weight(pub NonZeroU32);
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
@@ -133,6 +141,12 @@ impl Default for Budget {
     }
 }
 
+impl Default for Weight {
+    fn default() -> Self {
+        Self(NonZeroU32::MIN)
+    }
+}
+
 impl Budget {
     /// Rounds down to whole blocks. The limit is at most the pool. A guarantee above the pool stays above it, for the
     /// cache to refuse.
@@ -154,7 +168,8 @@ impl Terms {
 impl Policy {
     pub(crate) fn open(root: &[u8]) -> Self {
         let salt = Digest::salt(root, &[b"open"]);
-        let terms = Terms { salt, budget: Budget::default(), ttl: None, adapters: vec!["*".into()] };
+        let adapters = vec!["*".into()];
+        let terms = Terms { salt, budget: Budget::default(), ttl: None, adapters, weight: Weight::default() };
         let tenant = Tenant { name: DEFAULT_TENANT.into(), keys: Vec::new(), locked_out: false, terms };
         Self { open: true, tenants: vec![tenant], trusted_header: None, unlisted: None, shared_prefixes: Vec::new() }
     }

@@ -1,11 +1,11 @@
 //! What is valid in settings, and probably not what their author meant.
 
-use super::{Amount, Budget, DEFAULT_POOL_BYTES, Device, Model, Settings};
+use super::{Amount, Budget, DEFAULT_POOL_BYTES, Device, KvDtype, Model, Settings};
 use crate::Problem;
 
 /// Ends each warning about a model that has no policy.
 pub const OPEN_TO_ANYONE: &str = "anyone who can reach the model is served, with no key";
-/// Published models take ten times as much and more.
+/// In bf16. Published models take ten times as much and more.
 const FEWEST_TOKEN_BYTES: u64 = 1 << 10;
 /// More than a GPU has.
 const MOST_CUDA_POOL_BYTES: u64 = 1 << 40;
@@ -20,7 +20,11 @@ impl PoolShape {
     /// The smallest blocks that the model may turn out to have. A budget that holds none of these holds none at all.
     fn finest(model: &Model) -> Self {
         let default_bytes = if model.device == Device::Cpu { DEFAULT_POOL_BYTES } else { MOST_CUDA_POOL_BYTES };
-        let block_bytes = FEWEST_TOKEN_BYTES * model.block_size.max(1) as u64;
+        let token_bytes = match model.kv_dtype {
+            KvDtype::Bf16 => FEWEST_TOKEN_BYTES,
+            KvDtype::Int8 => FEWEST_TOKEN_BYTES / 2,
+        };
+        let block_bytes = token_bytes * model.block_size.max(1) as u64;
         Self { blocks: model.pool_bytes.unwrap_or(default_bytes) / block_bytes, block_bytes }
     }
 

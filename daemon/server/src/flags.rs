@@ -6,7 +6,7 @@ use anyhow::{Result, anyhow, ensure};
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use kvlodge_crds::Settings;
 use kvlodge_crds::resources::Size;
-use kvlodge_crds::settings::{Device, Quantization};
+use kvlodge_crds::settings::{Device, KvDtype, Quantization};
 
 const KEY_VARIABLE: &str = "KVLODGE_API_KEY";
 
@@ -23,6 +23,9 @@ pub struct ModelFlags {
     /// The KV cache's pool, as in 512Mi or 4Gi [default: the context, where memory allows, and at least 1Gi]
     #[arg(long, value_name = "SIZE", value_parser = size)]
     kv_memory: Option<u64>,
+    /// How the pool holds keys and values. int8 fits nearly twice the tokens, and is for the CPU [default: bf16]
+    #[arg(long, value_parser = one_of([("bf16", KvDtype::Bf16), ("int8", KvDtype::Int8)]))]
+    kv_dtype: Option<KvDtype>,
     /// The most tokens in one request, prompt and answer together [default: the model's own]
     #[arg(long, value_name = "TOKENS", value_parser = clap::value_parser!(u32).range(2..))]
     max_context: Option<u32>,
@@ -41,6 +44,7 @@ impl ModelFlags {
         settings.model.device = self.device.unwrap_or_default();
         settings.model.quantization = self.quantization.unwrap_or_default();
         settings.model.pool_bytes = self.kv_memory;
+        settings.model.kv_dtype = self.kv_dtype.unwrap_or_default();
         // No flag names an adapter, so a GPU sets nothing aside for them.
         settings.model.adapter_bytes = Some(0);
         settings.model.max_context = self.max_context.map(|tokens| tokens as usize);

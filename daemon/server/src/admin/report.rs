@@ -5,7 +5,7 @@ use std::time::SystemTime;
 
 use kvlodge_backend::Digest;
 use kvlodge_cache::{CacheReport, Departure, Tenant, TenantReport};
-use kvlodge_crds::settings::{self, UNLISTED_LABEL};
+use kvlodge_crds::settings::{self, LATER_FIELDS, UNLISTED_LABEL};
 use kvlodge_crds::{AdapterReport, AdapterState, ReplicaReport};
 use serde::Serialize;
 
@@ -99,6 +99,7 @@ impl Report {
         Self {
             replica: ReplicaReport {
                 settings_hash: state.settings_hash.clone(),
+                known_fields: LATER_FIELDS.iter().map(|field| field.path.to_owned()).collect(),
                 policy_error: state.policy_error.clone(),
                 adapters: state.adapters.iter().map(|(name, slot)| adapter(name, slot)).collect(),
                 pool_bytes: model.bytes(model.blocks),
@@ -149,6 +150,7 @@ fn changed_fields(loaded: &settings::Model, wanted: &settings::Model) -> Vec<&'s
         spill,
         adapter_bytes,
         pressure_window,
+        kv_dtype,
     } = loaded;
     let fields = [
         ("metadata.name", *name != wanted.name),
@@ -158,6 +160,7 @@ fn changed_fields(loaded: &settings::Model, wanted: &settings::Model) -> Vec<&'s
         ("spec.maxContext", *max_context != wanted.max_context),
         ("spec.kvCache.memory", *pool_bytes != wanted.pool_bytes),
         ("spec.kvCache.blockSize", *block_size != wanted.block_size),
+        ("spec.kvCache.dtype", *kv_dtype != wanted.kv_dtype),
         ("spec.kvCache.spill", *spill != wanted.spill),
         ("spec.adapterMemory", *adapter_bytes != wanted.adapter_bytes),
         ("spec.pressureWindow", *pressure_window != wanted.pressure_window),

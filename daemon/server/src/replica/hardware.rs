@@ -37,6 +37,7 @@ impl Hardware {
             "{}: int8 cannot be used on cuda",
             names.quantization
         );
+        ensure!(model.kv_dtype == settings::KvDtype::Bf16, "{}: int8 cannot be used on cuda", names.kv_dtype);
         let gpu = Gpu::open().map_err(|error| anyhow!("{}: {error}", names.device))?;
         Ok(Self::Gpu { gpu, fuses: GpuOptions::fusing_is_chosen()? })
     }

@@ -28,6 +28,7 @@ pub struct SettingNames {
     pub device: &'static str,
     pub quantization: &'static str,
     pub pool: &'static str,
+    pub kv_dtype: &'static str,
     pub max_context: &'static str,
 }
 
@@ -35,12 +36,14 @@ const FLAGS: SettingNames = SettingNames {
     device: "--device",
     quantization: "--quantization",
     pool: "--kv-memory",
+    kv_dtype: "--kv-dtype",
     max_context: "--max-context",
 };
 const FIELDS: SettingNames = SettingNames {
     device: "spec.device",
     quantization: "spec.quantization",
     pool: "spec.kvCache.memory",
+    kv_dtype: "spec.kvCache.dtype",
     max_context: "spec.maxContext",
 };
 

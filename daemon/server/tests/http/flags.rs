@@ -77,6 +77,7 @@ fn a_fault_names_the_flag() {
     for (flags, words) in [
         ("--device cuda", "--device: "),
         ("--device cuda --quantization int8", "--quantization: int8"),
+        ("--device cuda --kv-dtype int8", "--kv-dtype: int8 cannot be used on cuda"),
         ("--kv-memory 4", "--kv-memory is 4 bytes"),
         #[cfg(target_os = "linux")]
         ("--kv-memory 1Pi", "--kv-memory is 1.00 PiB"),
@@ -91,7 +92,14 @@ fn a_fault_names_the_flag() {
         let (cause, _usage) = log.split_once("\n\n").unwrap_or_default();
         output.status.code() == Some(2) && cause.contains(flag) && !log.contains("hush")
     };
-    for flags in ["--device tpu", "--quantization int4", "--kv-memory 4GB", "--max-context 1", "--served-name "] {
+    for flags in [
+        "--device tpu",
+        "--quantization int4",
+        "--kv-memory 4GB",
+        "--kv-dtype fp8",
+        "--max-context 1",
+        "--served-name ",
+    ] {
         assert!(is_refused(serve(&model, ""), flags), "{flags}");
     }
     for origin in ["-f", "--settings"] {
@@ -99,6 +107,7 @@ fn a_fault_names_the_flag() {
             "--device cpu",
             "--quantization none",
             "--kv-memory 1Gi",
+            "--kv-dtype int8",
             "--max-context 9",
             "--served-name a",
             "--api-key hush",

@@ -14,7 +14,7 @@ use k8s_openapi::api::core::v1::{
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
 use kube::ResourceExt;
-use kvlodge_crds::resources::{Device, InferenceModel, Placement, PodOptions};
+use kvlodge_crds::resources::{Device, InferenceModel, KvDtype, Placement, PodOptions};
 use kvlodge_crds::settings::{MODEL_VARIABLE, Model};
 use serde_json::json;
 
@@ -121,10 +121,16 @@ fn parts(model: &Model, given: &PodOptions, default_image: &str) -> BTreeMap<Str
         spill,
         adapter_bytes,
         pressure_window,
+        kv_dtype,
     } = model;
+    let mut kv_cache = vec![json!(pool_bytes), json!(block_size), json!(spill)];
+    // Earlier operators' fingerprints lack it.
+    if *kv_dtype != KvDtype::default() {
+        kv_cache.push(json!(kv_dtype));
+    }
     let own = json!({
         "source": source, "device": device, "quantization": quantization, "maxContext": max_context,
-        "kvCache": [pool_bytes, block_size, spill], "adapterMemory": adapter_bytes, "pressureWindow": pressure_window,
+        "kvCache": kv_cache, "adapterMemory": adapter_bytes, "pressureWindow": pressure_window,
     });
     let mut pod = json!(given);
     drop_nulls(&mut pod);
