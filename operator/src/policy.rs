@@ -16,12 +16,16 @@ use crate::controllers::Operator;
 const RESYNC: Duration = Duration::from_secs(300);
 
 /// How far one model has come with a policy.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Enforcement {
     /// The [`version`] that the rest describes.
     pub version: String,
     pub replicas: i32,
     pub enforcing: i32,
+    /// The replicas that enforce all but the fields that their release does not know.
+    pub too_old: i32,
+    /// Names those fields.
+    pub ignored: Vec<String>,
     /// Why the policy is invalid for this model.
     pub refusal: Option<String>,
 }
@@ -70,19 +74,31 @@ fn status(
     let refusals: Vec<_> =
         current().filter_map(|(name, model)| Some(format!("{name}: {}", model.refusal.as_ref()?))).collect();
     let progress = format!("{enforcing_replicas} of {replicas} replicas enforce it");
-    let is_behind = enforcing_replicas < replicas || current().count() < models.len();
+    let too_old: i32 = current().map(|(_, model)| model.too_old).sum();
+    let ignored: Vec<_> =
+        current().flat_map(|(name, model)| model.ignored.iter().map(move |why| format!("{name}: {why}"))).collect();
+    let is_behind = enforcing_replicas + too_old < replicas || current().count() < models.len();
+    // Propagating comes first, since only then may a revoked key still work.
+    let waiting = if is_behind {
+        Some(Cause::new("Propagating", &progress))
+    } else if too_old > 0 {
+        let message = format!("{progress}, and the others all but this: {}", conditions::listed(&ignored));
+        Some(Cause::new("ReplicasTooOld", message))
+    } else {
+        None
+    };
     let health = Health {
         stalled: match invalid {
             Some(problem) => Some(Cause::new("Invalid", format!("{}: {}", problem.field, problem.message))),
             None => (!refusals.is_empty()).then(|| Cause::new("InvalidForModel", conditions::listed(&refusals))),
         },
-        waiting: is_behind.then(|| Cause::new("Propagating", &progress)),
+        waiting,
         ready: if models.is_empty() {
             Cause::new("Valid", "no model uses it")
         } else {
             Cause::new("Enforced", progress)
         },
-        degraded: degraded.into_iter().map(|problem| problem.message).collect(),
+        degraded: degraded.into_iter().map(|problem| problem.message).chain(ignored).collect(),
     };
     let previous = policy.status.as_ref().map_or(&[][..], |status| &status.conditions);
     CachePolicyStatus {
@@ -111,12 +127,32 @@ mod tests {
         let reason = |secret_version, enforcing, refusal: Option<&str>| {
             let version = version(&policy, &secrets(secret_version));
             let refusal = refusal.map(Into::into);
-            let models = vec![("smol".into(), Enforcement { version, replicas: 2, enforcing, refusal })];
+            let models =
+                vec![("smol".into(), Enforcement { version, replicas: 2, enforcing, refusal, ..Default::default() })];
             status(&policy, &secrets("2"), models, 0).conditions[0].reason.clone()
         };
         assert_eq!(reason("2", 2, None), "Enforced");
         assert_eq!(reason("2", 1, None), "Propagating");
         assert_eq!(reason("1", 2, None), "Propagating");
         assert_eq!(reason("2", 0, Some("too big")), "InvalidForModel");
+    }
+
+    #[test]
+    fn is_not_ready_while_a_replica_ignores_a_field_and_says_when_the_rest_is_in_force() {
+        let policy = CachePolicy::new("teams", serde_json::from_value(json!({})).unwrap());
+        let secrets = SecretSet::default();
+        let judged = |too_old| {
+            let version = version(&policy, &secrets);
+            let ignored = vec!["the weight is not enforced".into()];
+            let model = Enforcement { version, replicas: 3, enforcing: 1, too_old, ignored, refusal: None };
+            status(&policy, &secrets, vec![("smol".into(), model)], 0)
+        };
+        assert_eq!(judged(1).conditions[0].reason, "Propagating");
+        let status = judged(2);
+        let [ready, stalled, degraded] = &status.conditions[..] else { panic!("{status:?}") };
+        assert_eq!([&ready.status, &stalled.status, &degraded.status], ["False", "False", "True"]);
+        assert_eq!((ready.reason.as_str(), status.enforcing_replicas), ("ReplicasTooOld", 1));
+        assert!(ready.message.ends_with("smol: the weight is not enforced"), "{ready:?}");
+        assert_eq!(degraded.message, "smol: the weight is not enforced");
     }
 }

@@ -5,6 +5,7 @@ mod edits;
 mod generated;
 mod reading;
 mod reference;
+mod released;
 mod warnings;
 
 use std::path::{Path, PathBuf};

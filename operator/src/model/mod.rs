@@ -4,6 +4,7 @@ mod apply;
 mod build;
 mod disruption;
 mod drift;
+mod expected;
 mod pod_events;
 mod replicas;
 mod revisions;

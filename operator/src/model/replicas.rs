@@ -14,7 +14,8 @@ use serde_json::json;
 
 use super::Context;
 use super::build::{PLACEMENT_LABEL, placement_label};
-use super::template::{ADMIN_PORT, TEMPLATE_ANNOTATION};
+use super::expected::Expected;
+use super::template::{ADMIN_PORT, CONTAINER, TEMPLATE_ANNOTATION};
 use crate::cluster::{Kind, MODEL_LABEL, parse};
 use crate::conditions::Cause;
 
@@ -126,6 +127,10 @@ impl Replica {
         self.pod.spec.as_ref()?.node_name.as_deref()
     }
 
+    pub fn image(&self) -> Option<&str> {
+        self.pod.spec.as_ref()?.containers.iter().find(|container| container.name == CONTAINER)?.image.as_deref()
+    }
+
     pub fn is_scheduled(&self) -> bool {
         self.is_ready() || self.node().is_some()
     }
@@ -140,8 +145,8 @@ impl Replica {
     }
 
     /// The report of a daemon that has acted on these settings.
-    pub fn report_on(&self, settings_hash: &str) -> Option<&ReplicaReport> {
-        self.report.as_ref().filter(|report| report.settings_hash == settings_hash)
+    pub fn report_on(&self, settings: &Expected) -> Option<&ReplicaReport> {
+        self.report.as_ref().filter(|report| settings.is_met_by(report))
     }
 
     /// Since when no node has had room, and why.

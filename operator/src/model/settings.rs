@@ -8,6 +8,7 @@ use kvlodge_crds::{Inputs, Resolved, Settings, new_root_secret, resolve};
 use serde_json::json;
 
 use super::apply::Writer;
+use super::expected::Expected;
 use super::replicas::{Replica, annotate};
 use super::state::ModelState;
 use super::{Context, PROPAGATION, build, revisions, warnings};
@@ -23,7 +24,7 @@ const REFRESH_INTERVAL: i64 = 4;
 pub struct Configuration {
     pub settings: Option<Settings>,
     /// Of `settings`, if they reached the Secret.
-    pub hash: String,
+    pub expected: Expected,
     /// Why no new pods can be made from this generation.
     pub unusable: Option<Cause>,
     /// Why the policy in force is not the one asked for.
@@ -61,8 +62,8 @@ pub async fn configure(
         let stored = writer.owned(Kind::Secret, &secret_name).await?.ok().flatten();
         state.settings = stored.and_then(|secret| stored_settings(&secret));
     }
-    let hash_before = state.settings.as_ref().map(Settings::hash).unwrap_or_default();
-    let verdicts: Vec<_> = replicas.iter().filter_map(|replica| replica.report_on(&hash_before)).collect();
+    let before = state.settings.as_ref().map(|settings| Expected::new(settings, replicas)).unwrap_or_default();
+    let verdicts: Vec<_> = replicas.iter().filter_map(|replica| replica.report_on(&before)).collect();
     let is_accepted = !verdicts.is_empty() && verdicts.iter().all(|report| report.policy_error.is_none());
     if let Some(settings) = state.settings.as_mut().filter(|_| is_accepted) {
         settings.fallback = None;
@@ -101,19 +102,19 @@ pub async fn configure(
         None => {}
     }
 
-    let hash = settings.hash();
-    if hash != hash_before || state.settings_since == 0 {
+    let expected = Expected::new(&settings, replicas);
+    if expected.hash != before.hash || state.settings_since == 0 {
         state.settings_since = context.now;
     }
     match writer.apply(Kind::Secret, build::settings_secret(model, settings.encode()?)).await? {
-        Ok(_) => configuration.hash = hash,
+        Ok(_) => configuration.expected = expected,
         Err(cause) => configuration.unusable = Some(cause),
     }
     let was_closed = state.settings.as_ref().is_some_and(|before| !before.is_open());
     configuration.warnings = warnings::of_settings(context, &settings, was_closed, replicas);
     state.settings = Some(settings.clone());
     configuration.settings = Some(settings);
-    refresh_mounts(context, replicas, &configuration.hash, context.now - state.settings_since).await;
+    refresh_mounts(context, replicas, &configuration.expected, context.now - state.settings_since).await;
     Ok(configuration)
 }
 
@@ -134,9 +135,9 @@ async fn create_root_secret(context: &Context<'_>) -> Result<DynamicObject> {
 }
 
 /// A kubelet refreshes a pod's volumes when the pod changes, and otherwise only once a minute.
-async fn refresh_mounts(context: &Context<'_>, replicas: &[Replica], hash: &str, age: i64) {
-    let value = format!("{hash}.{}", age.min(PROPAGATION) / REFRESH_INTERVAL);
-    let behind = replicas.iter().filter(|replica| replica.counts() && replica.report_on(hash).is_none());
+async fn refresh_mounts(context: &Context<'_>, replicas: &[Replica], expected: &Expected, age: i64) {
+    let value = format!("{}.{}", expected.hash, age.min(PROPAGATION) / REFRESH_INTERVAL);
+    let behind = replicas.iter().filter(|replica| replica.counts() && replica.report_on(expected).is_none());
     let refreshes = behind.map(|replica| (replica, value.clone())).collect();
     annotate(context, REFRESH_ANNOTATION, refreshes).await;
 }

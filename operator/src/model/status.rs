@@ -1,7 +1,10 @@
 //! Judges a model's state. No client and no clock.
 
+use std::collections::BTreeSet;
+
 use kube::ResourceExt;
 use kvlodge_crds::resources::{InferenceModel, InferenceModelStatus, Placement};
+use kvlodge_crds::settings::LaterField;
 use kvlodge_crds::{AdapterState, ReplicaReport};
 
 use super::replicas::Replica;
@@ -72,12 +75,17 @@ impl Observed<'_> {
     pub fn enforcement(&self) -> Enforcement {
         let counted = || self.replicas.iter().filter(|replica| replica.counts());
         let refusal = self.policy_refusal().map(|cause| cause.message);
-        let reports = counted().filter_map(|replica| replica.report_on(&self.configuration.hash));
+        let reports = counted().filter_map(|replica| replica.report_on(&self.configuration.expected));
         let is_as_written = self.configuration.policy_refusal.is_none();
+        let accepting = reports.filter(|report| is_as_written && report.policy_error.is_none());
+        let (too_old, enforcing): (Vec<_>, Vec<_>) = accepting
+            .partition(|report| self.configuration.expected.ignored_by(report).iter().any(LaterField::is_of_policy));
         Enforcement {
             version: self.configuration.policy_version.clone(),
             replicas: counted().count() as i32,
-            enforcing: reports.filter(|report| is_as_written && report.policy_error.is_none()).count() as i32,
+            enforcing: enforcing.len() as i32,
+            too_old: too_old.len() as i32,
+            ignored: self.ignored(LaterField::is_of_policy),
             refusal,
         }
     }
@@ -95,7 +103,7 @@ impl Observed<'_> {
 
     /// The reports about the current settings.
     fn reports(&self) -> impl Iterator<Item = &ReplicaReport> {
-        self.replicas.iter().filter_map(|replica| replica.report_on(&self.configuration.hash))
+        self.replicas.iter().filter_map(|replica| replica.report_on(&self.configuration.expected))
     }
 
     fn policy_refusal(&self) -> Option<Cause> {
@@ -123,7 +131,7 @@ impl Observed<'_> {
     fn waiting(&self, desired: i32) -> Option<Cause> {
         let ready = self.current().filter(|replica| replica.is_ready()).count();
         let old = self.replicas.len() - self.current().count();
-        let behind = self.ready().filter(|replica| replica.report_on(&self.configuration.hash).is_none());
+        let behind = self.ready().filter(|replica| replica.report_on(&self.configuration.expected).is_none());
         let (silent, stale): (Vec<_>, Vec<_>) = behind.partition(|replica| replica.report.is_none());
         let mut adapters = self.reports().flat_map(|report| &report.adapters);
         let progress = format!("{ready} of {desired} replicas are ready");
@@ -154,8 +162,23 @@ impl Observed<'_> {
             AdapterState::Broken { error } => Some(format!("adapter {} is broken: {error}", adapter.name)),
             _ => None,
         });
-        let broken: std::collections::BTreeSet<_> = broken.collect();
-        self.configuration.degraded.iter().cloned().chain(broken).collect()
+        let broken: BTreeSet<_> = broken.collect();
+        // First, since a long list is cut short.
+        let ignored = self.ignored(|_| true);
+        ignored.into_iter().chain(self.configuration.degraded.iter().cloned()).chain(broken).collect()
+    }
+
+    /// A message for each of these fields that is set, and each image that ignores it.
+    fn ignored(&self, is_meant: fn(&LaterField) -> bool) -> Vec<String> {
+        let mut messages = BTreeSet::new();
+        for replica in self.replicas {
+            let Some(report) = &replica.report else { continue };
+            let image = replica.image().unwrap_or_default();
+            for field in self.configuration.expected.ignored_by(report).into_iter().filter(is_meant) {
+                messages.insert(format!("{} is not enforced: the image {image} is too old for it", field.path));
+            }
+        }
+        messages.into_iter().collect()
     }
 
     fn pressure(&self, shown: Option<f64>) -> Option<f64> {

@@ -1,13 +1,17 @@
 //! The steps of a reconcile that need no cluster.
 
 use clap::Parser;
+use kvlodge_crds::resources::InferenceModelStatus;
+use kvlodge_crds::settings::LATER_FIELDS;
 use kvlodge_crds::{Inputs, ReplicaReport, Secrets, Settings, resolve};
 use serde_json::Value;
 
+use super::expected::Expected;
 use super::rollout::Plan;
 use super::*;
 use crate::cluster::fingerprint;
 use crate::options::Options;
+use crate::policy::Enforcement;
 
 const NOW: i64 = 1_000_000;
 
@@ -69,15 +73,20 @@ fn unschedulable(workload: &Workload, seconds: i64) -> Replica {
     pod(workload, json!({"conditions": [condition]}))
 }
 
-fn judged(
+fn judged(workload: &Workload, replicas: &[Replica], state: &ModelState) -> InferenceModelStatus {
+    judged_with(&settings(&model(json!({}))), workload, replicas, state).0
+}
+
+fn judged_with(
+    settings: &Settings,
     workload: &Workload,
     replicas: &[Replica],
     state: &ModelState,
-) -> kvlodge_crds::resources::InferenceModelStatus {
-    let configuration = Configuration { hash: "new".into(), ..Configuration::default() };
+) -> (InferenceModelStatus, Enforcement) {
+    let configuration = Configuration { expected: Expected::new(settings, replicas), ..Configuration::default() };
     let observed =
         Observed { configuration: &configuration, replicas, workload: Some(workload), blocked: None, held_back: None };
-    status::status(&model(json!({})), &observed, state, NOW)
+    (status::status(&model(json!({})), &observed, state, NOW), observed.enforcement())
 }
 
 /// Each line has the fingerprints that the operator of 5c56a9f, with these options, wrote to an API server.
@@ -140,12 +149,17 @@ fn only_a_change_that_needs_a_restart_causes_one_and_is_named() {
     let harmless = json!({
         "replicas": 5, "servedNames": ["other"], "adapters": [{"name": "legal", "source": {"path": "/legal"}}],
         "cachePolicyRef": {"name": "teams"}, "autoscaling": {}, "rollout": {"surgeTimeout": "1m"},
-        "routing": {"forwarding": "Disabled"}, "kvCache": {"blockSize": 16},
+        "routing": {"forwarding": "Disabled"}, "kvCache": {"blockSize": 16, "dtype": "bf16"},
+        "scheduling": {"interTokenTarget": "50ms"},
     });
     assert_eq!(notes(harmless).count(), 0);
     assert_eq!(
         notes(json!({"kvCache": {"memory": "2Gi"}, "pod": {"nodeSelector": {"a": "b"}}})).collect::<Vec<_>>(),
         ["replacing the pods, because spec.kvCache, spec.pod.nodeSelector changed"]
+    );
+    assert_eq!(
+        notes(json!({"kvCache": {"dtype": "int8"}})).collect::<Vec<_>>(),
+        ["replacing the pods, because spec.kvCache changed"]
     );
 }
 
@@ -347,14 +361,15 @@ fn ready_says_what_it_waits_for() {
     let mut state = ModelState::default();
     state.desired = 1;
     let with = |hash: &str| ReplicaReport { settings_hash: hash.into(), ..ReplicaReport::default() };
+    let hash = settings(&model(json!({}))).hash();
     let ended = |end: Value| {
         let container = json!({"name": "kvlodge", "state": {"waiting": {}}, "lastState": {"terminated": end}});
         pod(&new, json!({"containerStatuses": [container]}))
     };
     for (replicas, expected) in [
-        (vec![serving(&new, with("new"))], "Serving: 1 of 1"),
+        (vec![serving(&new, with(&hash))], "Serving: 1 of 1"),
         (vec![serving(&new, with("old"))], "Propagating"),
-        (vec![serving(&old, with("new")), pod(&new, json!({}))], "RollingOut"),
+        (vec![serving(&old, with(&hash)), pod(&new, json!({}))], "RollingOut"),
         (vec![unschedulable(&new, 0)], "Unschedulable"),
         (vec![ended(json!({"exitCode": 137, "reason": "OOMKilled"}))], "OOMKilled"),
         (vec![ended(json!({"exitCode": 1, "message": "{}\nerror: too small\n"}))], "code 1: too small"),
@@ -363,6 +378,47 @@ fn ready_says_what_it_waits_for() {
         let found = format!("{}: {}", ready.reason, ready.message);
         assert!(found.contains(expected), "{found}");
     }
+}
+
+#[test]
+fn a_replica_that_is_too_old_for_a_field_degrades_its_model_and_enforces_the_rest() {
+    let weighted = |weight| {
+        let spec =
+            json!({"trustedHeader": {"allowUnauthenticated": true}, "tenants": [{"name": "a", "weight": weight}]});
+        CachePolicy::new("teams", serde_json::from_value(spec).unwrap())
+    };
+    let resolved = |mut spec: Value, weight| {
+        spec["cachePolicyRef"] = json!({"name": "teams"});
+        let policy = weighted(weight);
+        let inputs =
+            Inputs { model: &model(spec), policy: Some(&policy), secrets: &Secrets::default(), root_secret: b"r" };
+        resolve(&inputs, None).unwrap().settings
+    };
+    let workload = running(json!({}));
+    let mut state = ModelState::default();
+    state.desired = 2;
+    let plain = resolved(json!({}), 1);
+    // The reason of Ready, the message of Degraded, and the replicas that enforce all and part of the policy.
+    let verdict = |settings: &Settings, old_hash: String| {
+        let known_fields = LATER_FIELDS.iter().map(|field| field.path.into()).collect();
+        let new = ReplicaReport { settings_hash: settings.hash(), known_fields, ..ReplicaReport::default() };
+        let old = ReplicaReport { settings_hash: old_hash, ..ReplicaReport::default() };
+        let mut replicas = [serving(&workload, new), serving(&workload, old)];
+        replicas[1].pod.spec = template_with("old", &model(json!({}))).pod.spec;
+        let (status, enforcement) = judged_with(settings, &workload, &replicas, &state);
+        let [ready, _, degraded, _] = &status.conditions[..] else { panic!("{status:?}") };
+        json!([ready.reason, degraded.message, enforcement.enforcing, enforcement.too_old])
+    };
+    let names = |path: &str| format!("{path} is not enforced: the image old is too old for it");
+
+    assert_eq!(verdict(&plain, plain.hash()), json!(["Serving", "", 2, 0]));
+    let int8 = resolved(json!({"kvCache": {"dtype": "int8"}}), 1);
+    assert_eq!(verdict(&int8, plain.hash()), json!(["Serving", names("spec.kvCache.dtype"), 2, 0]));
+    let paced = resolved(json!({"scheduling": {"interTokenTarget": "50ms"}}), 1);
+    assert_eq!(verdict(&paced, plain.hash()), json!(["Serving", names("spec.scheduling.interTokenTarget"), 2, 0]));
+    let heavy = resolved(json!({}), 3);
+    assert_eq!(verdict(&heavy, plain.hash()), json!(["Serving", names("spec.tenants[].weight"), 1, 1]));
+    assert_eq!(verdict(&heavy, "stale".into()), json!(["Propagating", names("spec.tenants[].weight"), 1, 0]));
 }
 
 #[test]

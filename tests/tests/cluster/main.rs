@@ -11,6 +11,7 @@ mod harness;
 mod monitoring;
 mod peers;
 mod policy;
+mod released;
 mod repair;
 mod resources;
 mod rollout;

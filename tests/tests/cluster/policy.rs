@@ -53,6 +53,11 @@ fn keys_salts_and_budgets_change_with_no_restart() {
     assert_eq!(replicas.each_ref().map(|replica| replica.reused("new-key", 0, 32)), [0, 0]);
     assert_eq!(first.reused(GLOBEX, 0, 96), 95, "the other tenant stays warm");
 
+    edit("0/weight", 3.into());
+    site.patch("kvm/smol", json!({"spec": {"scheduling": {"interTokenTarget": "50ms"}}}));
+    site.wait("inferencemodels/smol", "Ready");
+    assert_eq!(site.wait(POLICY, "Ready")["message"], "2 of 2 replicas enforce it");
+
     edit("0/memory/guaranteed", "50%".into());
     site.wait(POLICY, "Ready");
     let warnings = site.wait_event("LargestRequestShrank");

@@ -23,6 +23,7 @@ use super::build::{self, SETTINGS_KEY};
 use crate::cluster::{drop_nulls, fingerprint};
 use crate::options::Options;
 
+pub const CONTAINER: &str = "kvlodge";
 pub const HTTP_PORT: u16 = 8000;
 pub const ADMIN_PORT: u16 = 8001;
 pub const TEMPLATE_ANNOTATION: &str = "kvlodge.dev/template";
@@ -53,7 +54,7 @@ impl Template {
         let (volumes, mounts) = volumes(resource, model);
 
         let daemon = Container {
-            name: "kvlodge".into(),
+            name: CONTAINER.into(),
             image: Some(given.image.as_ref().unwrap_or(default_image).clone()),
             command: Some(vec!["kvlodge".into()]),
             args: Some(arguments(resource)),
