@@ -165,6 +165,13 @@ impl Terms {
     }
 }
 
+impl TrustedHeader {
+    /// Whether it needs a gateway's key, and there is none that works.
+    pub fn is_locked_out(&self) -> bool {
+        self.gateway_keys.is_empty() && !self.allow_unauthenticated
+    }
+}
+
 impl Policy {
     pub(crate) fn open(root: &[u8]) -> Self {
         let salt = Digest::salt(root, &[b"open"]);
@@ -174,13 +181,19 @@ impl Policy {
         Self { open: true, tenants: vec![tenant], trusted_header: None, unlisted: None, shared_prefixes: Vec::new() }
     }
 
+    /// Whether one of the tenant's Secrets is unusable, or it needs a key and has none. The gateway's keys do not count.
+    pub fn locks_out(&self, tenant: &Tenant) -> bool {
+        let needs_key = !self.open && self.trusted_header.is_none();
+        tenant.locked_out || (needs_key && tenant.keys.is_empty())
+    }
+
     /// How many tenants no credential admits. All unlisted ones count as one.
     pub(crate) fn locked_out_tenants(&self) -> usize {
-        let header = self.trusted_header.as_ref();
-        let header_works = header.is_some_and(|header| header.allow_unauthenticated || !header.gateway_keys.is_empty());
-        let is_admitted = |tenant: &Tenant| !tenant.locked_out && (header_works || !tenant.keys.is_empty());
-        let listed = self.tenants.iter().filter(|tenant| !is_admitted(tenant)).count();
-        listed + usize::from(self.unlisted.is_some() && !header_works)
+        let is_gateway_out = self.trusted_header.as_ref().is_some_and(TrustedHeader::is_locked_out);
+        let is_out = |tenant: &Tenant| self.locks_out(tenant) || (is_gateway_out && tenant.keys.is_empty());
+        let listed = self.tenants.iter().filter(|tenant| is_out(tenant)).count();
+        let has_gateway = self.trusted_header.is_some() && !is_gateway_out;
+        listed + usize::from(self.unlisted.is_some() && !has_gateway)
     }
 
     /// This policy, admitting nobody whom `edit` does not admit too.

@@ -70,8 +70,7 @@ impl Access {
         };
         let listed = policy.tenants.iter().map(|tenant| {
             let known = before.and_then(|before| before.listed.get(&tenant.name));
-            let has_no_credential = !policy.open && policy.trusted_header.is_none() && tenant.keys.is_empty();
-            (tenant.name.clone(), member(&tenant.terms, tenant.locked_out || has_no_credential, known))
+            (tenant.name.clone(), member(&tenant.terms, policy.locks_out(tenant), known))
         });
         let known = before.and_then(|before| before.unlisted.as_ref());
         let unlisted = policy.unlisted.as_ref().map(|terms| member(terms, false, known));
@@ -132,9 +131,8 @@ impl Access {
         listed.chain(self.unlisted.as_deref().map(|member| (UNLISTED_LABEL, member)))
     }
 
-    /// Whether the trusted header needs a gateway's key, and there is none that works.
     pub fn is_gateway_locked_out(&self) -> bool {
-        self.header.as_ref().is_some_and(|header| header.gateway_keys.is_empty() && !header.allow_unauthenticated)
+        self.header.as_ref().is_some_and(TrustedHeader::is_locked_out)
     }
 
     pub fn keys(&self) -> impl Iterator<Item = &Key> {
