@@ -7,7 +7,7 @@ use divan::Bencher;
 use divan::counter::ItemsCount;
 use kvlodge_backend::{Shape, Token};
 use kvlodge_cache::{Policy, Tenant, Terms};
-use kvlodge_engine::{Config, Elsewhere, Engine, Request, Sampling};
+use kvlodge_engine::{Config, Elsewhere, Engine, Request, Sampling, Scheduling};
 use kvlodge_tests::{Blank, engine_request};
 
 const SHAPE: Shape = Shape { vocabulary: 49_152, blocks: 20_000, block_size: 16 };
@@ -38,6 +38,8 @@ fn engine(tenants: usize) -> Engine {
     let terms = Terms { salt: [0; 32], guaranteed_blocks: 0, limit_blocks: SHAPE.blocks, ttl: None };
     let tenants = (0..tenants).map(|tenant| (tenant.to_string(), terms.clone())).collect();
     engine.set_policy(Policy { tenants, ..Policy::default() }).expect("nothing is guaranteed");
+    // With no model behind them, steps of the default length would hold few streams.
+    engine.set_scheduling(Scheduling { inter_token_target: Some(Duration::from_secs(1)), ..Scheduling::default() });
     engine
 }
 

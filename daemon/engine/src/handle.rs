@@ -10,7 +10,7 @@ use kvlodge_cache::{CacheReport, LargestRequest, Policy, PolicyError, Tenant};
 use crate::fatal::{Mutex, Tripwire};
 use crate::scheduler::Scheduler;
 use crate::step::{State, lock, run};
-use crate::{Elsewhere, Rejection, Request};
+use crate::{Elsewhere, Rejection, Request, Scheduling};
 
 /// Longer than one step of a large model on a small CPU.
 const STALL: Duration = Duration::from_secs(180);
@@ -18,7 +18,7 @@ const STALL: Duration = Duration::from_secs(180);
 #[derive(Clone, Copy, Debug)]
 pub struct Config {
     pub max_context: usize,
-    /// The most tokens in one step, over all runs.
+    /// The most tokens in one step, over all runs. Most steps reach their time first.
     pub step_tokens: usize,
     pub pressure_window: Duration,
 }
@@ -64,6 +64,11 @@ impl Engine {
         lock(&self.state).scheduler.set_policy(policy)?;
         self.thread.unpark();
         Ok(())
+    }
+
+    /// Applies from the next step on, also to requests that run.
+    pub fn set_scheduling(&self, scheduling: Scheduling) {
+        self.state.lock().scheduler.set_scheduling(scheduling);
     }
 
     pub fn largest_request(&self, tenant: &Tenant) -> Result<LargestRequest, Rejection> {

@@ -27,6 +27,11 @@ impl<'a> Rows<'a> {
     pub fn new(outputs: &'a mut Outputs, planned: &'a mut [Planned], vocabulary: usize, mask_time: Duration) -> Self {
         Self { outputs, planned, vocabulary, mask_time, spent: FxHashMap::default() }
     }
+
+    /// Over all tenants.
+    pub fn time_on_masks(&self) -> Duration {
+        self.spent.values().sum()
+    }
 }
 
 impl Chooser for Rows<'_> {

@@ -23,6 +23,8 @@ const CLOCK_START: Duration = Duration::from_secs(365 * 24 * 3600);
 const TIMED_TOKENS: usize = 32;
 /// What one tenant's masks may add to a step.
 const MASK_TIME: Duration = Duration::from_millis(50);
+/// A step whose masks took more than this part of it says little about the model.
+const MOST_MASK_SHARE: f64 = 0.2;
 /// Blocks that are read for the disk at once.
 const SPILLED_TOGETHER: usize = 32;
 
@@ -109,12 +111,13 @@ impl Worker {
 
         self.move_blocks(reads, tier.as_deref())?;
         let started = Instant::now();
+        let mut on_masks = Duration::ZERO;
         if self.batch.runs.is_empty() {
             self.backend.probe()?;
         } else {
-            self.compute(state)?;
+            on_masks = self.compute(state)?;
         }
-        self.complete(state, started.elapsed());
+        self.complete(state, started.elapsed(), on_masks);
         Ok(())
     }
 
@@ -134,22 +137,27 @@ impl Worker {
         Ok(())
     }
 
-    fn compute(&mut self, state: &Mutex<State>) -> Result<(), BackendError> {
+    /// Returns the time that went into masks.
+    fn compute(&mut self, state: &Mutex<State>) -> Result<Duration, BackendError> {
         let vocabulary = self.backend.shape().vocabulary;
         let mut rows = Rows::new(&mut self.outputs, &mut self.batch.planned, vocabulary, MASK_TIME);
         self.backend.submit(&self.batch.runs, &mut rows, &mut self.sampler)?;
         // While a device computes, the requests that have arrived meanwhile are made ready.
         unlock_and_deliver(state.lock(), rows.outputs);
-        self.backend.collect(&mut rows)
+        self.backend.collect(&mut rows)?;
+        Ok(rows.time_on_masks())
     }
 
-    fn complete(&mut self, state: &Mutex<State>, took: Duration) {
+    fn complete(&mut self, state: &Mutex<State>, took: Duration, on_masks: Duration) {
         let batch = &mut self.batch;
         let mut state = lock(state);
         if batch.runs.iter().any(|run| run.tokens.len() >= TIMED_TOKENS) {
             let tokens: usize = batch.runs.iter().map(|run| run.tokens.len()).sum();
             let pace = took.div_f64(tokens as f64);
             state.scheduler.token_pace = (state.scheduler.token_pace + pace) / 2;
+        }
+        if !batch.runs.is_empty() && on_masks <= took.mul_f64(MOST_MASK_SHARE) {
+            state.scheduler.measure(&batch.runs, took);
         }
         state.scheduler.complete(batch);
         let is_stalled = batch.runs.is_empty() && !batch.awaits_input && state.scheduler.has_work();

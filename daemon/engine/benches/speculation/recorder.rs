@@ -6,7 +6,9 @@ use std::time::Duration;
 
 use kvlodge_backend::{Backend, BackendError, BlockId, LogitSink, Run, Shape, Token};
 use kvlodge_cache::{Policy, Tenant, Terms};
-use kvlodge_engine::{Admission, Config, Elsewhere, Engine, Failure, Finish, Flow, Listener, Request, Sampling, Score};
+use kvlodge_engine::{
+    Admission, Config, Elsewhere, Engine, Failure, Finish, Flow, Listener, Request, Sampling, Scheduling, Score,
+};
 use parking_lot::Mutex;
 
 use crate::steps::Step;
@@ -36,6 +38,8 @@ impl Recorder {
         let config = Config { max_context: 2048, step_tokens: 2048, pressure_window: Duration::from_secs(300) };
         let engine = Engine::start(Box::new(shared.clone()), config).unwrap();
         engine.set_policy(Policy { tenants: [(TENANT.to_owned(), terms)].into(), ..Policy::default() }).unwrap();
+        // So that the streams start together, and the steps do not depend on this machine's speed.
+        engine.set_scheduling(Scheduling { inter_token_target: Some(Duration::MAX), ..Scheduling::default() });
         Self { engine, shared, end_tokens: end_tokens.to_vec() }
     }
 

@@ -9,8 +9,9 @@ use std::sync::Arc;
 use kvlodge_cache::{AccountId, BlockCopy, Match, MissReason, Shortage};
 
 use super::job::{Running, Sequence, Ticket};
+use super::order::Remaining;
 use super::restore::Restore;
-use super::{Queue, Scheduler, Source};
+use super::{Scheduler, Source};
 use crate::{Admission, Supplier};
 
 /// A sequence that wants blocks, or with no account a shared prefix.
@@ -35,12 +36,13 @@ impl Claim {
 
 /// What a tenant's running sequences mean for its waiting ones.
 #[derive(Default)]
-struct Load {
+pub(super) struct Load {
     /// Those that have more than their latest token to compute.
-    prefilling: Vec<Ticket>,
-    prefill_tokens: usize,
+    pub prefilling: Vec<Ticket>,
     /// Whether one was admitted with a size that the limit no longer allows.
-    outgrown: bool,
+    pub outgrown: bool,
+    /// Whether a long sequence has found no room in this step.
+    pub lacks_room: bool,
 }
 
 impl Scheduler {
@@ -53,6 +55,7 @@ impl Scheduler {
                 self.add_load(load, *ticket);
             }
         }
+        self.rematch_stalest(&loads);
         let mut turns: BTreeMap<Ticket, AccountId> = self.running.iter().map(|(t, one)| (*t, one.account())).collect();
         for (account, load) in &loads {
             turns.extend(self.next_waiting(*account, load).map(|ticket| (ticket, *account)));
@@ -66,14 +69,16 @@ impl Scheduler {
                 self.grow(claim);
                 continue;
             }
+            let mut lets_next_try = false;
             if let Some(load) = loads.get_mut(&account) {
-                let lets_next_try = self.admit(claim, account, load, copies);
-                if lets_next_try {
+                lets_next_try = self.admit(claim, account, load, copies);
+                let is_passed = !lets_next_try && self.may_be_passed(account, ticket);
+                load.lacks_room |= is_passed;
+                if lets_next_try || is_passed {
                     turns.extend(self.next_waiting(account, load).map(|ticket| (ticket, account)));
-                    continue;
                 }
             }
-            if claim.is_oldest() && !self.running.contains_key(&ticket) {
+            if claim.is_oldest() && !lets_next_try && !self.running.contains_key(&ticket) {
                 oldest = None;
             }
         }
@@ -83,7 +88,6 @@ impl Scheduler {
         let running = &self.running[&ticket];
         if running.uncomputed() > 1 && !self.jobs[&running.sequence.job].is_handover() {
             load.prefilling.push(ticket);
-            load.prefill_tokens += running.uncomputed();
         }
         load.outgrown |= self.cache.exceeds_limit(running.account(), self.jobs[&running.sequence.job].size);
     }
@@ -105,24 +109,7 @@ impl Scheduler {
         }
     }
 
-    /// The ticket of the tenant's first waiting sequence that is not waiting for another's work.
-    fn next_waiting(&mut self, account: AccountId, load: &Load) -> Option<Ticket> {
-        // More prompts than a step can compute would only hold blocks that others could use.
-        if load.prefill_tokens >= self.step_tokens {
-            return None;
-        }
-        let sequences = &self.queues[&account].sequences;
-        let index = sequences.iter().position(|sequence| !self.is_awaiting(sequence))?;
-        if load.outgrown && !self.jobs[&sequences[index].job].is_admitted {
-            return None;
-        }
-        let fresh = self.next_serial();
-        let sequence = &mut self.queues.get_mut(&account)?.sequences[index];
-        sequence.ticket = sequence.ticket.or(Some(fresh));
-        sequence.ticket
-    }
-
-    fn is_awaiting(&self, sequence: &Sequence) -> bool {
+    pub(super) fn is_awaiting(&self, sequence: &Sequence) -> bool {
         sequence.awaits.is_some_and(|(source, until)| {
             let lease = match source {
                 Source::Pin => self.pins.computing().map(|pin| &pin.lease),
@@ -162,21 +149,23 @@ impl Scheduler {
     /// Returns whether the tenant's next sequence may have a turn: this one now runs, or awaits another.
     fn admit(&mut self, claim: Claim, account: AccountId, load: &mut Load, copies: &mut Vec<BlockCopy>) -> bool {
         loop {
-            let Queue { sequences, unmet_need, .. } = &self.queues[&account];
+            let sequences = &self.queues[&account].sequences;
             let Some(index) = sequences.iter().position(|one| one.ticket == Some(claim.ticket)) else { return false };
             let sequence = &sequences[index];
             let job = &self.jobs[&sequence.job];
-            if let Some((_, needed)) = unmet_need.filter(|(ticket, _)| *ticket == claim.ticket)
+            if let Some(needed) = sequence.unmet_need
                 && let Err(shortage) = self.cache.check_room(&sequence.chain, needed)
                 && !claim.may_preempt(shortage)
             {
-                self.note_shortage(account, shortage, Some((claim.ticket, needed)));
+                self.note_shortage(account, index, shortage, Some(needed));
                 return false;
             }
             let at_most = job.first_logit(&sequence.chain);
             let found = self.cache.find(&sequence.chain, at_most);
-            if let Some(awaits) = self.worth_awaiting(sequence, load, found.tokens(), at_most) {
-                self.queues.get_mut(&account).expect("it was just read").sequences[index].awaits = Some(awaits);
+            if let Some((source, until)) = self.worth_awaiting(sequence, load, found.tokens(), at_most) {
+                let sequence = &mut self.queues.get_mut(&account).expect("it was just read").sequences[index];
+                sequence.awaits = Some((source, until));
+                sequence.remaining = Remaining { tokens: sequence.chain.tokens().len() - until, step: self.steps };
                 return true;
             }
             let Err(shortage) = self.cache.check_fit(&sequence.chain, &found) else {
@@ -186,8 +175,8 @@ impl Scheduler {
             };
             // The need falls if a prompt that is being computed turns out to hold more of this one.
             let is_lasting = load.prefilling.is_empty() && self.pins.are_all_computed();
-            let need = is_lasting.then(|| (claim.ticket, self.cache.least_need(&sequence.chain, at_most)));
-            self.note_shortage(account, shortage, need);
+            let need = is_lasting.then(|| self.cache.least_need(&sequence.chain, at_most));
+            self.note_shortage(account, index, shortage, need);
             if !claim.may_preempt(shortage) {
                 return false;
             }
@@ -198,22 +187,22 @@ impl Scheduler {
         }
     }
 
-    fn note_shortage(&mut self, account: AccountId, shortage: Shortage, unmet_need: Option<(Ticket, usize)>) {
+    fn note_shortage(&mut self, account: AccountId, index: usize, shortage: Shortage, unmet_need: Option<usize>) {
         let queue = self.queues.get_mut(&account).expect("a sequence waits in it");
         queue.at_limit = shortage == Shortage::Limit && self.cache.is_limited(account);
-        queue.unmet_need = unmet_need;
+        queue.sequences[index].unmet_need = unmet_need;
     }
 
     /// Moves a sequence for which there is room from its place in the queue to the running ones.
     fn start(&mut self, ticket: Ticket, account: AccountId, index: usize, found: Match) -> Option<BlockCopy> {
         let queue = self.queues.get_mut(&account).expect("the sequence waits in it");
+        queue.forget_needs();
         let sequence = queue.sequences.remove(index).expect("the sequence waits there");
         let is_new = !self.jobs[&sequence.job].is_admitted;
         if is_new {
             queue.unadmitted -= 1;
         }
         queue.at_limit = false;
-        queue.unmet_need = None;
         // Judged before this request's own evictions change the history.
         let miss_reason = is_new.then(|| self.miss_reason(&sequence, found.tokens()));
         let (lease, copy) = self.cache.acquire(&sequence.chain, found).expect("there is room");
@@ -293,11 +282,9 @@ impl Scheduler {
         self.requeue(sequence);
     }
 
-    /// Puts a sequence of an admitted request ahead of all younger ones.
-    pub(super) fn requeue(&mut self, sequence: Sequence) {
-        let sequences = &mut self.queues.entry(sequence.chain.account()).or_default().sequences;
-        let is_behind = |other: &Sequence| !self.jobs[&other.job].is_admitted || other.ticket > sequence.ticket;
-        let place = sequences.iter().position(is_behind).unwrap_or(sequences.len());
-        sequences.insert(place, sequence);
+    /// For a sequence of an admitted request, which has its ticket. Its blocks were held a moment ago.
+    pub(super) fn requeue(&mut self, mut sequence: Sequence) {
+        sequence.remaining = Remaining::default();
+        self.queues.entry(sequence.chain.account()).or_default().sequences.push_back(sequence);
     }
 }

@@ -1,4 +1,4 @@
-//! Who computes in this step: the token budget is shared equally among tenants, then by age within each.
+//! What the running sequences could compute, and the runs for the rows that they are granted.
 
 use std::collections::BTreeMap;
 use std::task::{Poll, Waker};
@@ -6,20 +6,21 @@ use std::task::{Poll, Waker};
 use kvlodge_backend::{Embedded, Run};
 use kvlodge_cache::AccountId;
 
+use super::demand::Want;
 use super::job::{Running, Ticket};
+use super::pins::Pin;
+use super::sharing::{Division, Wants};
 use super::{Batch, Planned, Scheduler, Source, Target};
 use crate::{Failure, Finish, draft};
 
-/// Steps are this many times smaller while tenants compete, so that "about a step" is a short wait.
-const CONTENDED_DIVISOR: usize = 4;
 /// Guesses fill a step up to this many rows. Beyond it a row is no longer nearly free.
 const FREE_ROWS: usize = 8;
 
 impl Scheduler {
     pub(super) fn assign_tokens(&mut self, batch: &mut Batch, waker: &Waker) {
-        let mut wants: BTreeMap<AccountId, Vec<(Source, usize)>> = BTreeMap::new();
+        let mut wants: BTreeMap<AccountId, Wants> = BTreeMap::new();
         if let Some(pin) = self.pins.computing() {
-            wants.insert(pin.chain.account(), vec![(Source::Pin, pin.chain.tokens().len() - pin.lease.computed())]);
+            wants.insert(pin.chain.account(), Wants { weight: 1.0, sequences: vec![want_of_pin(pin)] });
         }
         let mut embedded = BTreeMap::new();
         for ticket in self.running.keys().copied().collect::<Vec<_>>() {
@@ -28,7 +29,8 @@ impl Scheduler {
             match computable {
                 Ok((0, _)) => {}
                 Ok((tokens, images)) => {
-                    wants.entry(running.account()).or_default().push((Source::Sequence(ticket), tokens));
+                    let tenant = wants.entry(running.account()).or_insert_with(|| self.no_wants(running));
+                    tenant.sequences.push(self.want(ticket, running, tokens));
                     if !images.is_empty() {
                         embedded.insert(ticket, images);
                     }
@@ -37,10 +39,9 @@ impl Scheduler {
             }
         }
 
-        let budget = if wants.len() > 1 { self.step_tokens.div_ceil(CONTENDED_DIVISOR) } else { self.step_tokens };
-        let grants = share(wants.into_values().collect(), budget, self.steps);
+        let Division { grants, is_full } = self.sharing.divide(wants);
         let granted_rows = grants.iter().map(|(_, tokens)| tokens).sum();
-        let mut spare_rows = FREE_ROWS.min(budget).saturating_sub(granted_rows);
+        let mut spare_rows = if is_full { 0 } else { FREE_ROWS.min(self.step_tokens).saturating_sub(granted_rows) };
         batch.planned.clear();
         batch.runs.resize_with(grants.len(), Run::default);
         for (source, tokens) in grants {
@@ -55,6 +56,26 @@ impl Scheduler {
             batch.planned.extend(planned);
         }
         batch.runs.truncate(batch.planned.len());
+    }
+
+    fn no_wants(&self, running: &Running) -> Wants {
+        let tenant = &self.jobs[&running.sequence.job].tenant;
+        Wants { weight: self.sharing.scheduling.weight(tenant), sequences: Vec::new() }
+    }
+
+    fn want(&self, ticket: Ticket, running: &Running, ready: usize) -> Want {
+        let Running { sequence, lease, .. } = running;
+        let uncomputed = running.uncomputed();
+        Want {
+            source: Source::Sequence(ticket),
+            start: lease.computed(),
+            ready,
+            uncomputed,
+            first_logit: self.jobs[&sequence.job].first_logit(&sequence.chain),
+            awaits_first_token: sequence.chain.tokens().len() == sequence.chain.prompt_len(),
+            seniority: if uncomputed == 1 { sequence.last_turn.max(ticket) } else { sequence.job },
+            granted: 0,
+        }
     }
 
     /// How many tokens have both a block and their input, and the image rows that are ready among them.
@@ -141,27 +162,18 @@ impl Planned {
     }
 }
 
-/// Gives each tenant an equal part of the budget, and passes on what one does not need.
-fn share(mut tenants: Vec<Vec<(Source, usize)>>, mut budget: usize, step: usize) -> Vec<(Source, usize)> {
-    if tenants.len() > budget {
-        let first = step.wrapping_mul(budget) % tenants.len();
-        tenants.rotate_left(first);
-        tenants.truncate(budget);
+fn want_of_pin(pin: &Pin) -> Want {
+    let start = pin.lease.computed();
+    let end = pin.chain.tokens().len();
+    let uncomputed = end - start;
+    Want {
+        source: Source::Pin,
+        start,
+        ready: uncomputed,
+        uncomputed,
+        first_logit: end,
+        awaits_first_token: false,
+        seniority: 0,
+        granted: 0,
     }
-    tenants.sort_by_cached_key(|wants| wants.iter().map(|(_, tokens)| tokens).sum::<usize>());
-    let mut grants = Vec::new();
-    for (others, mut wants) in (0..tenants.len()).rev().zip(tenants) {
-        let mut part = budget / (others + 1);
-        // Streams come before prompts, so that they stay smooth.
-        wants.sort_by_key(|(_, tokens)| *tokens > 1);
-        for (source, tokens) in wants {
-            let granted = tokens.min(part);
-            if granted > 0 {
-                grants.push((source, granted));
-            }
-            part -= granted;
-            budget -= granted;
-        }
-    }
-    grants
 }

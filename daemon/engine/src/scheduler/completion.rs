@@ -15,7 +15,12 @@ impl Scheduler {
     }
 
     fn complete_sequence(&mut self, ticket: Ticket, planned: Planned) {
+        let turn = self.next_serial();
         let Some(Running { sequence, lease, .. }) = self.running.get_mut(&ticket) else { return };
+        // A row that was put off keeps its place.
+        if planned.computed > lease.computed() {
+            sequence.last_turn = turn;
+        }
         for token in planned.generated {
             sequence.chain.push(token);
         }

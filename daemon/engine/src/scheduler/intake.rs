@@ -4,7 +4,7 @@ use kvlodge_backend::Token;
 use kvlodge_cache::{Chain, Content, LargestRequest, PrefixLookup, Refusal, Tenant};
 
 use super::job::{Job, JobId, Kind, Sequence};
-use super::{Event, Scheduler};
+use super::{Event, Queue, Scheduler};
 use crate::{Elsewhere, Rejection, Request};
 
 const MAX_WAITING: usize = 256;
@@ -79,12 +79,14 @@ impl Scheduler {
 
     pub(super) fn enqueue(&mut self, job: Job, chain: Chain) -> Result<JobId, Rejection> {
         let id = self.next_serial();
+        let mut sequence = Sequence::new(id, 0, chain);
+        sequence.remaining = self.remaining(&job, &sequence);
         let queue = self.queues.entry(job.account).or_default();
         if queue.unadmitted >= MAX_WAITING {
-            self.cache.close(chain);
+            self.cache.close(sequence.chain);
             return Err(Rejection::QueueFull { limit: MAX_WAITING });
         }
-        queue.sequences.push_back(Sequence::new(id, 0, chain));
+        queue.sequences.push_back(sequence);
         queue.unadmitted += 1;
         self.jobs.insert(id, job);
         Ok(id)
@@ -104,7 +106,7 @@ impl Scheduler {
     /// A request that has not been admitted comes under the new policy, or fails as it would if it arrived now.
     pub(super) fn recheck_waiting(&mut self) {
         let mut queues = std::mem::take(&mut self.queues);
-        queues.values_mut().for_each(|queue| queue.unmet_need = None);
+        queues.values_mut().for_each(Queue::forget_needs);
         let mut refused = Vec::new();
         for sequence in queues.values_mut().flat_map(|queue| &mut queue.sequences) {
             let job = &self.jobs[&sequence.job];

@@ -7,12 +7,13 @@ use futures::channel::oneshot;
 use kvlodge_backend::{Adapter, Media};
 use kvlodge_cache::{AccountId, Chain, Lease, Tenant};
 
+use super::order::Remaining;
 use super::restore::Restore;
 use crate::{Admission, Elsewhere};
 
 pub(crate) type JobId = u64;
 
-/// A sequence's age: the lowest is the oldest. It is drawn on reaching the front of the tenant's queue, not on
+/// A sequence's age: the lowest is the oldest. It is drawn when its tenant first puts it forward, not on
 /// arrival, so that a backlog earns its tenant no seniority.
 pub(crate) type Ticket = u64;
 
@@ -53,11 +54,19 @@ pub(super) struct Sequence {
     pub ticket: Option<Ticket>,
     /// A run that is computing this one's beginning, and how far that goes.
     pub awaits: Option<(super::Source, usize)>,
+    /// While it waits.
+    pub remaining: Remaining,
+    /// The fewest blocks that it needs, if it found no room. Until they fit it is not matched again, since that takes
+    /// time in proportion to its prompt.
+    pub unmet_need: Option<usize>,
+    /// When it last advanced, as a serial number. Zero until it has.
+    pub last_turn: u64,
 }
 
 impl Sequence {
     pub fn new(job: JobId, choice: usize, chain: Chain) -> Self {
-        Self { job, choice, chain, ticket: None, awaits: None }
+        let remaining = Remaining::default();
+        Self { job, choice, chain, ticket: None, awaits: None, remaining, unmet_need: None, last_turn: 0 }
     }
 }
 

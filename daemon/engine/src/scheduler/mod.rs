@@ -7,11 +7,15 @@
 mod allocation;
 mod batch;
 mod completion;
+mod cost;
+mod demand;
 mod handover;
 mod intake;
 mod job;
+mod order;
 mod pins;
 mod restore;
+mod sharing;
 
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
@@ -25,6 +29,8 @@ use kvlodge_routing::{Load, RecentRequests};
 pub(crate) use self::job::JobId;
 use self::job::{Job, Kind, Running, Sequence, Ticket};
 use self::pins::Pins;
+pub use self::sharing::Scheduling;
+use self::sharing::Sharing;
 use crate::{Admission, Config, Failure, Finish, Request, Snapshot, Tier};
 
 /// What has happened to a request, other than its tokens.
@@ -86,15 +92,18 @@ pub(crate) struct Target {
 
 #[derive(Default)]
 struct Queue {
-    /// Those with tickets come first, oldest first.
     sequences: VecDeque<Sequence>,
     /// Requests that have never been admitted.
     unadmitted: usize,
     /// Whether the last attempt to admit one ran into the tenant's own limit.
     at_limit: bool,
-    /// The sequence that last found no room, and the fewest blocks that it needs. Until they fit it is not matched
-    /// again, since that takes time in proportion to its prompt.
-    unmet_need: Option<(Ticket, usize)>,
+}
+
+impl Queue {
+    /// For when more of the tenant's blocks may have come into use.
+    fn forget_needs(&mut self) {
+        self.sequences.iter_mut().for_each(|sequence| sequence.unmet_need = None);
+    }
 }
 
 pub(crate) struct Scheduler {
@@ -105,6 +114,7 @@ pub(crate) struct Scheduler {
     recent_requests: RecentRequests,
     shape: Shape,
     step_tokens: usize,
+    sharing: Sharing,
     has_policy: bool,
     /// Whether waiting requests must be checked against a new policy.
     policy_changed: bool,
@@ -113,7 +123,7 @@ pub(crate) struct Scheduler {
     running: BTreeMap<Ticket, Running>,
     pins: Pins,
     events: Vec<(JobId, Event)>,
-    /// Numbers jobs and tickets.
+    /// Numbers jobs, tickets and turns.
     serial: u64,
     steps: usize,
     preemptions: u64,
@@ -137,6 +147,7 @@ impl Scheduler {
             recent_requests: RecentRequests::default(),
             shape,
             step_tokens: config.step_tokens.max(1),
+            sharing: Sharing::new(config.step_tokens.max(1)),
             has_policy: false,
             policy_changed: false,
             jobs: BTreeMap::new(),
@@ -171,6 +182,15 @@ impl Scheduler {
         self.has_policy = true;
         self.policy_changed = true;
         Ok(())
+    }
+
+    pub fn set_scheduling(&mut self, scheduling: Scheduling) {
+        self.sharing.scheduling = scheduling;
+    }
+
+    /// Learns from the time that the model took over a step.
+    pub fn measure(&mut self, runs: &[Run], took: Duration) {
+        self.sharing.costs.measure(runs, took);
     }
 
     pub fn has_work(&self) -> bool {

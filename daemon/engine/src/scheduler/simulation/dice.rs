@@ -1,5 +1,6 @@
 //! Random policies and requests, made to collide: few tokens, few salts, and prompts that continue earlier ones.
 
+use std::num::NonZeroU32;
 use std::time::Duration;
 
 use kvlodge_backend::{Digest, Token};
@@ -9,9 +10,10 @@ use rand::seq::IndexedRandom;
 use rand::{RngExt, SeedableRng};
 
 use super::client::Ask;
+use super::device::{Device, SMALL_CPU};
 use super::model::VOCABULARY;
 use super::rules::Rules;
-use crate::Sampling;
+use crate::{Sampling, Scheduling};
 
 pub struct Dice {
     rng: StdRng,
@@ -52,6 +54,24 @@ impl Dice {
         let guaranteed_blocks = if self.one_in(3) { 0 } else { self.up_to(pool * 3 / 2 / self.tenants) };
         let ttl = self.one_in(3).then(|| Duration::from_secs(1 + self.up_to(60) as u64));
         Terms { salt: self.digest(), guaranteed_blocks: guaranteed_blocks.min(limit_blocks), limit_blocks, ttl }
+    }
+
+    /// Its steps are so short, and its attention so dear, that time bounds even these small requests.
+    pub fn device(&mut self) -> Device {
+        let least = 1000.0 * self.up_to(3) as f64;
+        Device { least, overhead: least / 2.0, attended: 10.0 * self.up_to(2) as f64, ..SMALL_CPU }
+    }
+
+    fn weight(&mut self) -> NonZeroU32 {
+        NonZeroU32::MIN.saturating_add(self.up_to(4) as u32)
+    }
+
+    pub fn scheduling(&mut self) -> Scheduling {
+        Scheduling {
+            inter_token_target: self.one_in(2).then(|| Duration::from_millis(self.up_to(12) as u64)),
+            weights: (0..self.up_to(self.tenants)).map(|_| (self.name(), self.weight())).collect(),
+            unlisted_weight: self.one_in(2).then(|| self.weight()),
+        }
     }
 
     /// The policy with one change, which may make it invalid.

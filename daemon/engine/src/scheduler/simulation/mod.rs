@@ -4,6 +4,7 @@
 
 mod chooser;
 mod client;
+mod device;
 mod dice;
 mod disk;
 mod model;
@@ -12,6 +13,8 @@ mod scenarios;
 mod shadow;
 mod state_checks;
 mod step_checks;
+mod timing;
+mod turn_checks;
 mod world;
 
 use std::collections::BTreeMap;
@@ -42,6 +45,9 @@ fn disturb(world: &mut World, dice: &mut Dice, edit_odds: usize, arrival_odds: u
     if dice.one_in(edit_odds) {
         world.edit(dice.edit(&world.rules));
     }
+    if dice.one_in(100) {
+        world.reschedule(dice.scheduling());
+    }
     if dice.one_in(8) {
         world.wait(Duration::from_millis(dice.up_to(4000) as u64));
     }
@@ -51,6 +57,8 @@ fn simulate(seed: u64) -> BTreeMap<&'static str, usize> {
     let mut dice = Dice::new(seed);
     let shape = Shape { vocabulary: model::VOCABULARY, blocks: 2 + dice.up_to(30), block_size: 1 + dice.up_to(4) };
     let mut world = World::new(shape, 8 + dice.up_to(60), 1 + dice.up_to(40));
+    world.device = dice.device();
+    world.reschedule(dice.scheduling());
     if seed % 4 == 3 {
         world.scheduler.spill_to(Arc::new(Disk::default()));
     }
@@ -81,5 +89,5 @@ fn the_promises_hold_after_every_step() {
     }
     assert!(failed.is_empty(), "these seeds fail: {failed:?}");
     println!("{seen:#?}");
-    assert!(seen.len() == 21 && seen.values().all(|times| *times >= 20), "some situations hardly came up");
+    assert!(seen.len() == 25 && seen.values().all(|times| *times >= 20), "some situations hardly came up");
 }

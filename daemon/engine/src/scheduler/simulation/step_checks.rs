@@ -88,6 +88,7 @@ impl World {
         }
         self.check_waits();
         self.check_unmet_needs();
+        self.check_turns();
         // The checks below take every block that a plan gains or frees for an admission, a growth or an eviction.
         if self.scheduler.tier.is_some() {
             return;
@@ -95,7 +96,6 @@ impl World {
         for id in admitted {
             self.check_admission(*id, before, &after);
         }
-        self.check_shares();
         if before.is_calm {
             self.check_evictions(before, &after);
         }
@@ -161,13 +161,12 @@ impl World {
     fn check_unmet_needs(&mut self) {
         let (Scheduler { cache, jobs, queues, running, .. }, size) = (&self.scheduler, self.rules.shape.block_size);
         let mut needs = 0usize;
-        for (account, queue) in queues {
-            let Some((ticket, remembered)) = queue.unmet_need else { continue };
-            let Some(waiting) = queue.sequences.iter().find(|one| one.ticket == Some(ticket)) else { continue };
+        for waiting in queues.values().flat_map(|queue| &queue.sequences) {
+            let Some(remembered) = waiting.unmet_need else { continue };
             let (chain, at_most) = (&waiting.chain, jobs[&waiting.job].first_logit(&waiting.chain));
             let answers = running
                 .values()
-                .filter(|one| one.account() == *account)
+                .filter(|one| one.account() == chain.account())
                 .map(|one| (one.lease.computed() / size).saturating_sub((one.sequence.chain.prompt_len() - 1) / size));
             let need = remembered.saturating_sub(answers.sum());
             assert!(need <= cache.least_need(chain, at_most), "Fair compute: a remembered need is out of date");
@@ -176,25 +175,6 @@ impl World {
             needs += 1;
         }
         self.see("a wait for room", needs);
-    }
-
-    /// No tenant gets more of a step than one that could have used more, but for rounding.
-    fn check_shares(&mut self) {
-        let (size, mut shares) = (self.rules.shape.block_size, BTreeMap::<&Tenant, (usize, usize)>::new());
-        for (ticket, running) in &self.scheduler.running {
-            let ask = &self.clients[&running.sequence.job].ask;
-            let planned = self.batch.planned.iter().find(|planned| planned.source == Source::Sequence(*ticket));
-            let granted = planned.map_or(0, |planned| planned.known_end - running.lease.computed());
-            let ready = running.uncomputed().min(running.lease.blocks().len() * size - running.lease.computed());
-            let share = shares.entry(&ask.tenant).or_default();
-            *share = (share.0 + granted, share.1 + if ask.image.is_some() { granted } else { ready });
-        }
-        let most = shares.values().map(|(granted, _)| *granted).max().unwrap_or(0);
-        let short: Vec<_> = shares.values().filter(|(granted, ready)| granted < ready).collect();
-        assert!(short.iter().all(|(granted, _)| granted + 1 >= most), "Fair compute: {shares:?}");
-        let is_contended = shares.len() > 1 && !short.is_empty();
-        assert!(self.batch.runs.iter().map(|run| run.tokens.len()).sum::<usize>() <= self.scheduler.step_tokens);
-        self.see("a step that tenants compete for", is_contended);
     }
 
     /// Nothing is evicted from a pool with room, but at a tenant's limit.

@@ -9,14 +9,16 @@ use kvlodge_cache::{Policy, Tenant};
 
 use super::chooser::choose;
 use super::client::{Ask, Ear};
+use super::device::{Device, SMALL_CPU};
 use super::model::Model;
 use super::rules::Rules;
 use super::shadow::{Holdings, Owner, Shadow, Stamp};
 use super::step_checks::Observation;
+use super::turn_checks::Turns;
 use crate::outputs::Outputs;
 use crate::scheduler::job::JobId;
 use crate::scheduler::{Batch, Scheduler};
-use crate::{Config, Elsewhere, Failure, Rejection};
+use crate::{Config, Elsewhere, Failure, Rejection, Scheduling};
 
 pub struct Client {
     pub ask: Ask,
@@ -44,7 +46,10 @@ pub struct World {
     pub scheduler: Scheduler,
     outputs: Outputs,
     pub model: Model,
+    pub device: Device,
     pub rules: Rules,
+    pub scheduling: Scheduling,
+    pub turns: Turns,
     pub shadow: Shadow,
     pub clients: BTreeMap<JobId, Client>,
     pub batch: Batch,
@@ -65,6 +70,9 @@ impl World {
             outputs: Outputs::default(),
             model: Model::new(shape),
             rules: Rules { shape, max_context, policy: Policy::default() },
+            device: SMALL_CPU,
+            scheduling: Scheduling::default(),
+            turns: Turns::default(),
             shadow: Shadow::new(shape.blocks),
             clients: BTreeMap::new(),
             batch: Batch::default(),
@@ -137,6 +145,11 @@ impl World {
         self.check_state();
     }
 
+    pub fn reschedule(&mut self, scheduling: Scheduling) {
+        self.scheduler.set_scheduling(scheduling.clone());
+        self.scheduling = scheduling;
+    }
+
     pub fn wait(&mut self, time: Duration) {
         let before = self.holdings();
         self.now += time;
@@ -169,6 +182,10 @@ impl World {
         self.model.forward(&self.batch.runs, &mut |run, position, logits| rows.push((run, position, logits.to_vec())));
         choose(self.scheduler.steps, &mut self.outputs, &mut self.batch, &rows);
         self.shadow.note_use(&self.holdings(), &self.model, self.now);
+        if !self.batch.runs.is_empty() {
+            let delay = if self.scheduler.steps.is_multiple_of(37) { 50 } else { 1 };
+            self.scheduler.measure(&self.batch.runs, delay * self.device.time(&self.batch.runs));
+        }
         self.scheduler.complete(&mut self.batch);
         self.outputs.deliver(self.scheduler.take_events());
         self.shadow.forget(&self.holdings(), &self.model, &self.rules);
