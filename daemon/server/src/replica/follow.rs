@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result};
 use kvlodge_backend::Digest;
 use kvlodge_crds::settings::{self, Policy};
+use kvlodge_engine::Scheduling;
 use kvlodge_peers::Terms;
 use tokio::runtime::Handle;
 
@@ -90,6 +91,7 @@ fn apply(replica: &Replica, model: &Arc<Model>, origin: &mut Origin, adapters: &
         // No tenant is left, so no block is either. An empty policy fits every pool.
         _ = model.engine.set_policy(kvlodge_cache::Policy::default());
     }
+    model.engine.set_scheduling(scheduling(settings.inter_token_target, in_force));
     let misfit = verdict.and_then(Result::err).map(|error| format!("{error:#}"));
     let (policy_error, settings_hash) = (origin.refusal.clone().or(misfit), settings.hash());
     let cause = policy_error.as_deref();
@@ -106,6 +108,16 @@ fn apply(replica: &Replica, model: &Arc<Model>, origin: &mut Origin, adapters: &
     let access = in_force.map(|policy| Access::new(policy, before));
     let wanted_model = settings.model.clone();
     State { model: model.clone(), wanted_model, settings_hash, policy_error, names, adapters: adapters.slots(), access }
+}
+
+fn scheduling(inter_token_target: Option<Duration>, policy: Option<&Policy>) -> Scheduling {
+    let tenants = policy.iter().flat_map(|policy| &policy.tenants);
+    let unlisted = policy.and_then(|policy| policy.unlisted.as_ref());
+    Scheduling {
+        inter_token_target,
+        weights: tenants.map(|tenant| (tenant.name.clone(), tenant.terms.weight.0)).collect(),
+        unlisted_weight: unlisted.map(|terms| terms.weight.0),
+    }
 }
 
 fn enforce(model: &Model, policy: &Policy, adapters: &Adapters) -> Result<()> {

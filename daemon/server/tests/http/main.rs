@@ -26,6 +26,7 @@ mod logs;
 mod overflows;
 mod pods;
 mod reuse;
+mod scheduling;
 mod selftest;
 mod shared;
 mod simulate;
