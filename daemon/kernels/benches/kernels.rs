@@ -3,7 +3,7 @@
 use divan::Bencher;
 use divan::counter::BytesCount;
 use kvlodge_kernels::{
-    Arena, Attention, Context, Cpu, Format, Heads, KvPool, Matrix, Operand, Output, Product, Rows, Set,
+    Arena, Attention, Context, Cpu, Format, Heads, KvDtype, KvPool, Matrix, Operand, Output, Product, Rows, Set,
 };
 
 fn sets() -> impl Iterator<Item = Set> {
@@ -12,6 +12,10 @@ fn sets() -> impl Iterator<Item = Set> {
 
 fn ways() -> impl Iterator<Item = (Set, Format)> {
     sets().flat_map(|set| [(set, Format::Bf16), (set, Format::Int8)])
+}
+
+fn pools() -> impl Iterator<Item = (Set, KvDtype)> {
+    sets().flat_map(|set| KvDtype::ALL.map(|dtype| (set, dtype)))
 }
 
 fn cpu(set: Set, format: Format) -> Cpu {
@@ -65,11 +69,11 @@ fn few_rows_by_a_matrix_beyond_the_caches<const ROWS: usize>(bencher: Bencher, w
     product(bencher, way, ROWS, [1 << 17, 1024]);
 }
 
-#[divan::bench(args = sets(), sample_count = 10)]
-fn attention_of_512_rows_after_1536(bencher: Bencher, set: Set) {
+#[divan::bench(args = pools(), sample_count = 10)]
+fn attention_of_512_rows_after_1536(bencher: Bencher, (set, dtype): (Set, KvDtype)) {
     const HEADS: Heads = Heads { queries: 9, kv: 3, size: 64 };
     let (mut cpu, positions) = (cpu(set, Format::Bf16), 1536..2048);
-    let pool = &KvPool::new(&mut cpu, HEADS, 1, positions.end).unwrap();
+    let pool = &KvPool::new(&mut cpu, HEADS, dtype, 1, positions.end).unwrap();
     let mut step = Attention::new(&cpu, HEADS, 16, positions.len()).unwrap();
     let blocks: Vec<u32> = (0..128).collect();
     let tables = &|_| &blocks[..];

@@ -2,7 +2,7 @@
 
 use crate::attention::{Attention, Context};
 use crate::cpu::{Cpu, Error};
-use crate::kv::{Heads, KvPool, Rotation};
+use crate::kv::{Heads, KvDtype, KvPool, Rotation};
 use crate::matrix::Matrix;
 use crate::memory::Arena;
 use crate::multiply::{Output, Product};
@@ -41,14 +41,19 @@ fn answer(cpu: &mut Cpu) -> Result<Vec<f32>, Error> {
     let product = |input| Product { input, rows: ROWS, matrix: &matrix, updates: None };
     cpu.pack(&rows, 0..ROWS, None, &mut plain);
     cpu.multiply(product(&plain), Output::Gate(&mut gated));
-    cpu.multiply(product(&gated), Output::Replace(&mut qkv));
 
-    let (mut pool, mut step) = (KvPool::new(cpu, HEADS, 1, 32)?, Attention::new(cpu, HEADS, 16, ROWS)?);
-    let tables = &|_| &[1, 0][..];
-    step.plan(&mut (0..ROWS).map(|position| (0, position)), tables);
-    cpu.store(&step, &mut qkv, Rotation::plain(&angles), &mut pool, 0);
-    cpu.attend(&step, Context { pool: &pool, layer: 0, tables, window: usize::MAX, queries: &qkv }, &mut rows);
-    Ok((0..ROWS).flat_map(|row| rows.row(row)).copied().collect())
+    let mut step = Attention::new(cpu, HEADS, 16, ROWS)?;
+    let mut answer = Vec::new();
+    for dtype in KvDtype::ALL {
+        let tables = &|_| &[1, 0][..];
+        step.plan(&mut (0..ROWS).map(|position| (0, position)), tables);
+        let mut pool = KvPool::new(cpu, HEADS, dtype, 1, 32)?;
+        cpu.multiply(product(&gated), Output::Replace(&mut qkv));
+        cpu.store(&step, &mut qkv, Rotation::plain(&angles), &mut pool, 0);
+        cpu.attend(&step, Context { pool: &pool, layer: 0, tables, window: usize::MAX, queries: &qkv }, &mut rows);
+        answer.extend((0..ROWS).flat_map(|row| rows.row(row)));
+    }
+    Ok(answer)
 }
 
 #[cfg(test)]

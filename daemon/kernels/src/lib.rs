@@ -25,7 +25,7 @@ mod vector;
 pub use attention::{Attention, Context, Tables};
 pub use cpu::{Cpu, Error};
 pub use experts::{Choice, Experts, Mixture, MixtureSize, Routed};
-pub use kv::{Heads, KvPool, Rotation};
+pub use kv::{Heads, KvDtype, KvPool, Rotation, hadamard_order};
 pub use matrix::Matrix;
 pub use memory::Arena;
 pub use multiply::{Output, Product, Update, Updates, gated_row};

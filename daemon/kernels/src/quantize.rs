@@ -11,9 +11,9 @@ use crate::vector::{MOST_LANES, Vector};
 const LARGEST_PAIR: f32 = 127.0;
 const LONGEST_HALF: f32 = 179.0;
 /// Keeps products of scales from becoming subnormal.
-const LEAST_SCALE: f32 = 1e-15;
+pub(crate) const LEAST_SCALE: f32 = 1e-15;
 /// A float of this size has no fraction, so adding it rounds.
-const ROUNDER: f32 = 12_582_912.0;
+pub(crate) const ROUNDER: f32 = 12_582_912.0;
 
 pub(crate) struct Quantized {
     pub quads: [u32; QUADS],
@@ -52,7 +52,12 @@ fn scale<S: Vector>(s: S, values: &[f32; GROUP]) -> f32 {
     }
     let by_pairs = s.mul(reach, s.splat(LARGEST_PAIR.powi(-2)));
     let by_halves = s.mul(sum_halves(s, squares), s.splat(LONGEST_HALF.powi(-2)));
-    let scale = s.greatest(s.max(by_pairs, by_halves)).sqrt();
+    bf16_above(s.greatest(s.max(by_pairs, by_halves)).sqrt())
+}
+
+/// The least bf16 that is not below a positive `scale`.
+#[inline(always)]
+pub(crate) fn bf16_above(scale: f32) -> f32 {
     f32::from_bits(scale.to_bits().wrapping_add(0xffff) & 0xffff_0000)
 }
 

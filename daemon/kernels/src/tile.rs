@@ -77,6 +77,13 @@ pub(crate) struct Columns<'a> {
     pub steps: usize,
 }
 
+/// Vectors of signed bytes, `stride` bytes apart, for a tile's left and right columns. A step takes two of each.
+pub(crate) struct ByteColumns<'a> {
+    pub bytes: [&'a [i8]; 2],
+    pub stride: usize,
+    pub steps: usize,
+}
+
 pub(crate) struct Tile<S: Vector, const R: usize> {
     s: S,
     sums: [[S::V; 2]; R],
@@ -130,11 +137,11 @@ impl<S: Vector, const R: usize> Tile<S, R> {
             unsafe {
                 let read = |words: *const u32| words.add(at).cast::<S::V>().read_unaligned();
                 if S::DOTS {
-                    self.add_word([inputs, again], row_stride, [read(left), read(right)]);
+                    self.add_word::<true>([inputs, again], row_stride, [read(left), read(right)]);
                 } else {
-                    self.add_word([inputs, again], row_stride, [s.low(read(left)), s.low(read(right))]);
+                    self.add_word::<false>([inputs, again], row_stride, [s.low(read(left)), s.low(read(right))]);
                     let high = [s.high(read(left_again)), s.high(read(right_again))];
-                    self.add_word([inputs.add(1), again.add(1)], row_stride, high);
+                    self.add_word::<false>([inputs.add(1), again.add(1)], row_stride, high);
                 }
             }
             inputs = opaque(inputs.wrapping_add(step_words));
@@ -142,13 +149,41 @@ impl<S: Vector, const R: usize> Tile<S, R> {
         }
     }
 
-    /// Adds the products of `weights` and one word of each row.
+    /// [`Self::add_pairs`] for columns of bytes. The rows hold floats on every set.
+    #[inline(always)]
+    pub fn add_bytes(&mut self, rows: &[u32], row_stride: usize, columns: ByteColumns, ahead: &mut Ahead) {
+        let (s, ByteColumns { bytes: [left, right], stride, steps }) = (self.s, columns);
+        assert!(steps > 0 && (R - 1) * row_stride + 2 * steps <= rows.len());
+        assert!((2 * steps - 1) * stride + S::LANES <= left.len().min(right.len()));
+        let (left, right) = (left.as_ptr(), right.as_ptr());
+        let (mut inputs, end, mut at) = (rows.as_ptr(), rows.as_ptr().wrapping_add(2 * steps), 0);
+        while inputs != end {
+            ahead.fetch();
+            let again = if S::FOLDS_SPLATS { opaque(inputs) } else { inputs };
+            // SAFETY: the assertions cover both inputs of the last step.
+            unsafe {
+                let first = [s.widen(left.add(at)), s.widen(right.add(at))];
+                self.add_word::<false>([inputs, again], row_stride, first);
+                let second = [s.widen(left.add(at + stride)), s.widen(right.add(at + stride))];
+                self.add_word::<false>([inputs.add(1), again.add(1)], row_stride, second);
+            }
+            inputs = opaque(inputs.wrapping_add(2));
+            at += 2 * stride;
+        }
+    }
+
+    /// Adds the products of `weights` and one word of each row: floats, or with `PAIRS` bf16 pairs.
     ///
     /// # Safety
     ///
     /// Both pointers point to that word of the first of `R` rows.
     #[inline(always)]
-    unsafe fn add_word(&mut self, [inputs, again]: [*const u32; 2], row_stride: usize, weights: [S::V; 2]) {
+    unsafe fn add_word<const PAIRS: bool>(
+        &mut self,
+        [inputs, again]: [*const u32; 2],
+        row_stride: usize,
+        weights: [S::V; 2],
+    ) {
         let s = self.s;
         each_row!(|row| {
             // Reading a word once for each side saves an instruction and costs a load. Two rows in three balance them.
@@ -157,11 +192,8 @@ impl<S: Vector, const R: usize> Tile<S, R> {
             let words = unsafe { [*inputs.add(row * row_stride), *second.add(row * row_stride)] };
             for side in 0..2 {
                 let (sum, input) = (&mut self.sums[row][side], s.splat_bits(words[side]));
-                *sum = if S::DOTS {
-                    s.dot_pairs(*sum, weights[side], input)
-                } else {
-                    s.mul_add(weights[side], input, *sum)
-                };
+                *sum =
+                    if PAIRS { s.dot_pairs(*sum, weights[side], input) } else { s.mul_add(weights[side], input, *sum) };
             }
         });
     }

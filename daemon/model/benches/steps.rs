@@ -2,31 +2,48 @@
 //!
 //! `KVLODGE_KERNELS` chooses the kernel set. An item is a token.
 
-use std::sync::{LazyLock, Mutex};
+use std::fmt;
+use std::sync::{Mutex, OnceLock};
 
 use divan::Bencher;
 use kvlodge_backend::{BlockId, Run};
-use kvlodge_model::{Config, Kernels, Model, Options, Quantization};
+use kvlodge_model::{Config, Kernels, KvDtype, Model, Options, Quantization};
 
 const BLOCK_SIZE: usize = 16;
-const BLOCKS: usize = 1024;
-const QUANTIZATIONS: [Quantization; 2] = [Quantization::None, Quantization::Int8];
+const BLOCKS: usize = 1056;
+const WAYS: [Way; 4] = [
+    Way { quantization: Quantization::None, kv_dtype: KvDtype::Bf16 },
+    Way { quantization: Quantization::None, kv_dtype: KvDtype::Int8 },
+    Way { quantization: Quantization::Int8, kv_dtype: KvDtype::Bf16 },
+    Way { quantization: Quantization::Int8, kv_dtype: KvDtype::Int8 },
+];
 
-static MODELS: [LazyLock<Mutex<Model>>; 2] =
-    [LazyLock::new(|| load(QUANTIZATIONS[0])), LazyLock::new(|| load(QUANTIZATIONS[1]))];
+static MODELS: [[OnceLock<Mutex<Model>>; 2]; 2] = [const { [const { OnceLock::new() }; 2] }; 2];
 
-fn load(quantization: Quantization) -> Mutex<Model> {
+#[derive(Clone, Copy)]
+struct Way {
+    quantization: Quantization,
+    kv_dtype: KvDtype,
+}
+
+impl fmt::Display for Way {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        write!(f, "quantization {}, KV {}", self.quantization, self.kv_dtype)
+    }
+}
+
+fn load(Way { quantization, kv_dtype }: Way) -> Mutex<Model> {
     let repo = std::env::var("KVLODGE_BENCH_MODEL").unwrap_or("HuggingFaceTB/SmolLM2-135M-Instruct".into());
     let (folder, threads) = (kvlodge_tests::model(&repo), std::thread::available_parallelism().unwrap().get());
-    let options =
-        Options { blocks: BLOCKS, block_size: BLOCK_SIZE, threads, quantization, kernels: Kernels::chosen().unwrap() };
+    let kernels = Kernels::chosen().unwrap();
+    let options = Options { blocks: BLOCKS, block_size: BLOCK_SIZE, threads, quantization, kv_dtype, kernels };
     Mutex::new(kvlodge_model::load(&folder, &Config::read(&folder).unwrap(), &options).unwrap())
 }
 
 /// Times a step in which each of `streams` adds `new` tokens to `shared` common ones and `own` others.
 ///
 /// The earlier keys and values are whatever the pool holds, which costs the same as real ones.
-fn step(bencher: Bencher, quantization: Quantization, streams: usize, [shared, own, new]: [usize; 3]) {
+fn step(bencher: Bencher, way: Way, streams: usize, [shared, own, new]: [usize; 3]) {
     let (common, private) = (shared / BLOCK_SIZE, (own + new).div_ceil(BLOCK_SIZE));
     let run = |stream: usize| {
         let blocks = (0..common).chain((common + stream * private..).take(private)).map(|block| block as BlockId);
@@ -34,48 +51,59 @@ fn step(bencher: Bencher, quantization: Quantization, streams: usize, [shared, o
         Run { tokens, start: shared + own, blocks: blocks.collect(), logit_rows: 1, ..Run::default() }
     };
     let runs: Vec<Run> = (0..streams).map(run).collect();
-    let mut model = MODELS[quantization as usize].lock().unwrap();
+    let model = MODELS[way.quantization as usize][way.kv_dtype as usize].get_or_init(|| load(way));
+    let mut model = model.lock().unwrap();
     bencher.counter(streams * new).bench_local(|| model.backend.forward(&runs, &mut |_, _, _| ()).unwrap());
 }
 
-#[divan::bench(args = QUANTIZATIONS, sample_count = 5)]
-fn cold_512(bencher: Bencher, quantization: Quantization) {
-    step(bencher, quantization, 1, [0, 0, 512]);
+#[divan::bench(args = WAYS, sample_count = 5)]
+fn cold_512(bencher: Bencher, way: Way) {
+    step(bencher, way, 1, [0, 0, 512]);
 }
 
-#[divan::bench(args = QUANTIZATIONS, sample_count = 1)]
-fn cold_2048(bencher: Bencher, quantization: Quantization) {
-    step(bencher, quantization, 1, [0, 0, 2048]);
+#[divan::bench(args = WAYS, sample_count = 1)]
+fn cold_2048(bencher: Bencher, way: Way) {
+    step(bencher, way, 1, [0, 0, 2048]);
 }
 
-#[divan::bench(args = QUANTIZATIONS, sample_count = 20)]
-fn warm_2048(bencher: Bencher, quantization: Quantization) {
-    step(bencher, quantization, 1, [2048, 0, 16]);
+#[divan::bench(args = WAYS, sample_count = 20)]
+fn warm_2048(bencher: Bencher, way: Way) {
+    step(bencher, way, 1, [2048, 0, 16]);
 }
 
-#[divan::bench(args = QUANTIZATIONS, sample_count = 40)]
-fn decode_1(bencher: Bencher, quantization: Quantization) {
-    step(bencher, quantization, 1, [0, 96, 1]);
+#[divan::bench(args = WAYS, sample_count = 40)]
+fn decode_1(bencher: Bencher, way: Way) {
+    step(bencher, way, 1, [0, 96, 1]);
 }
 
-#[divan::bench(args = QUANTIZATIONS, sample_count = 30)]
-fn decode_1_after_2048(bencher: Bencher, quantization: Quantization) {
-    step(bencher, quantization, 1, [0, 2048, 1]);
+#[divan::bench(args = WAYS, sample_count = 30)]
+fn decode_1_after_2048(bencher: Bencher, way: Way) {
+    step(bencher, way, 1, [0, 2048, 1]);
 }
 
-#[divan::bench(args = QUANTIZATIONS, sample_count = 30)]
-fn decode_3_sharing_512(bencher: Bencher, quantization: Quantization) {
-    step(bencher, quantization, 3, [512, 128, 1]);
+#[divan::bench(args = WAYS, sample_count = 100)]
+fn decode_1_after_4096(bencher: Bencher, way: Way) {
+    step(bencher, way, 1, [0, 4096, 1]);
 }
 
-#[divan::bench(args = QUANTIZATIONS, sample_count = 30)]
-fn decode_8(bencher: Bencher, quantization: Quantization) {
-    step(bencher, quantization, 8, [0, 64, 1]);
+#[divan::bench(args = WAYS, sample_count = 50)]
+fn decode_4_after_4096(bencher: Bencher, way: Way) {
+    step(bencher, way, 4, [0, 4096, 1]);
 }
 
-#[divan::bench(args = QUANTIZATIONS, sample_count = 20)]
-fn decode_16_sharing_2048(bencher: Bencher, quantization: Quantization) {
-    step(bencher, quantization, 16, [2048, 32, 1]);
+#[divan::bench(args = WAYS, sample_count = 30)]
+fn decode_3_sharing_512(bencher: Bencher, way: Way) {
+    step(bencher, way, 3, [512, 128, 1]);
+}
+
+#[divan::bench(args = WAYS, sample_count = 30)]
+fn decode_8(bencher: Bencher, way: Way) {
+    step(bencher, way, 8, [0, 64, 1]);
+}
+
+#[divan::bench(args = WAYS, sample_count = 20)]
+fn decode_16_sharing_2048(bencher: Bencher, way: Way) {
+    step(bencher, way, 16, [2048, 32, 1]);
 }
 
 fn main() {

@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use kvlodge_backend::{Digest, Token};
 use kvlodge_checkpoint::{ConfigJson, INDEX_FILE, SINGLE_FILE};
+use kvlodge_kernels::KvDtype;
 use serde_json::json;
 
 use crate::decoder::Decoder;
@@ -92,8 +93,8 @@ impl Config {
     }
 
     /// The pool takes exactly this for each of its slots.
-    pub fn kv_bytes_per_token(&self) -> usize {
-        self.decoder.kv_bytes_per_token()
+    pub fn kv_bytes_per_token(&self, dtype: KvDtype) -> usize {
+        self.decoder.kv_bytes_per_token(dtype)
     }
 
     pub fn end_tokens(&self) -> &[Token] {

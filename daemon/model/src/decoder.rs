@@ -2,6 +2,8 @@
 //!
 //! Layers name their weights by an index into the decoder's lists. A back end keeps lists in the same order.
 
+use kvlodge_kernels::KvDtype;
+
 #[derive(Clone, Debug)]
 pub(crate) struct Decoder {
     pub vocabulary: usize,
@@ -138,8 +140,8 @@ pub(crate) struct Rotary {
 }
 
 impl Decoder {
-    pub fn kv_bytes_per_token(&self) -> usize {
-        self.layers.len() * 2 * self.heads.kv * self.heads.size * size_of::<half::bf16>()
+    pub fn kv_bytes_per_token(&self, dtype: KvDtype) -> usize {
+        self.layers.len() * self.heads.kv * dtype.slot_bytes(self.heads.size)
     }
 
     /// The values in all matrices, with a tied head counted once.

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use kvlodge_backend::{Adapter, Backend, BackendError, Digest, Run, Shape, Token};
 use kvlodge_checkpoint::{Checkpoint, Safetensors};
 use kvlodge_cuda::{Gpu, Kernel, Verdict};
-use kvlodge_kernels::{Cpu, Format, Packing};
+use kvlodge_kernels::{Cpu, Format, KvDtype, Packing};
 
 use crate::config::Config;
 use crate::cpu::{CpuAdapter, CpuBackend};
@@ -35,7 +35,13 @@ pub struct Model {
 /// Reads a model's weights and sets aside its KV pool.
 pub fn load(folder: &Path, config: &Config, options: &Options) -> Result<Model> {
     let ((backend, adapters), digest) = read(folder, config, |files| cpu_backend(config, files, options))?;
-    Model::new(backend, adapters, digest, &format!("{} {}", options.kernels, options.quantization))
+    let Options { kernels, quantization, kv_dtype, .. } = options;
+    let arithmetic = match kv_dtype {
+        // Spill files that were written before there was a choice still match.
+        KvDtype::Bf16 => format!("{kernels} {quantization}"),
+        KvDtype::Int8 => format!("{kernels} {quantization} kv-{kv_dtype}"),
+    };
+    Model::new(backend, adapters, digest, &arithmetic)
 }
 
 /// [`load`], into a GPU's memory.
@@ -83,8 +89,9 @@ pub(crate) fn cpu_backend(
     checkpoint: &dyn Checkpoint,
     options: &Options,
 ) -> Result<(Box<dyn Backend>, AdapterLoader)> {
-    let Options { blocks, block_size, threads, quantization, kernels } = *options;
-    let pool_bytes = blocks.checked_mul(block_size).and_then(|slots| slots.checked_mul(config.kv_bytes_per_token()));
+    let Options { blocks, block_size, threads, quantization, kv_dtype, kernels } = *options;
+    let token_bytes = config.kv_bytes_per_token(kv_dtype);
+    let pool_bytes = blocks.checked_mul(block_size).and_then(|slots| slots.checked_mul(token_bytes));
     if pool_bytes.is_none_or(|bytes| bytes == 0) || u32::try_from(blocks).is_err() || threads == 0 {
         return Err(Error::Options(format!("cannot run {blocks} blocks of {block_size} tokens on {threads} threads")));
     }
@@ -96,7 +103,7 @@ pub(crate) fn cpu_backend(
             return Err(Error::Options(format!("the portable kernels do not support quantization {quantization}")));
         }
         return Ok((
-            Box::new(ReferenceBackend::load(decoder, &stored, shape)?),
+            Box::new(ReferenceBackend::load(decoder, &stored, shape, kv_dtype)?),
             AdapterLoader::new(config, Form::Reference),
         ));
     };
@@ -106,7 +113,7 @@ pub(crate) fn cpu_backend(
         Error::Options(format!("cannot run the {kernels} kernels: {error}; {KERNELS_VARIABLE} chooses others"))
     })?;
     let adapters = AdapterLoader::new(config, Form::Cpu(cpu.packing()));
-    Ok((Box::new(CpuBackend::load(decoder, &stored, shape, cpu, threads)?), adapters))
+    Ok((Box::new(CpuBackend::load(decoder, &stored, shape, kv_dtype, cpu, threads)?), adapters))
 }
 
 /// Uses those of the `fused` kernels that prove right on the model's shape.

@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use kvlodge_kernels::Set;
+use kvlodge_kernels::{KvDtype, Set};
 
 use crate::error::{Error, Result};
 
@@ -16,6 +16,7 @@ pub struct Options {
     pub block_size: usize,
     pub threads: usize,
     pub quantization: Quantization,
+    pub kv_dtype: KvDtype,
     pub kernels: Kernels,
 }
 

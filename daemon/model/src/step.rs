@@ -3,6 +3,7 @@
 use std::ops::Range;
 
 use kvlodge_backend::{BackendError, BlockId, Run, Shape};
+use kvlodge_kernels::KvDtype;
 
 use crate::decoder::Decoder;
 
@@ -119,8 +120,8 @@ pub(crate) fn slots(block: BlockId, shape: Shape) -> Result<Range<usize>, Backen
     inside.ok_or_else(|| BackendError(format!("block {block} is outside the pool")))
 }
 
-pub(crate) fn check_import(bytes: &[u8], shape: Shape, decoder: &Decoder) -> Result<(), BackendError> {
-    match shape.block_size * decoder.kv_bytes_per_token() {
+pub(crate) fn check_import(bytes: &[u8], shape: Shape, decoder: &Decoder, dtype: KvDtype) -> Result<(), BackendError> {
+    match shape.block_size * decoder.kv_bytes_per_token(dtype) {
         size if size == bytes.len() => Ok(()),
         size => Err(BackendError(format!("a block has {size} bytes, not {}", bytes.len()))),
     }

@@ -5,7 +5,7 @@ use std::io::Write;
 use anyhow::Result;
 use indicatif::BinaryBytes;
 use kvlodge_crds::settings::Location;
-use kvlodge_model::Config;
+use kvlodge_model::{Config, KvDtype};
 
 use crate::model_files::ModelFiles;
 
@@ -50,14 +50,15 @@ pub async fn run(args: Args) -> Result<()> {
     Ok(())
 }
 
-fn describe(config: &Config) -> [(&'static str, String); 4] {
-    let token_bytes = config.kv_bytes_per_token() as u64;
+fn describe(config: &Config) -> [(&'static str, String); 5] {
+    let [token_bytes, int8_bytes] = KvDtype::ALL.map(|dtype| config.kv_bytes_per_token(dtype) as u64);
     let context = config.max_context() as u64;
     let context_bytes = BinaryBytes(context.saturating_mul(token_bytes));
     [
         ("architecture", config.model_type().to_owned()),
         ("parameters", format!("{:.2} billion", config.parameters() as f64 / 1e9)),
         ("KV per token", format!("{} ({token_bytes} bytes)", BinaryBytes(token_bytes))),
+        ("KV in int8", format!("{} ({int8_bytes} bytes)", BinaryBytes(int8_bytes))),
         ("context", format!("{context} tokens, which take {context_bytes} of KV")),
     ]
 }

@@ -9,7 +9,7 @@ mod steps;
 mod texts;
 
 use kvlodge_backend::Token;
-use kvlodge_model::{Config, Kernels, Options, Quantization};
+use kvlodge_model::{Config, Kernels, KvDtype, Options, Quantization};
 use kvlodge_text::{Conversation, Message, Processor, Role, Scope};
 
 use crate::recorder::Recorder;
@@ -59,7 +59,7 @@ fn main() {
     let processor = Processor::load(&folder, config.end_tokens(), None).unwrap();
 
     for quantization in [Quantization::None, Quantization::Int8] {
-        let options = Options { blocks: 1024, block_size: 16, threads, quantization, kernels };
+        let options = Options { blocks: 1024, block_size: 16, threads, quantization, kv_dtype: KvDtype::Bf16, kernels };
         let backend = kvlodge_model::load(&folder, &config, &options).unwrap().backend;
         let (recorder, mut cases) = (Recorder::new(backend, processor.end_tokens()), Vec::new());
         for (name, questions) in texts::workloads() {

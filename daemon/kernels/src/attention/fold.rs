@@ -2,17 +2,15 @@
 
 use std::ops::Range;
 
+use super::pages::{PAGES, Pages, Scales};
 use super::plan::{Entry, Plan};
 use super::state::States;
 use super::{CHUNK, Context, SPAN, STRIPES};
-use crate::kv::{Heads, PAGE};
-use crate::memory::CACHE_LINE;
+use crate::kv::{Heads, KvDtype, PAGE, PageLayout};
 use crate::packing::{Format, GROUP, PAIRS, padded, to_pairs};
 use crate::set::compiled_for;
-use crate::tile::{Ahead, Columns, Tile, with_rows};
-use crate::vector::{MOST_TILE_ROWS, Vector, prefetch};
-
-const PAGES: usize = CHUNK / PAGE;
+use crate::tile::with_rows;
+use crate::vector::{MOST_TILE_ROWS, Vector};
 
 pub(super) struct Fold<'a> {
     pub context: Context<'a>,
@@ -38,25 +36,23 @@ impl Workspace<'_> {
     }
 
     fn gathered_len(heads: Heads) -> usize {
-        PAGES * heads.page_words() + GROUP
+        // No page is larger than one in bf16.
+        PAGES * PageLayout { dtype: KvDtype::Bf16, head_size: heads.size }.words() + GROUP
     }
-}
-
-/// A chunk's keys and values.
-struct Pages<'a> {
-    head_size: usize,
-    /// Each from its page's start to the end of the memory.
-    words: [&'a [u32]; PAGES],
-    /// The pages that are likely to follow.
-    next: [*const u32; PAGES],
-    /// The tiles fetch those between them: the one in turn, and how many bytes it fetches where it reads a line.
-    turn: usize,
-    pace: usize,
 }
 
 impl Fold<'_> {
     fn per_row(&self) -> usize {
         self.heads.queries / self.heads.kv
+    }
+
+    /// The words of one query's group of dimensions. Bytes are multiplied by floats on every set.
+    #[inline(always)]
+    fn row_words<S: Vector>(&self) -> usize {
+        match self.context.pool.dtype() {
+            KvDtype::Bf16 => Format::Bf16.row_words::<S>(),
+            KvDtype::Int8 => GROUP,
+        }
     }
 
     pub fn queries(&self) -> usize {
@@ -84,8 +80,11 @@ impl Fold<'_> {
         compiled_for!(s, {
             for (query, (row, columns)) in self.places().enumerate() {
                 for (group, values) in self.context.queries.row(row)[columns].chunks(GROUP).enumerate() {
-                    let words = &mut queries[(group * count + query) * Format::Bf16.row_words::<S>()..];
-                    Format::Bf16.encode(s, &padded(values), words);
+                    let words = &mut queries[(group * count + query) * self.row_words::<S>()..];
+                    match self.context.pool.dtype() {
+                        KvDtype::Bf16 => Format::Bf16.encode(s, &padded(values), words),
+                        KvDtype::Int8 => words[..GROUP].copy_from_slice(bytemuck::cast_slice(&padded(values))),
+                    }
                 }
             }
         });
@@ -131,12 +130,13 @@ impl Fold<'_> {
     ) {
         let tiles = queries.len().div_ceil(S::TILE_ROWS);
         let (words_of_pages, next) = self.pages((self.context.tables)(entries[0].sequence), start, gathered);
-        let pace = CACHE_LINE.div_ceil(tiles);
-        let mut pages = Pages { head_size: self.heads.size, words: words_of_pages, next, turn: 0, pace };
+        let mut pages = Pages::new(self.context.pool.layout.page, words_of_pages, next, tiles);
         if start == 0 {
             pages.fetch(self.seen(&entries[entries.len() - 1], start).end);
         }
-        let (row_words, per_row) = (Format::Bf16.row_words::<S>(), self.per_row());
+        let is_int8 = self.context.pool.dtype() == KvDtype::Int8;
+        let scales = is_int8.then(|| compiled_for!(s, pages.scales(s)));
+        let (row_words, per_row) = (self.row_words::<S>(), self.per_row());
         let tile_rows = queries.len().div_ceil(tiles);
         let mut seen_by = entries.iter().flat_map(|entry| std::iter::repeat_n(self.seen(entry, start), per_row));
         for top in queries.clone().step_by(tile_rows) {
@@ -147,14 +147,23 @@ impl Fold<'_> {
                 *seen = slots;
             }
             let (rows, group_stride) = (&words[top * row_words..], self.team.len() * per_row * row_words);
-            with_rows!(s: S, count, |R| pages.score::<S, R>(s, rows, group_stride, len, scores));
+            match scales {
+                None => with_rows!(s: S, count, |R| pages.score::<S, R>(s, rows, group_stride, len, scores)),
+                Some(_) => with_rows!(s: S, count, |R| pages.score_bytes::<S, R>(s, rows, group_stride, len, scores)),
+            }
             compiled_for!(s, {
                 for (query, (scores, seen)) in (top..).zip(scores.as_chunks_mut().0.iter_mut().zip(&seen[..count])) {
-                    weigh(s, states, query, scores, seen);
+                    match &scales {
+                        None => weigh(s, states, query, scores, seen),
+                        Some(scales) => weigh_bytes(s, states, query, scores, seen, scales),
+                    }
                 }
             });
             let (weights, sums) = (bytemuck::cast_slice(scores), &mut states.floats[top * states.stride..]);
-            with_rows!(s: S, count, |R| pages.mix::<S, R>(s, weights, len, sums, states.stride));
+            match scales {
+                None => with_rows!(s: S, count, |R| pages.mix::<S, R>(s, weights, len, sums, states.stride)),
+                Some(_) => with_rows!(s: S, count, |R| pages.mix_bytes::<S, R>(s, weights, len, sums, states.stride)),
+            }
             pages.turn += 1;
         }
     }
@@ -167,8 +176,8 @@ impl Fold<'_> {
         gathered: &'p mut [u32],
     ) -> ([&'p [u32]; PAGES], [*const u32; PAGES]) {
         let Context { pool, layer, .. } = self.context;
-        let (heads, last) = (self.heads, table.len() * self.plan.block_size - 1);
-        let page_of = |slot: usize| &pool.words[pool.layout.page(layer, self.head, slot)..];
+        let (layout, last) = (pool.layout.page, table.len() * self.plan.block_size - 1);
+        let page_of = |slot: usize| &pool.words[pool.layout.first_word(layer, self.head, slot)..];
         if self.plan.block_size.is_multiple_of(PAGE) {
             // Past the table's end any page will do, since no query sees it.
             let page = |index: usize| page_of(self.plan.slot(table, last.min(start + index * PAGE)));
@@ -178,11 +187,16 @@ impl Fold<'_> {
         gathered.fill(0);
         for (index, position) in (start..=last).take(CHUNK).enumerate() {
             let slot = self.plan.slot(table, position);
-            let source: &[u16] = bytemuck::cast_slice(page_of(slot));
-            let target: &mut [u16] = bytemuck::cast_slice_mut(&mut gathered[index / PAGE * heads.page_words()..]);
-            heads.halves(slot).zip(heads.halves(index)).for_each(|(from, to)| target[to] = source[from]);
+            let source: &[u8] = bytemuck::cast_slice(page_of(slot));
+            let target: &mut [u8] = bytemuck::cast_slice_mut(&mut gathered[index / PAGE * layout.words()..]);
+            layout.visit_slot(
+                slot,
+                index,
+                #[inline(always)]
+                |piece, place| target[place..][..piece.len()].copy_from_slice(&source[piece]),
+            );
         }
-        let words = std::array::from_fn(|index| &gathered[index * heads.page_words()..]);
+        let words = std::array::from_fn(|index| &gathered[index * layout.words()..]);
         (words, words.map(<[u32]>::as_ptr))
     }
 }
@@ -190,11 +204,7 @@ impl Fold<'_> {
 /// Turns one query's scores into the words that [`Pages::mix`] takes.
 #[inline(always)]
 fn weigh<S: Vector>(s: S, states: &mut States, query: usize, scores: &mut [f32; CHUNK], seen: &Range<usize>) {
-    if seen.len() < CHUNK {
-        for (slot, score) in (0..CHUNK as u32).zip(scores.iter_mut()) {
-            *score = if (seen.start as u32..seen.end as u32).contains(&slot) { *score } else { f32::NEG_INFINITY };
-        }
-    }
+    hide_unseen(scores, seen);
     states.weigh(s, query, scores);
     if S::DOTS {
         for group in 0..CHUNK / GROUP {
@@ -204,67 +214,34 @@ fn weigh<S: Vector>(s: S, states: &mut States, query: usize, scores: &mut [f32; 
     }
 }
 
-impl Pages<'_> {
-    /// The words of a page's keys, and of its values.
-    #[inline(always)]
-    fn half(&self) -> usize {
-        PAGE * self.head_size / 2
-    }
+/// Turns one query's products with the keys' bytes into the weights that [`Pages::mix_bytes`] takes.
+#[inline(always)]
+fn weigh_bytes<S: Vector>(
+    s: S,
+    states: &mut States,
+    query: usize,
+    scores: &mut [f32; CHUNK],
+    seen: &Range<usize>,
+    scales: &Scales,
+) {
+    multiply_each(scores, &scales.keys);
+    hide_unseen(scores, seen);
+    states.weigh(s, query, scores);
+    multiply_each(scores, &scales.values);
+}
 
-    /// Fetches the first `len` slots at once, which nothing has asked for while it computed.
-    fn fetch(&self, len: usize) {
-        for words in &self.words[..len.div_ceil(PAGE)] {
-            words[..2 * self.half()]
-                .chunks(CACHE_LINE / size_of::<u32>())
-                .for_each(|line| prefetch(line.as_ptr().cast()));
+#[inline(always)]
+fn hide_unseen(scores: &mut [f32; CHUNK], seen: &Range<usize>) {
+    if seen.len() < CHUNK {
+        for (slot, score) in (0..CHUNK as u32).zip(scores.iter_mut()) {
+            *score = if (seen.start as u32..seen.end as u32).contains(&slot) { *score } else { f32::NEG_INFINITY };
         }
     }
+}
 
-    /// Where the tile in turn fetches from one half of a next page, once it has read `lines` of this page's.
-    #[inline(always)]
-    fn next(&self, page: usize, values: bool, lines: usize) -> *const u32 {
-        let half = self.next[page].wrapping_add(if values { self.half() } else { 0 });
-        half.wrapping_byte_add((self.turn * self.head_size / 2 + lines) * self.pace)
-    }
-
-    /// Multiplies queries by the first `len` keys.
-    #[inline(always)]
-    fn score<S: Vector, const R: usize>(
-        &self,
-        s: S,
-        rows: &[u32],
-        group_stride: usize,
-        len: usize,
-        scores: &mut [f32],
-    ) {
-        let keys = |slot: usize| &self.words[slot / PAGE][slot % PAGE..];
-        for slot in (0..len).step_by(2 * S::LANES) {
-            let (left, right) = (keys(slot), keys(slot + S::LANES));
-            let next = (self.next(slot / PAGE, false, 0), self.next((slot + S::LANES) / PAGE, false, 0));
-            let (mut tile, mut ahead) = (Tile::<S, R>::zero(s), Ahead::along_both(next.0, next.1, self.pace));
-            for (group, pair) in (0..self.head_size / 2).step_by(PAIRS).enumerate() {
-                let steps = PAIRS.min(self.head_size / 2 - pair);
-                let columns = Columns { words: [&left[pair * PAGE..], &right[pair * PAGE..]], stride: PAGE, steps };
-                tile.add_pairs(&rows[group * group_stride..], Format::Bf16.row_words::<S>(), columns, &mut ahead);
-            }
-            tile.store(&mut scores[slot..], CHUNK);
-        }
-    }
-
-    /// Adds the first `len` values, weighted, to `sums`.
-    #[inline(always)]
-    fn mix<S: Vector, const R: usize>(&self, s: S, weights: &[u32], len: usize, sums: &mut [f32], stride: usize) {
-        let page_weights = if S::DOTS { PAGE / 2 } else { PAGE };
-        for dimension in (0..self.head_size).step_by(2 * S::LANES) {
-            let mut tile = Tile::<S, R>::load(s, &sums[dimension..], stride);
-            for page in 0..len.div_ceil(PAGE) {
-                let values = &self.words[page][self.half() + dimension..];
-                let next = self.next(page, true, dimension / 2);
-                let columns = Columns { words: [values, &values[S::LANES..]], stride: self.head_size, steps: PAGE / 2 };
-                let mut ahead = Ahead::along(next, self.pace * 2 * size_of::<S::V>() / CACHE_LINE);
-                tile.add_pairs(&weights[page * page_weights..], CHUNK, columns, &mut ahead);
-            }
-            tile.store(&mut sums[dimension..], stride);
-        }
+#[inline(always)]
+fn multiply_each(scores: &mut [f32; CHUNK], scales: &[f32; CHUNK]) {
+    for (score, scale) in scores.iter_mut().zip(scales) {
+        *score *= scale;
     }
 }

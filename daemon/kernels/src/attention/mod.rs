@@ -5,6 +5,7 @@
 //! through a shared chunk as one product, and threads can share out one long sequence, without changing a bit.
 
 mod fold;
+mod pages;
 mod plan;
 mod state;
 

@@ -56,6 +56,12 @@ impl<const LANES: usize, const TILE_ROWS: usize, const DOTS: bool> Vector for Ar
         cast::<[u8; MOST_LANES], _>(from_fn(|lane| a[lane % LANES].to_bits() as u8))
     }
 
+    #[inline(never)]
+    unsafe fn widen(self, bytes: *const i8) -> Self::V {
+        // SAFETY: the caller vouches for these bytes.
+        unsafe { bytes.cast::<[i8; LANES]>().read() }.map(f32::from)
+    }
+
     lanewise! {
         fn add(a, b) { a + b }
         fn sub(a, b) { a - b }

@@ -52,6 +52,13 @@ pub(crate) trait Vector: Copy + Sync {
     /// Each lane's lowest byte, from the first word on.
     fn low_bytes(self, a: Self::V) -> [u32; MOST_LANES / 4];
 
+    /// Reads a signed byte for each lane, as floats.
+    ///
+    /// # Safety
+    ///
+    /// `bytes` points to [`Self::LANES`] bytes.
+    unsafe fn widen(self, bytes: *const i8) -> Self::V;
+
     /// The first of each bf16 pair.
     fn low(self, pairs: Self::V) -> Self::V;
     /// The second of each bf16 pair.

@@ -51,6 +51,12 @@ impl Vector for Avx2 {
         enter!("avx2,fma", work)
     }
 
+    #[inline(always)]
+    unsafe fn widen(self, bytes: *const i8) -> __m256 {
+        // SAFETY: `self` exists only where `detect` found these instructions, and the caller vouches for 8 bytes.
+        unsafe { _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_loadu_si64(bytes.cast()))) }
+    }
+
     instructions! {
         fn splat(value: f32) -> __m256 { _mm256_set1_ps(value) }
         fn add(a: __m256, b: __m256) -> __m256 { _mm256_add_ps(a, b) }
@@ -116,6 +122,12 @@ impl<const DOTS: bool> Vector for Avx512<DOTS> {
         } else {
             enter!("avx512f,avx512bw,avx512dq,avx512vl", work)
         }
+    }
+
+    #[inline(always)]
+    unsafe fn widen(self, bytes: *const i8) -> __m512 {
+        // SAFETY: `self` exists only where `detect` found these instructions, and the caller vouches for 16 bytes.
+        unsafe { _mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(_mm_loadu_si128(bytes.cast()))) }
     }
 
     instructions! {

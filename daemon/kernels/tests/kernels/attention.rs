@@ -1,6 +1,9 @@
-use kvlodge_kernels::{Attention, Context, Format, Heads, KvPool, Rotation, Rows};
+use kvlodge_kernels::{Attention, Context, Cpu, Format, Heads, KvDtype, KvPool, Rotation, Rows};
 
-use crate::{Table, check_every_set, dot, random, to_rows, to_table};
+use crate::{Table, check_every_set, check_every_set_within, dot, random, to_rows, to_table};
+
+/// For keys of up to 16, whose steps in int8 are a few hundredths of a score.
+const INT8_TOLERANCE: f32 = 0.05;
 
 /// Stores one sequence, unrotated, and checks the attention of its `asked` positions.
 fn check(heads: Heads, block_size: usize, window: usize, asked: &[usize]) {
@@ -28,8 +31,8 @@ fn check(heads: Heads, block_size: usize, window: usize, asked: &[usize]) {
 
     let blocks: Vec<u32> = (0..len.div_ceil(block_size) as u32).rev().collect();
     let angles = &to_rows(&vec![[vec![1.0; size / 2], vec![0.0; size / 2]].concat(); len]);
-    check_every_set(Format::Bf16, &expected, |cpu| {
-        let mut pool = KvPool::new(cpu, heads, 2, blocks.len() * block_size).unwrap();
+    let compute = |cpu: &mut Cpu, dtype| {
+        let mut pool = KvPool::new(cpu, heads, dtype, 2, blocks.len() * block_size).unwrap();
         let (mut step, mut queries) = (Attention::new(cpu, heads, block_size, len).unwrap(), to_rows(&qkv));
         let tables = &|_| &blocks[..];
         step.plan(&mut (0..len).map(|position| (0, position)), tables);
@@ -39,7 +42,9 @@ fn check(heads: Heads, block_size: usize, window: usize, asked: &[usize]) {
         let mut output = Rows::new(asked.len(), heads.queries * size).unwrap();
         cpu.attend(&step, Context { pool: &pool, layer: 1, tables, window, queries: &queries }, &mut output);
         to_table(&output, asked.len())
-    });
+    };
+    check_every_set(Format::Bf16, &expected, |cpu| compute(cpu, KvDtype::Bf16));
+    check_every_set_within(Format::Bf16, &expected, |_| INT8_TOLERANCE, |cpu| compute(cpu, KvDtype::Int8));
 }
 
 #[test]

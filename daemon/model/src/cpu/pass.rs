@@ -17,6 +17,7 @@ use crate::weights::Loaded;
 pub(super) struct Pass<'a, 's> {
     pub decoder: &'a Decoder,
     pub weights: &'a Loaded<Packer>,
+    pub key_offsets: &'a [Vec<f32>],
     pub workspace: &'a mut Workspace,
     pub runs: &'a [Run],
     pub rows: &'a mut Vec<Row>,
@@ -94,8 +95,13 @@ impl Ops for Pass<'_, '_> {
     fn store(&mut self, layer: usize, attention: &Attention) -> Result<()> {
         let norms = attention.head_norms.map(|norms| norms.map(|norm| self.norm(norm)));
         let Workspace { cpu, pool, attention: plan, angles, qkv, .. } = self.workspace;
-        let angles = &angles[attention.rotary.0];
-        cpu.store(plan, qkv, Rotation { angles, norms, score_divisor: attention.score_divisor as f32 }, pool, layer);
+        let rotation = Rotation {
+            angles: &angles[attention.rotary.0],
+            norms,
+            score_divisor: attention.score_divisor as f32,
+            key_offsets: &self.key_offsets[layer],
+        };
+        cpu.store(plan, qkv, rotation, pool, layer);
         Ok(())
     }
 

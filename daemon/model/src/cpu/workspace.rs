@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use kvlodge_backend::Shape;
-use kvlodge_kernels::{Attention, Cpu, Error, Heads, KvPool, Mixture, MixtureSize, Operand, Rows};
+use kvlodge_kernels::{Attention, Cpu, Error, Heads, KvDtype, KvPool, Mixture, MixtureSize, Operand, Rows};
 
 use crate::decoder::Decoder;
 use crate::lora::most_fused_ranks;
@@ -36,7 +36,7 @@ pub(super) struct Workspace {
 }
 
 impl Workspace {
-    pub fn new(mut cpu: Cpu, decoder: &Decoder, shape: Shape) -> Result<Self, Error> {
+    pub fn new(mut cpu: Cpu, decoder: &Decoder, shape: Shape, dtype: KvDtype) -> Result<Self, Error> {
         let heads = Heads { queries: decoder.heads.queries, kv: decoder.heads.kv, size: decoder.heads.size };
         let packing = cpu.packing();
         let operand = |width| Operand::new(packing, PASS_ROWS, width);
@@ -48,7 +48,7 @@ impl Workspace {
         };
         Ok(Self {
             attention: Attention::new(&cpu, heads, shape.block_size, PASS_ROWS)?,
-            pool: KvPool::new(&mut cpu, heads, decoder.layers.len(), shape.blocks * shape.block_size)?,
+            pool: KvPool::new(&mut cpu, heads, dtype, decoder.layers.len(), shape.blocks * shape.block_size)?,
             cpu,
             angles: decoder.rotaries.iter().map(|_| Rows::new(PASS_ROWS, heads.size)).collect::<Result<_, _>>()?,
             residual: Rows::new(PASS_ROWS, decoder.hidden)?,

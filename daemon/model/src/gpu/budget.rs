@@ -21,7 +21,8 @@ pub(super) fn pool_blocks(decoder: &Decoder, stored: &StoredWeights, options: &G
     let (weights, adapters) = (weight_bytes(decoder, stored), options.adapter_bytes);
     let step = Workspace::bytes(decoder) + SPARE_BYTES;
     let left = free.saturating_sub(weights + step).saturating_sub(adapters);
-    let block = (options.block_size as u64).saturating_mul(decoder.kv_bytes_per_token() as u64).max(1);
+    let block =
+        (options.block_size as u64).saturating_mul(decoder.kv_bytes_per_token(crate::KvDtype::Bf16) as u64).max(1);
     let problem = match options.pool_bytes {
         _ if options.block_size == 0 => "a block of no tokens cannot be used".into(),
         Some(asked) if asked < block => format!("a pool of {asked} bytes is less than one block of {block}"),

@@ -141,7 +141,7 @@ impl Backend for GpuBackend {
     }
 
     fn import(&mut self, block: BlockId, bytes: &[u8]) -> Result<(), BackendError> {
-        step::check_import(bytes, self.shape, &self.decoder)?;
+        step::check_import(bytes, self.shape, &self.decoder, crate::KvDtype::Bf16)?;
         self.pool.import(block, bytes).map_err(failed)
     }
 

@@ -3,6 +3,7 @@
 //! A matrix library picks its order of summation by the operands' shapes. So that a row's bits do not depend on its
 //! batch, every product here has a shape that the model and the row's position alone decide.
 
+mod int8;
 mod pass;
 mod weights;
 
@@ -10,6 +11,7 @@ use std::sync::Arc;
 
 use candle_core::{DType, Device, Tensor};
 use kvlodge_backend::{Backend, BackendError, BlockId, LogitSink, Run, Shape};
+use kvlodge_kernels::KvDtype;
 
 use self::pass::Pass;
 pub(crate) use self::weights::ReferenceAdapter;
@@ -17,6 +19,7 @@ use self::weights::TensorLoader;
 use crate::decoder::Decoder;
 use crate::error::Result;
 use crate::forward::forward;
+use crate::key_offsets::key_offsets;
 use crate::step;
 use crate::weights::{Loaded, StoredWeights};
 
@@ -28,16 +31,24 @@ pub(crate) struct ReferenceBackend {
     decoder: Arc<Decoder>,
     shape: Shape,
     weights: Loaded<TensorLoader>,
+    dtype: KvDtype,
+    /// By layer.
+    key_offsets: Vec<Vec<f32>>,
     /// For each layer and each slot, the key heads and then the value heads.
     pool: Vec<Tensor>,
 }
 
 impl ReferenceBackend {
-    pub fn load(decoder: Arc<Decoder>, stored: &StoredWeights, shape: Shape) -> Result<Self> {
-        let layer_shape = (shape.blocks * shape.block_size, 2 * decoder.heads.kv, decoder.heads.size);
-        let pool = decoder.layers.iter().map(|_| Tensor::zeros(layer_shape, DType::BF16, DEVICE));
+    pub fn load(decoder: Arc<Decoder>, stored: &StoredWeights, shape: Shape, dtype: KvDtype) -> Result<Self> {
+        let (element, width) = match dtype {
+            KvDtype::Bf16 => (DType::BF16, decoder.heads.size),
+            KvDtype::Int8 => (DType::U8, decoder.heads.size + int8::SCALE_BYTES),
+        };
+        let layer_shape = (shape.blocks * shape.block_size, 2 * decoder.heads.kv, width);
+        let pool = decoder.layers.iter().map(|_| Tensor::zeros(layer_shape, element, DEVICE));
         let pool = pool.collect::<Result<_, _>>()?;
-        Ok(Self { decoder, shape, weights: stored.load(&TensorLoader, 1)?, pool })
+        let key_offsets = key_offsets(&decoder, stored, dtype)?;
+        Ok(Self { decoder, shape, weights: stored.load(&TensorLoader, 1)?, dtype, key_offsets, pool })
     }
 }
 
@@ -58,17 +69,19 @@ impl Backend for ReferenceBackend {
 
     fn export(&self, block: BlockId) -> Result<Vec<u8>, BackendError> {
         let slots = step::slots(block, self.shape)?;
-        let read = |layer: &Tensor| layer.narrow(0, slots.start, slots.len())?.flatten_all()?.to_vec1::<half::bf16>();
-        let layers = self.pool.iter().map(read).collect::<Result<Vec<_>, _>>().map_err(failed)?;
-        Ok(bytemuck::cast_slice(&layers.concat()).to_vec())
+        let mut bytes = Vec::new();
+        let write = |layer: &Tensor| layer.narrow(0, slots.start, slots.len())?.write_bytes(&mut bytes);
+        self.pool.iter().try_for_each(write).map_err(failed)?;
+        Ok(bytes)
     }
 
     fn import(&mut self, block: BlockId, bytes: &[u8]) -> Result<(), BackendError> {
-        step::check_import(bytes, self.shape, &self.decoder)?;
+        step::check_import(bytes, self.shape, &self.decoder, self.dtype)?;
         let slots = step::slots(block, self.shape)?;
-        let shape = [slots.len(), 2 * self.decoder.heads.kv, self.decoder.heads.size];
         let write = |(layer, bytes): (&Tensor, &[u8])| {
-            layer.slice_set(&Tensor::from_raw_buffer(bytes, DType::BF16, &shape, DEVICE)?, 0, slots.start)
+            let (_, heads, width) = layer.dims3()?;
+            let shape = [slots.len(), heads, width];
+            layer.slice_set(&Tensor::from_raw_buffer(bytes, layer.dtype(), &shape, DEVICE)?, 0, slots.start)
         };
         self.pool.iter().zip(bytes.chunks(bytes.len() / self.pool.len())).try_for_each(write).map_err(failed)
     }

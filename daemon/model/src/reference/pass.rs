@@ -3,8 +3,9 @@
 use candle_core::{DType, Tensor};
 use candle_nn::ops::{rms_norm, softmax_last_dim};
 use kvlodge_backend::{LogitSink, Run};
+use kvlodge_kernels::KvDtype;
 
-use super::{DEVICE, ReferenceAdapter, ReferenceBackend, TILE_ROWS};
+use super::{DEVICE, ReferenceAdapter, ReferenceBackend, TILE_ROWS, int8};
 use crate::decoder::{Attention, ExpertsId, Heads, LinearId, NormId};
 use crate::error::Result;
 use crate::forward::{Input, Ops, Output};
@@ -115,8 +116,18 @@ impl Ops for Pass<'_, '_> {
             keys = self.normalized(&keys, key_norm)?;
         }
         self.queries = (self.rotated(&queries, attention)? / attention.score_divisor)?;
-        let written = Tensor::cat(&[self.rotated(&keys, attention)?, qkv.narrow(1, heads + kv, kv)?], 1)?;
-        let written = written.to_dtype(DType::BF16)?.contiguous()?;
+        let (mut keys, values) = (self.rotated(&keys, attention)?, qkv.narrow(1, heads + kv, kv)?);
+        let offsets = &self.model.key_offsets[layer];
+        if !offsets.is_empty() {
+            keys = keys.broadcast_sub(&Tensor::from_slice(offsets, (kv, size), DEVICE)?)?;
+        }
+        let written = match self.model.dtype {
+            KvDtype::Bf16 => Tensor::cat(&[keys, values], 1)?.to_dtype(DType::BF16)?.contiguous()?,
+            KvDtype::Int8 => {
+                self.queries = int8::hadamard(&self.queries)?;
+                int8::encode(&Tensor::cat(&[int8::hadamard(&keys)?, values], 1)?)?
+            }
+        };
         for (index, row) in self.rows.iter().enumerate() {
             let slot = self.slot(&self.runs[row.run], row.position);
             self.model.pool[layer].slice_set(&written.narrow(0, index, 1)?, 0, slot)?;
@@ -131,7 +142,11 @@ impl Ops for Pass<'_, '_> {
             let (run, last) = (&self.runs[rows[0].run], rows[rows.len() - 1].position);
             let slots = Tensor::from_iter((0..=last).map(|position| self.slot(run, position) as i64), DEVICE)?;
             let kv = self.model.pool[layer].index_select(&slots, 0)?;
-            let kv = kv.transpose(0, 1)?.contiguous()?.to_dtype(DType::F32)?;
+            let kv = kv.transpose(0, 1)?.contiguous()?;
+            let kv = match self.model.dtype {
+                KvDtype::Bf16 => kv.to_dtype(DType::F32)?,
+                KvDtype::Int8 => int8::decode(&kv)?,
+            };
             for row in rows {
                 let seen = attention.window.min(row.position + 1);
                 let kv = kv.narrow(1, row.position + 1 - seen, seen)?.chunk(2, 0)?;

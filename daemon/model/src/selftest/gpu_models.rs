@@ -66,7 +66,7 @@ impl Scenario {
 
 pub(super) fn check(gpu: &Gpu, scenario: Scenario, fused: &[Kernel], threads: usize) -> Result<Outcome> {
     let config = &scenario.config(gpu.facts().is_emulated)?;
-    let block_bytes = BLOCK_SIZE * config.kv_bytes_per_token();
+    let block_bytes = BLOCK_SIZE * config.kv_bytes_per_token(crate::KvDtype::Bf16);
     let pool_bytes = (scenario != Scenario::LastBlocks).then_some((BLOCKS * block_bytes) as u64);
     let options = GpuOptions { block_size: BLOCK_SIZE, pool_bytes, adapter_bytes: ADAPTER_BYTES, fuses: true };
     let (mut on_gpu, adapters) = gpu_backend(config, &Generated, gpu, &options, fused)?;
@@ -77,8 +77,14 @@ pub(super) fn check(gpu: &Gpu, scenario: Scenario, fused: &[Kernel], threads: us
     let got = scenario.answer(config, &mut on_gpu, &adapters)?;
 
     let kernels = Kernels::available()[0];
-    let options =
-        Options { blocks: BLOCKS, block_size: BLOCK_SIZE, threads, quantization: Quantization::None, kernels };
+    let options = Options {
+        blocks: BLOCKS,
+        block_size: BLOCK_SIZE,
+        threads,
+        quantization: Quantization::None,
+        kv_dtype: crate::KvDtype::Bf16,
+        kernels,
+    };
     let (mut on_cpu, adapters) =
         cpu_backend(config, &Generated, &options).map_err(|error| Error::Compute(format!("on the CPU: {error}")))?;
     let expected = scenario.answer(config, &mut *on_cpu, &adapters)?;

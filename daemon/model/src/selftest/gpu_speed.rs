@@ -141,7 +141,8 @@ impl Bench {
         let (seconds, achieved) = match benchmark.workload {
             Workload::Decode => {
                 let seconds = self.median(&steps, Draw::default(), 21)?;
-                let bytes = 2.0 * self.read_parameters() + (streams * tokens * self.config.kv_bytes_per_token()) as f64;
+                let bytes = 2.0 * self.read_parameters()
+                    + (streams * tokens * self.config.kv_bytes_per_token(crate::KvDtype::Bf16)) as f64;
                 (seconds, share(bytes / seconds, self.facts.bytes_per_second, "bandwidth"))
             }
             Workload::DecodeWithTopP => {

@@ -5,12 +5,19 @@ use std::sync::Arc;
 
 use kvlodge_backend::{Adapter, Run, Token};
 use kvlodge_cuda::Gpu;
-use kvlodge_model::{Config, Error, GpuOptions, Kernels, Model, Options, Quantization};
+use kvlodge_model::{Config, Error, GpuOptions, Kernels, KvDtype, Model, Options, Quantization};
 
 pub const BLOCK_SIZE: usize = 16;
 
 pub fn options(kernels: Kernels) -> Options {
-    Options { blocks: 32, block_size: BLOCK_SIZE, threads: 2, quantization: Quantization::None, kernels }
+    Options {
+        blocks: 32,
+        block_size: BLOCK_SIZE,
+        threads: 2,
+        quantization: Quantization::None,
+        kv_dtype: KvDtype::Bf16,
+        kernels,
+    }
 }
 
 /// The sets that this processor has, without the portable one.
@@ -27,7 +34,7 @@ pub fn emulator() -> Gpu {
 }
 
 pub fn gpu_options(folder: &Path, blocks: usize, block_size: usize) -> GpuOptions {
-    let pool_bytes = blocks * block_size * Config::read(folder).unwrap().kv_bytes_per_token();
+    let pool_bytes = blocks * block_size * Config::read(folder).unwrap().kv_bytes_per_token(KvDtype::Bf16);
     GpuOptions { block_size, pool_bytes: Some(pool_bytes as u64), adapter_bytes: 64 << 20, fuses: true }
 }
 

@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use kvlodge_backend::{Embedded, Run};
-use kvlodge_model::{GpuOptions, Kernels, Model, Options, Quantization};
+use kvlodge_model::{GpuOptions, Kernels, KvDtype, Model, Options, Quantization};
 
 use crate::common::{
     BLOCK_SIZE, adapted, distance, gpu_options, kernel_sets, load, load_on_gpu, log_probabilities, options, whole,
@@ -19,7 +19,9 @@ enum Way {
 impl Way {
     fn all() -> impl Iterator<Item = Self> {
         let int8 = kernel_sets().map(|kernels| Options { quantization: Quantization::Int8, ..options(kernels) });
-        let on_cpu = Kernels::available().into_iter().chain([Kernels::Arrays]).map(options).chain(int8);
+        let plain = Kernels::available().into_iter().chain([Kernels::Arrays]).map(options);
+        let int8_kv = plain.clone().map(|options| Options { kv_dtype: KvDtype::Int8, ..options });
+        let on_cpu = plain.chain(int8).chain(int8_kv);
         on_cpu.map(Self::Cpu).chain([true, false].map(|fuses| Self::Gpu { fuses }))
     }
 
@@ -38,6 +40,7 @@ fn assert_agrees(model: &mut Model, way: Way, run: Run, name: &str, case: &Case)
     let tolerance = match way {
         // A byte's steps are about four times as coarse as bf16's.
         Way::Cpu(Options { quantization: Quantization::Int8, .. }) => 4.0 * case.bf16_error,
+        Way::Cpu(Options { kv_dtype: KvDtype::Int8, .. }) => case.bf16_error,
         Way::Cpu(Options { kernels: Kernels::Avx512Bf16 | Kernels::Arrays, .. }) | Way::Gpu { .. } => case.bf16_error,
         // These round only keys and values.
         Way::Cpu(_) => 0.015,
@@ -79,6 +82,6 @@ fn adapters_agree_with_peft() {
 #[test]
 fn the_selftest_passes_on_every_kernel_set() {
     let checks: Vec<_> = kvlodge_model::cpu_checks(Kernels::available(), 2).unwrap().map(Result::unwrap).collect();
-    assert_eq!(checks.len(), 2 * Kernels::available().len() - 1);
+    assert_eq!(checks.len(), 4 * Kernels::available().len() - 2);
     assert!(checks.iter().all(|check| check.passed()), "{checks:#?}");
 }

@@ -5,7 +5,7 @@ use std::fs;
 use std::path::Path;
 
 use candle_core::{DType, Tensor};
-use kvlodge_model::{ADAPTER_FILES, Config, Kernels, Model, Options, SamplingDefaults};
+use kvlodge_model::{ADAPTER_FILES, Config, Kernels, KvDtype, Model, Options, SamplingDefaults};
 use serde_json::{Value, json};
 
 use crate::common::{load, log_probabilities, options, whole};
@@ -130,7 +130,7 @@ fn keys_that_are_left_out_have_the_defaults_of_transformers() {
         let folder = tempfile::tempdir().unwrap();
         fs::write(folder.path().join("config.json"), config.to_string()).unwrap();
         let read = Config::read(folder.path()).unwrap();
-        let got = (read.max_context(), read.vocabulary(), read.kv_bytes_per_token(), read.parameters());
+        let got = (read.max_context(), read.vocabulary(), read.kv_bytes_per_token(KvDtype::Bf16), read.parameters());
         assert_eq!(got, expected, "{config}");
     }
 }

@@ -5,6 +5,7 @@ mod families;
 mod files;
 mod generated;
 mod gpu;
+mod kv_dtype;
 mod published;
 mod real;
 mod same_answer;

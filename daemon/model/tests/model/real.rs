@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 use std::fmt::Display;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::LazyLock;
 
 use candle_core::{DType, Device, Tensor};
@@ -16,7 +16,7 @@ use crate::common::{
     options, whole,
 };
 
-const TEXT: &str = include_str!("text.txt");
+pub const TEXT: &str = include_str!("text.txt");
 /// The oracle takes this many tokens as a prompt, and then a few more one at a time.
 const PROMPT: usize = 70;
 const COMPARED: usize = 6;
@@ -28,13 +28,15 @@ pub const DIVERGENCE_LIMIT: f32 = 5e-4;
 /// From bf16.
 pub const INT8_DIVERGENCE_LIMIT: f32 = 0.02;
 
-static FOLDER: LazyLock<PathBuf> = LazyLock::new(|| kvlodge_tests::model("HuggingFaceTB/SmolLM2-135M-Instruct"));
-static TOKENS: LazyLock<Vec<Token>> = LazyLock::new(|| {
-    let tokenizer = tokenizers::Tokenizer::from_file(FOLDER.join("tokenizer.json")).unwrap();
-    tokenizer.encode(TEXT, false).unwrap().get_ids().to_vec()
-});
+pub static FOLDER: LazyLock<PathBuf> = LazyLock::new(|| kvlodge_tests::model("HuggingFaceTB/SmolLM2-135M-Instruct"));
+static TOKENS: LazyLock<Vec<Token>> = LazyLock::new(|| tokenize(&FOLDER, TEXT));
 
-fn weights() -> HashMap<String, Tensor> {
+pub fn tokenize(folder: &Path, text: &str) -> Vec<Token> {
+    let tokenizer = tokenizers::Tokenizer::from_file(folder.join("tokenizer.json")).unwrap();
+    tokenizer.encode(text, false).unwrap().get_ids().to_vec()
+}
+
+pub fn weights() -> HashMap<String, Tensor> {
     candle_core::safetensors::load(FOLDER.join("model.safetensors"), &Device::Cpu).unwrap()
 }
 

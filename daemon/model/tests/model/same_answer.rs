@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use kvlodge_backend::{BlockId, Run};
-use kvlodge_model::{Config, Kernels, Options, Quantization};
+use kvlodge_model::{Config, Kernels, KvDtype, Options, Quantization};
 
 use crate::common::{BLOCK_SIZE, adapted, kernel_sets, load, log_probabilities, options, whole};
 use crate::generated::REFERENCES;
@@ -16,6 +16,10 @@ fn attention_adapters() -> Adapters {
     let mut adapters = REFERENCES.adapters.clone();
     adapters.values_mut().for_each(|case| case.tensors.retain(|name, _| name.contains("self_attn")));
     adapters
+}
+
+fn with_each_dtype(kernels: Kernels) -> [Options; 2] {
+    KvDtype::ALL.map(|kv_dtype| Options { kv_dtype, ..options(kernels) })
 }
 
 fn assert_same_bits(family: &str, usual: Options, unit: usize, variants: &[(usize, usize)]) {
@@ -47,8 +51,8 @@ fn assert_same_bits(family: &str, usual: Options, unit: usize, variants: &[(usiz
 #[test]
 fn cuts_batches_shared_prefixes_adapters_blocks_and_threads_change_no_bit() {
     for kernels in kernel_sets() {
-        for quantization in [Quantization::None, Quantization::Int8] {
-            let options = Options { quantization, ..options(kernels) };
+        let int8_weights = Options { quantization: Quantization::Int8, ..options(kernels) };
+        for options in with_each_dtype(kernels).into_iter().chain([int8_weights]) {
             assert_same_bits("llama", options, 103, &[(16, 2), (48, 5), (7, 1)]);
             assert_same_bits("mistral", options, 31, &[(16, 3), (1, 2)]);
             assert_same_bits("experts", options, 47, &[(16, 2), (7, 5)]);
@@ -58,8 +62,12 @@ fn cuts_batches_shared_prefixes_adapters_blocks_and_threads_change_no_bit() {
 
 #[test]
 fn nor_on_the_other_kernels() {
-    assert_same_bits("llama", options(Kernels::Arrays), 4, &[(16, 2)]);
-    assert_same_bits("llama", options(Kernels::Portable), 4, &[(16, 1), (7, 1)]);
+    for options in with_each_dtype(Kernels::Arrays) {
+        assert_same_bits("llama", options, 4, &[(16, 2)]);
+    }
+    for options in with_each_dtype(Kernels::Portable) {
+        assert_same_bits("llama", options, 4, &[(16, 1), (7, 1)]);
+    }
     assert_same_bits("mistral", options(Kernels::Portable), 4, &[(1, 1)]);
     assert_same_bits("experts", options(Kernels::Portable), 4, &[(16, 1)]);
 }
@@ -68,8 +76,9 @@ fn nor_on_the_other_kernels() {
 fn an_exported_block_gives_the_same_bits_elsewhere() {
     let (folder, tokens) = (REFERENCES.models["llama"].as_model(), &REFERENCES.tokens);
     let mut seen = BTreeSet::new();
-    for (kernels, block_size) in Kernels::available().into_iter().flat_map(|kernels| [(kernels, 32), (kernels, 7)]) {
-        let load = |blocks, threads| load(folder.path(), &Options { blocks, block_size, threads, ..options(kernels) });
+    let ways = Kernels::available().into_iter().flat_map(with_each_dtype);
+    for (usual, block_size) in ways.flat_map(|usual| [(usual, 32), (usual, 7)]) {
+        let load = |blocks, threads| load(folder.path(), &Options { blocks, block_size, threads, ..usual });
         let (mut here, mut there) = (load(16, 1).unwrap(), load(21, 2).unwrap());
         assert_eq!(here.numerics, there.numerics);
         assert!(seen.insert(here.numerics));
@@ -79,7 +88,10 @@ fn an_exported_block_gives_the_same_bits_elsewhere() {
         let expected = log_probabilities(&mut here, Run { blocks: (0..16).collect(), ..whole(tokens) });
         for (from, &to) in (0..).zip(&moved[..kept]) {
             let bytes = here.backend.export(from).unwrap();
-            assert_eq!(bytes.len(), block_size * Config::read(folder.path()).unwrap().kv_bytes_per_token());
+            assert_eq!(
+                bytes.len(),
+                block_size * Config::read(folder.path()).unwrap().kv_bytes_per_token(usual.kv_dtype)
+            );
             assert!(there.backend.import(to, &bytes[1..]).is_err() && there.backend.import(21, &bytes).is_err());
             // Whatever was imported, it is only leftovers to the block's next user.
             there.backend.import(moved[kept], &vec![0xff; bytes.len()]).unwrap();
@@ -93,10 +105,11 @@ fn an_exported_block_gives_the_same_bits_elsewhere() {
 #[test]
 fn a_step_allocates_nothing() {
     let adapter = attention_adapters()["activated"].as_adapter();
-    for (kernels, family) in kernel_sets().flat_map(|kernels| [(kernels, "llama"), (kernels, WITH_EXPERTS)]) {
+    let ways = kernel_sets().flat_map(with_each_dtype);
+    for (usual, family) in ways.flat_map(|usual| [(usual, "llama"), (usual, WITH_EXPERTS)]) {
         let folder = REFERENCES.models[family].as_model();
         // Only this thread's allocations are counted, so it does all the work.
-        let mut model = load(folder.path(), &Options { threads: 1, ..options(kernels) }).unwrap();
+        let mut model = load(folder.path(), &Options { threads: 1, ..usual }).unwrap();
         let run = adapted(whole(&REFERENCES.tokens), model.adapters.load(adapter.path()).unwrap());
         let runs = [Run { blocks: (20..30).collect(), ..run.clone() }, run];
         let mut rows = 0;

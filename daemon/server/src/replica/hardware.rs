@@ -6,7 +6,7 @@ use anyhow::{Context, Result, anyhow, ensure};
 use kvlodge_backend::ImageOpener;
 use kvlodge_crds::settings::{self, Device};
 use kvlodge_cuda::{Gpu, Verdict};
-use kvlodge_model::{Config, GPU_STEP_TOKENS, GpuOptions, Kernels, Options, Quantization};
+use kvlodge_model::{Config, GPU_STEP_TOKENS, GpuOptions, Kernels, KvDtype, Options, Quantization};
 use kvlodge_text::Processor;
 use kvlodge_vision::{Compute, Vision};
 
@@ -71,11 +71,13 @@ impl Hardware {
         match *self {
             Self::Cpu { kernels, threads } => {
                 let pool = pool_bytes(settings.pool_bytes, weight_bytes, host::memory_limit())?;
+                let (quantization, kv_dtype) = (quantization(settings), kv_dtype(settings));
                 // The kernels set memory aside in pages.
-                let blocks = pool as usize / config.kv_bytes_per_token() / PAGE_TOKENS * PAGE_TOKENS / block_size;
-                let block_bytes = config.kv_bytes_per_token() * block_size;
+                let blocks =
+                    pool as usize / config.kv_bytes_per_token(kv_dtype) / PAGE_TOKENS * PAGE_TOKENS / block_size;
+                let block_bytes = block_bytes(config, settings);
                 ensure!(blocks > 0, "a pool of {pool} bytes is less than one block of {block_bytes}");
-                let options = Options { blocks, block_size, threads, quantization: quantization(settings), kernels };
+                let options = Options { blocks, block_size, threads, quantization, kv_dtype, kernels };
                 let compute = Compute { set: kernels.set(), threads };
                 std::thread::scope(|scope| {
                     let processor = scope.spawn(|| load_processor(folder, config, Vision::load(folder, compute)?));
@@ -115,4 +117,15 @@ pub fn quantization(settings: &settings::Model) -> Quantization {
         settings::Quantization::None => Quantization::None,
         settings::Quantization::Int8 => Quantization::Int8,
     }
+}
+
+pub fn kv_dtype(settings: &settings::Model) -> KvDtype {
+    match settings.kv_dtype {
+        settings::KvDtype::Bf16 => KvDtype::Bf16,
+        settings::KvDtype::Int8 => KvDtype::Int8,
+    }
+}
+
+pub fn block_bytes(config: &Config, settings: &settings::Model) -> u64 {
+    (config.kv_bytes_per_token(kv_dtype(settings)) * settings.block_size) as u64
 }

@@ -14,7 +14,7 @@ use kvlodge_model::{AdapterLoader, Config};
 use kvlodge_spill::Spill;
 use kvlodge_text::Processor;
 
-use super::hardware::{Hardware, quantization};
+use super::hardware::{Hardware, block_bytes, kv_dtype, quantization};
 use super::origin::Origin;
 use super::pool::enlarged_pool;
 use crate::host;
@@ -61,7 +61,7 @@ impl Model {
         let settings = &origin.settings.model;
         let block_size = settings.block_size;
         let context = settings.max_context.unwrap_or(config.max_context());
-        let block_bytes = (config.kv_bytes_per_token() * block_size) as u64;
+        let block_bytes = block_bytes(config, settings);
         let context_bytes = block_bytes.saturating_mul(context.div_ceil(block_size) as u64);
         let weight_bytes = files.weight_bytes();
 
@@ -78,6 +78,7 @@ impl Model {
             model = settings.name,
             kernels = hardware.kernels(),
             quantization = %quantization(settings),
+            kv_dtype = %kv_dtype(settings),
             threads = if let Hardware::Cpu { threads, .. } = hardware { Some(*threads) } else { None },
             pool = %BinaryBytes(blocks as u64 * block_bytes),
             pool_tokens = blocks * block_size,
@@ -129,7 +130,7 @@ fn check_sizes(origin: &Origin, config: &Config) -> Result<()> {
         ensure!(context <= own, "{} is {context}, above the model's own {own} tokens", names.max_context);
     }
     let Some(pool) = settings.pool_bytes else { return Ok(()) };
-    let block_bytes = (config.kv_bytes_per_token() * settings.block_size) as u64;
+    let block_bytes = block_bytes(config, settings);
     ensure!(pool >= block_bytes, "{} is {pool} bytes, less than one block of {block_bytes}", names.pool);
     if origin.is_flags()
         && settings.device == Device::Cpu

@@ -56,15 +56,16 @@ fn select<T>(mut checks: Vec<T>, wanted: &[String], name: impl Fn(&T) -> String)
 
 fn cpu(out: &mut impl Write, wanted: &[String], threads: usize) -> Result<Vec<bool>> {
     let sets = select(Kernels::available(), wanted, Kernels::to_string)?;
-    writeln!(out, "kernels     weights  error    allowed  same bits  prefill tok/s  decode tok/s  result")?;
+    writeln!(out, "kernels     weights  KV    error    allowed  same bits  prefill tok/s  decode tok/s  result")?;
     let mut passed = Vec::new();
     for check in kvlodge_model::cpu_checks(sets, threads)? {
         let check = check?;
         writeln!(
             out,
-            "{:<11} {:<8} {:<8.5} {:<8} {:<10} {:>13.0} {:>13.0}  {}",
+            "{:<11} {:<8} {:<5} {:<8.5} {:<8} {:<10} {:>13.0} {:>13.0}  {}",
             check.kernels,
             check.quantization,
+            check.kv_dtype,
             check.error,
             check.tolerance,
             if check.same_bits { "yes" } else { "no" },

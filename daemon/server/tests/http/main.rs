@@ -19,6 +19,7 @@ mod gpu;
 mod identity;
 #[cfg(target_os = "linux")]
 mod images;
+mod kv_dtype;
 #[cfg(target_os = "linux")]
 mod limits;
 #[cfg(target_os = "linux")]

@@ -65,7 +65,7 @@ fn an_index_that_overflows_in_a_large_pool_is_found() {
 #[test]
 fn a_name_picks_one_kernel_set_and_a_wrong_one_lists_the_others() {
     let output = Command::new(PROGRAM).args(["selftest", "--kernel", "portable"]).output().unwrap();
-    assert_eq!((output.status.code(), output.stdout.lines().count()), (Some(0), 2), "{output:?}");
+    assert_eq!((output.status.code(), output.stdout.lines().count()), (Some(0), 3), "{output:?}");
 
     let output = on_emulator(&[]).args(ON_CUDA).args(["--kernel", "atention"]).output().unwrap();
     assert_eq!(output.status.code(), Some(1));

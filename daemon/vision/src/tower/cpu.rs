@@ -1,6 +1,8 @@
 //! The tower on kvlodge's own CPU kernels. Its working memory is held only while a tile is computed.
 
-use kvlodge_kernels::{Attention, Context, Cpu, Heads, KvPool, Matrix, Operand, Output, Product, Rotation, Rows};
+use kvlodge_kernels::{
+    Attention, Context, Cpu, Heads, KvDtype, KvPool, Matrix, Operand, Output, Product, Rotation, Rows,
+};
 
 use super::packed::{LayerNorm, Packed};
 use super::{Config, Result, Tower};
@@ -58,7 +60,7 @@ impl CpuTower {
 
         // The patches are one sequence in one block, and every angle of rotation is zero.
         let block_size = count.next_multiple_of(16);
-        let mut pool = KvPool::new(cpu, heads, 1, block_size)?;
+        let mut pool = KvPool::new(cpu, heads, KvDtype::Bf16, 1, block_size)?;
         let mut attention = Attention::new(cpu, heads, block_size, count)?;
         attention.plan(&mut (0..count).map(|position| (0, position)), &|_| &[0]);
         attention.see_all();

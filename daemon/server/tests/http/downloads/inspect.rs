@@ -44,6 +44,7 @@ fn inspect_describes_a_repository_or_a_folder_from_its_small_files() {
         assert_eq!(row(&output, "weights"), BinaryBytes(FILES[WEIGHTS].len() as u64).to_string());
         // Four layers, each with a key and a value of 32 halves.
         assert_eq!(row(&output, "KV per token"), "512 B (512 bytes)");
+        assert_eq!(row(&output, "KV in int8"), "272 B (272 bytes)");
         assert_eq!(row(&output, "context"), "8192 tokens, which take 4.00 MiB of KV");
         assert!(row(&output, "tool syntax").starts_with("none that kvlodge knows"));
     }
