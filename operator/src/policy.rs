@@ -82,7 +82,7 @@ fn status(
     let waiting = if is_behind {
         Some(Cause::new("Propagating", &progress))
     } else if too_old > 0 {
-        let message = format!("{progress}, and the others all but this: {}", conditions::listed(&ignored));
+        let message = format!("{}; all else is enforced on every replica", conditions::listed(&ignored));
         Some(Cause::new("ReplicasTooOld", message))
     } else {
         None
@@ -152,7 +152,7 @@ mod tests {
         let [ready, stalled, degraded] = &status.conditions[..] else { panic!("{status:?}") };
         assert_eq!([&ready.status, &stalled.status, &degraded.status], ["False", "False", "True"]);
         assert_eq!((ready.reason.as_str(), status.enforcing_replicas), ("ReplicasTooOld", 1));
-        assert!(ready.message.ends_with("smol: the weight is not enforced"), "{ready:?}");
+        assert!(ready.message.starts_with("smol: the weight is not enforced"), "{ready:?}");
         assert_eq!(degraded.message, "smol: the weight is not enforced");
     }
 }
