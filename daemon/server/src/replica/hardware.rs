@@ -72,11 +72,7 @@ impl Hardware {
             Self::Cpu { kernels, threads } => {
                 let pool = pool_bytes(settings.pool_bytes, weight_bytes, host::memory_limit())?;
                 let (quantization, kv_dtype) = (quantization(settings), kv_dtype(settings));
-                // The kernels set memory aside in pages.
-                let blocks =
-                    pool as usize / config.kv_bytes_per_token(kv_dtype) / PAGE_TOKENS * PAGE_TOKENS / block_size;
-                let block_bytes = block_bytes(config, settings);
-                ensure!(blocks > 0, "a pool of {pool} bytes is less than one block of {block_bytes}");
+                let blocks = pool_blocks("the pool", pool, config, settings)?;
                 let options = Options { blocks, block_size, threads, quantization, kv_dtype, kernels };
                 let compute = Compute { set: kernels.set(), threads };
                 std::thread::scope(|scope| {
@@ -124,6 +120,17 @@ pub fn kv_dtype(settings: &settings::Model) -> KvDtype {
         settings::KvDtype::Bf16 => KvDtype::Bf16,
         settings::KvDtype::Int8 => KvDtype::Int8,
     }
+}
+
+/// The blocks in a pool of these bytes, which must hold one. `name` is what the error calls it.
+pub fn pool_blocks(name: &str, pool: u64, config: &Config, settings: &settings::Model) -> Result<usize> {
+    // The CPU's kernels set memory aside in pages.
+    let page_tokens = if settings.device == Device::Cpu { PAGE_TOKENS } else { 1 };
+    let token_bytes = config.kv_bytes_per_token(kv_dtype(settings));
+    let tokens = pool as usize / token_bytes / page_tokens * page_tokens;
+    let least = settings.block_size.next_multiple_of(page_tokens) * token_bytes;
+    ensure!(tokens >= settings.block_size, "{name} is {pool} bytes, less than one block, which needs {least}");
+    Ok(tokens / settings.block_size)
 }
 
 pub fn block_bytes(config: &Config, settings: &settings::Model) -> u64 {

@@ -14,7 +14,7 @@ use kvlodge_model::{AdapterLoader, Config};
 use kvlodge_spill::Spill;
 use kvlodge_text::Processor;
 
-use super::hardware::{Hardware, block_bytes, kv_dtype, quantization};
+use super::hardware::{Hardware, block_bytes, kv_dtype, pool_blocks, quantization};
 use super::origin::Origin;
 use super::pool::enlarged_pool;
 use crate::host;
@@ -130,8 +130,7 @@ fn check_sizes(origin: &Origin, config: &Config) -> Result<()> {
         ensure!(context <= own, "{} is {context}, above the model's own {own} tokens", names.max_context);
     }
     let Some(pool) = settings.pool_bytes else { return Ok(()) };
-    let block_bytes = block_bytes(config, settings);
-    ensure!(pool >= block_bytes, "{} is {pool} bytes, less than one block of {block_bytes}", names.pool);
+    pool_blocks(names.pool, pool, config, settings)?;
     if origin.is_flags()
         && settings.device == Device::Cpu
         && let Some(available) = host::available_memory()

@@ -1,7 +1,7 @@
 use std::fs;
 use std::process::{Command, Output};
 
-use kvlodge_tests::{Manifests, SMOL, model};
+use kvlodge_tests::{BLOCK_BYTES, Manifests, SMOL, model};
 use serde_json::{Value, json};
 
 use crate::PROGRAM;
@@ -81,6 +81,9 @@ fn what_cannot_be_served_is_named_at_the_start() {
         &["spec.kvCache.spill", "less than one block"],
     );
     refused("kvCache", json!({"memory": "1Ki"}), &["less than one block"]);
+    // Twenty tokens, for which the kernels set aside two pages of sixteen.
+    let needed = format!("which needs {}", 2 * BLOCK_BYTES);
+    refused("kvCache", json!({"memory": BLOCK_BYTES / 16 * 20, "blockSize": 20}), &["spec.kvCache.memory", &needed]);
     refused("maxContext", json!(1_000_000), &["maxContext", "8192"]);
     refused("source", json!({"path": "/no/weights/here"}), &["/no/weights/here is not a folder"]);
 
