@@ -33,10 +33,20 @@ Kernel describe(unsigned threads, void (*kernel)(Parameters...)) {
 
 const std::map<std::string, Kernel> KERNELS = {
     {"activate", describe(ROW_THREADS, activate)},
+    {"adapt_down", describe(DOWN_THREADS, adapt_down)},
+    {"adapt_up_bf16", describe(UP_THREADS, adapt_up_bf16)},
+    {"adapt_up_f32", describe(UP_THREADS, adapt_up_f32)},
     {"attend_128", describe(ATTENTION_THREADS, attend_128)},
     {"attend_64", describe(ATTENTION_THREADS, attend_64)},
+    {"attend_wide_128", describe(WIDE_THREADS, attend_wide_128)},
+    {"attend_wide_64", describe(WIDE_THREADS, attend_wide_64)},
+    {"choose_experts", describe(ROUTE_THREADS, choose_experts)},
     {"copy_blocks", describe(COPY_THREADS, copy_blocks)},
+    {"experts_down", describe(EXPERT_THREADS, experts_down)},
+    {"experts_gated", describe(EXPERT_THREADS, experts_gated)},
+    {"group_choices", describe(GROUP_THREADS, group_choices)},
     {"merge_partials", describe(ATTENTION_THREADS, merge_partials)},
+    {"mix_experts", describe(ROUTE_THREADS, mix_experts)},
     {"normalize", describe(ROW_THREADS, normalize)},
     {"pick_tokens", describe(PICK_THREADS, pick_tokens)},
     {"rotate_and_store", describe(ROW_THREADS, rotate_and_store)},
@@ -59,7 +69,10 @@ extern "C" const char* kvlodge_launch(const char* name, unsigned blocks, unsigne
     shim::shared_bytes = shared_bytes;
     for (blockIdx.x = 0; blockIdx.x < blocks && threads::failure.empty(); blockIdx.x++) {
         memset(shim::shared_memory, shim::POISON, shared_bytes);
-        for (unsigned thread = 0; thread < count; thread++) shim::copies[thread].clear();
+        for (unsigned thread = 0; thread < count; thread++) {
+            shim::copies[thread] = {};
+            shim::products[thread] = {};
+        }
         threads::run_block(count);
     }
     return threads::failure.empty() ? nullptr : threads::failure.c_str();

@@ -4,6 +4,9 @@
 #include <math.h>
 #include <stdint.h>
 
+#include <list>
+#include <utility>
+
 #include "threads.h"
 
 #define KERNEL(threads) static void
@@ -20,6 +23,10 @@ struct alignas(8) float2 {
     float x, y;
 };
 
+struct alignas(16) float4 {
+    float x, y, z, w;
+};
+
 namespace shim {
 
 // As a float or a bf16, these bytes are not a number.
@@ -31,10 +38,35 @@ struct Copy {
     const Vector* from;
 };
 
-// As much as every GPU from compute capability 8.0 on gives a block.
-alignas(16) static char shared_memory[99 << 10];
+// A thread's part in a product of four warps.
+struct Product {
+    float (*sums)[4];
+    // Its two rows of the left matrix.
+    float left[2][16];
+    size_t corner;
+    bool is_by_rows, adds;
+};
+
+// What a thread has started in the background. It is done as late as it may be, so that an early use is caught.
+template <class Work>
+struct Background {
+    std::vector<Work> open;
+    std::list<std::vector<Work>> groups;
+
+    void group() { groups.push_back(std::exchange(open, {})); }
+
+    void finish(size_t left, void (*run)(const Work&)) {
+        for (; groups.size() > left; groups.pop_front()) {
+            for (const Work& work : groups.front()) run(work);
+        }
+    }
+};
+
+// As much as compute capability 9.0 gives a block.
+alignas(16) static char shared_memory[227 << 10];
 static size_t shared_bytes;
-static std::vector<Copy> copies[MOST_THREADS];
+static Background<Copy> copies[MOST_THREADS];
+static Background<Product> products[MOST_THREADS];
 
 inline float half(uint32_t pair, unsigned which) { return __builtin_bit_cast(float, pair >> 16 * which << 16); }
 
@@ -43,9 +75,26 @@ inline uint32_t rounded(float value) {
     return value != value ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
 }
 
-inline void check_shared(const Vector& vector) {
+// Gives its offset.
+inline size_t check_shared(const Vector& vector) {
     const size_t offset = reinterpret_cast<size_t>(&vector) - reinterpret_cast<size_t>(shared_memory);
     check_access(offset, sizeof(Vector), alignof(Vector), shared_bytes, shared_memory);
+    return offset;
+}
+
+// The right matrix has rows of 128 bytes, and bits 7 to 9 of an address flip its bits 4 to 6.
+inline void multiply(const Product& product) {
+    for (unsigned i = 0; i < 32; i++) {
+        const size_t column = i / 4 * 8 + threadIdx.x % 4 * 2 + i % 2;
+        float sum = product.adds ? product.sums[i / 4][i % 4] : 0.0f;
+        for (size_t k = 0; k < 16; k++) {
+            const size_t plain = product.corner + (product.is_by_rows ? k * 128 + column * 2 : column * 128 + k * 2);
+            const size_t offset = plain ^ (plain >> 7 & 7) << 4;
+            check_access(offset, sizeof(bf16), alignof(bf16), shared_bytes, shared_memory);
+            sum += product.left[i % 4 / 2][k] * half(*reinterpret_cast<bf16*>(shared_memory + offset), 0);
+        }
+        product.sums[i / 4][i % 4] = sum;
+    }
 }
 
 inline const threads::Slot* exchange_rows(const Vector& row) {
@@ -61,6 +110,7 @@ inline Span<T> shared(size_t offset, size_t count) {
     return {reinterpret_cast<T*>(shim::shared_memory + offset), count * sizeof(T)};
 }
 
+inline void await_earlier_kernels() {}
 inline void __syncthreads() { threads::stop_at(threads::Stop::Barrier); }
 inline float __uint_as_float(uint32_t bits) { return __builtin_bit_cast(float, bits); }
 inline uint32_t __float_as_uint(float value) { return __builtin_bit_cast(uint32_t, value); }
@@ -88,12 +138,14 @@ inline void start_copy(Vector& to, const Vector& from, bool is_present) {
     static const Vector ZEROS = {};
     shim::check_shared(to);
     memset(&to, shim::POISON, sizeof to);
-    shim::copies[threadIdx.x].push_back({&to, is_present ? &from : &ZEROS});
+    shim::copies[threadIdx.x].open.push_back({&to, is_present ? &from : &ZEROS});
 }
 
+inline void group_copies() { shim::copies[threadIdx.x].group(); }
+
+template <int LEFT>
 inline void finish_copies() {
-    for (const shim::Copy& copy : shim::copies[threadIdx.x]) *copy.to = *copy.from;
-    shim::copies[threadIdx.x].clear();
+    shim::copies[threadIdx.x].finish(LEFT, [](const shim::Copy& copy) { *copy.to = *copy.from; });
 }
 
 // Of each matrix, a lane gets the two values of row lane / 4 from column lane % 4 * 2.
@@ -124,4 +176,27 @@ inline void multiply_add(float (&sum)[4], const uint32_t (&a)[4], uint32_t b0, u
             sum[i] += shim::half(left, 0) * shim::half(right, 0) + shim::half(left, 1) * shim::half(right, 1);
         }
     }
+}
+
+inline void show_to_products() {}
+
+template <int COUNT>
+inline void open_products(float (&)[COUNT][4]) {}
+
+template <bool BY_ROWS>
+inline void start_product(float (*sums)[4], const uint32_t (&a)[4], const Vector& corner, bool adds) {
+    const threads::Slot* lanes = threads::exchange(threads::Stop::MatrixProduct, {a[0], a[1], a[2], a[3]});
+    shim::Product product = {sums, {}, shim::check_shared(corner), BY_ROWS, adds};
+    for (unsigned i = 0; i < 32; i++) {
+        const unsigned which = i / 16, k = i % 16;
+        product.left[which][k] = shim::half(lanes[threadIdx.x % 32 / 4 * 4 + k % 8 / 2][which + k / 8 * 2], k % 2);
+    }
+    shim::products[threadIdx.x].open.push_back(product);
+}
+
+inline void group_products() { shim::products[threadIdx.x].group(); }
+
+template <int LEFT, int COUNT>
+inline void finish_products(float (&)[COUNT][4]) {
+    shim::products[threadIdx.x].finish(LEFT, shim::multiply);
 }

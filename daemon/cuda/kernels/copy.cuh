@@ -9,6 +9,7 @@ struct BlockCopy {
 
 // A block of threads for each copy and layer. No copy writes what another reads or writes.
 KERNEL(COPY_THREADS) copy_blocks(Span<bf16> pool, Span<BlockCopy> copies, int layers, int block_size, int line_width) {
+    await_earlier_kernels();
     const BlockCopy copy = copies[blockIdx.x / layers];
     const size_t layer = blockIdx.x % layers, part = static_cast<size_t>(block_size) * line_width;
     const size_t from = (static_cast<size_t>(copy.from) * layers + layer) * part;

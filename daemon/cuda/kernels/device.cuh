@@ -13,10 +13,19 @@ INLINE void check_access(size_t, size_t, size_t, size_t, const void*) {}
 
 #include "span.cuh"
 
+// Every kernel begins with this. From compute capability 9.0 on, a kernel is started while the one before it still
+// runs, which hides the time of a launch. Here it waits for that one, and then lets the next be started.
+INLINE void await_earlier_kernels() {
+#if __CUDA_ARCH__ >= 900
+    asm volatile("griddepcontrol.wait;" : : : "memory");
+    asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
 // Part of the block's dynamic shared memory.
 template <class T>
 INLINE Span<T> shared(size_t offset, size_t count) {
-    extern __shared__ Vector shared_memory[];
+    extern __shared__ __align__(1024) Vector shared_memory[];
     return {reinterpret_cast<T*>(reinterpret_cast<char*>(shared_memory) + offset), count * sizeof(T)};
 }
 
@@ -50,8 +59,14 @@ INLINE void start_copy(Vector& to, const Vector& from, bool is_present) {
                  : "memory");
 }
 
-// Waits for this thread's copies.
-INLINE void finish_copies() { asm volatile("cp.async.wait_all;" : : : "memory"); }
+// Makes a group of this thread's copies since the last group.
+INLINE void group_copies() { asm volatile("cp.async.commit_group;" : : : "memory"); }
+
+// Waits for all but the latest groups of this thread's copies.
+template <int LEFT>
+INLINE void finish_copies() {
+    asm volatile("cp.async.wait_group %0;" : : "n"(LEFT) : "memory");
+}
 
 // Loads four 8x8 matrices from shared memory. Lane l names row l % 8 of matrix l / 8.
 INLINE void load_matrices(uint32_t (&out)[4], const Vector& row) {
@@ -75,4 +90,55 @@ INLINE void multiply_add(float (&sum)[4], const uint32_t (&a)[4], uint32_t b0, u
         "{%0, %1, %2, %3};"
         : "+f"(sum[0]), "+f"(sum[1]), "+f"(sum[2]), "+f"(sum[3])
         : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+}
+
+// The rest are products that four warps make together, in the background. On other GPUs the host never asks for them.
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+#define ON_SM90(...) asm volatile(__VA_ARGS__)
+#else
+#define ON_SM90(...) __trap()
+#endif
+
+// Lets products read what this thread has copied into shared memory.
+INLINE void show_to_products() { ON_SM90("fence.proxy.async.shared::cta;" : : : "memory"); }
+
+// Keeps the compiler from moving a use of the sums past this point.
+template <int COUNT>
+INLINE void pin(float (&sums)[COUNT][4]) {
+#pragma unroll
+    for (int i = 0; i < 4 * COUNT; i++) asm volatile("" : "+f"(sums[i / 4][i % 4]) : : "memory");
+}
+
+// Comes before the first product into these sums.
+template <int COUNT>
+INLINE void open_products(float (&sums)[COUNT][4]) {
+    pin(sums);
+    ON_SM90("wgmma.fence.sync.aligned;" : : : "memory");
+}
+
+// Starts to multiply each warp's 16x16 matrix with a 16x64 one, into eight of `multiply_add`'s sums. `corner` is where
+// that matrix begins in a `Staged` one, whose rows are its columns, or its rows if `BY_ROWS`.
+template <bool BY_ROWS>
+INLINE void start_product(float (*sums)[4], const uint32_t (&a)[4], const Vector& corner, bool adds) {
+    // Rows of 128 bytes in `Staged`'s order, with 1,024 bytes from each eight to the next.
+    constexpr u64 LAYOUT = 1ull << 62 | 64ull << 32 | 1ull << 16;
+    [[maybe_unused]] const u64 descriptor = LAYOUT | shared_address(corner) >> 4;
+#define FOUR(i) "+f"(sums[i][0]), "+f"(sums[i][1]), "+f"(sums[i][2]), "+f"(sums[i][3])
+    ON_SM90(
+        "{ .reg .pred adds; setp.ne.b32 adds, %37, 0; wgmma.mma_async.sync.aligned.m64n64k16.f32.bf16.bf16 "
+        "{%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, "
+        "%16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31}, "
+        "{%32, %33, %34, %35}, %36, adds, 1, 1, %38; }"
+        : FOUR(0), FOUR(1), FOUR(2), FOUR(3), FOUR(4), FOUR(5), FOUR(6), FOUR(7)
+        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(descriptor), "r"(int{adds}), "n"(int{BY_ROWS}));
+#undef FOUR
+}
+
+INLINE void group_products() { ON_SM90("wgmma.commit_group.sync.aligned;" : : : "memory"); }
+
+// Waits for all but the latest groups of products, after which these sums may be used.
+template <int LEFT, int COUNT>
+INLINE void finish_products(float (&sums)[COUNT][4]) {
+    ON_SM90("wgmma.wait_group.sync.aligned %0;" : : "n"(LEFT) : "memory");
+    pin(sums);
 }

@@ -4,7 +4,10 @@
 #include "device.cuh"
 #endif
 
+#include "adapters.cuh"
 #include "attention.cuh"
 #include "copy.cuh"
+#include "experts.cuh"
 #include "pick.cuh"
 #include "rows.cuh"
+#include "wide_attention.cuh"

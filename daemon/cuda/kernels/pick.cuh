@@ -2,6 +2,7 @@
 // `Sampler`. Weights are integers, so their sums do not depend on the order in which threads add them.
 #pragma once
 
+#include "candidate.cuh"
 #include "reduce.cuh"
 
 constexpr int PICK_THREADS = 1024;
@@ -20,20 +21,6 @@ struct Adjustment {
     // The kernel keeps the model's own logit in `raw`, for the score.
     float shift, raw;
 };
-
-// A candidate is a logit and its token in one number, which is greater for the likelier and then for the lower token.
-// Zero is none.
-INLINE u64 candidate(float logit, int token) {
-    const uint32_t bits = __float_as_uint(logit + 0.0f), ordered = bits >> 31 ? ~bits : bits | 0x80000000u;
-    return logit == logit ? static_cast<u64>(ordered) << 32 | ~static_cast<uint32_t>(token) : 0;
-}
-
-INLINE uint32_t token_of(u64 candidate) { return ~static_cast<uint32_t>(candidate); }
-
-INLINE float logit_of(u64 candidate) {
-    const uint32_t ordered = candidate >> 32;
-    return __uint_as_float(ordered >> 31 ? ordered & 0x7fffffffu : ~ordered);
-}
 
 struct Logits {
     Span<float> all;
@@ -176,6 +163,7 @@ INLINE uint32_t draw(const Pick& pick, const Logits& logits, Span<u64> lists) {
 KERNEL(PICK_THREADS)
 pick_tokens(Span<float> all_logits, Span<Pick> picks, Span<Adjustment> adjustments, Span<uint32_t> masks,
             Span<u64> lists, Span<uint32_t> results, int vocabulary) {
+    await_earlier_kernels();
     const Pick pick = picks[blockIdx.x];
     const Logits logits = {all_logits, masks, static_cast<size_t>(pick.row) * vocabulary, vocabulary};
 

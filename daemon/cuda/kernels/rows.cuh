@@ -1,22 +1,20 @@
 // The work on single rows between matrix products: norm, rotary with the KV write, and activation.
 #pragma once
 
+#include "numbers.cuh"
 #include "reduce.cuh"
 
 constexpr int ROW_THREADS = 512;
 
-INLINE bf16 narrow(float value) { return static_cast<bf16>(pack(value, 0.0f)); }
-INLINE float low_half(uint32_t pair) { return __uint_as_float(pair << 16); }
-INLINE float high_half(uint32_t pair) { return __uint_as_float(pair & 0xffff0000u); }
-
 // A block for each row.
 KERNEL(ROW_THREADS) normalize(Span<float> rows, Span<float> gain, Span<bf16> out, int width, float epsilon) {
+    await_earlier_kernels();
     const size_t first = static_cast<size_t>(blockIdx.x) * width;
     float squares = 0.0f;
-#pragma unroll 4
+#pragma unroll 8
     for (int i = threadIdx.x; i < width; i += ROW_THREADS) squares += rows[first + i] * rows[first + i];
     const float scale = rsqrtf(over_block<ROW_THREADS>(squares, Sum()) / width + epsilon);
-#pragma unroll 4
+#pragma unroll 8
     for (int i = threadIdx.x; i < width; i += ROW_THREADS) out[first + i] = narrow(rows[first + i] * scale * gain[i]);
 }
 
@@ -25,6 +23,7 @@ KERNEL(ROW_THREADS)
 rotate_and_store(Span<float> qkv, Span<Place> places, Span<float> frequencies, Span<float> query_gain,
                  Span<float> key_gain, Span<bf16> queries, Span<bf16> pool, int layer_line, int heads, int kv_heads,
                  int size, float epsilon, float query_scale) {
+    await_earlier_kernels();
     const size_t row = blockIdx.x;
     const int lane = threadIdx.x % WARP, half = size / 2;
     const Place place = places[row];
@@ -67,10 +66,9 @@ rotate_and_store(Span<float> qkv, Span<Place> places, Span<float> frequencies, S
     }
 }
 
-INLINE float gated(float gate, float up) { return gate / (1.0f + expf(-gate)) * up; }
-
 // A thread for each eight outputs. A row of `gate_up` has `width` gates, and then as many values.
 KERNEL(ROW_THREADS) activate(Span<bf16> gate_up, Span<bf16> out, int rows, int width) {
+    await_earlier_kernels();
     const int vector = blockIdx.x * ROW_THREADS + threadIdx.x, column = vector % (width / 8) * 8;
     const size_t row = vector / (width / 8);
     if (row >= static_cast<size_t>(rows)) return;

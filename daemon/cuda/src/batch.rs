@@ -6,7 +6,7 @@ use candle_core::{Device, Result, Tensor, bail};
 use kvlodge_backend::BlockId;
 
 use crate::driver::int;
-use crate::plan::{Planner, TILE_QUERIES};
+use crate::plan::Planner;
 use crate::{Kernel, Ops, Pool, Scratch};
 
 /// Consecutive rows of one sequence.
@@ -27,7 +27,8 @@ impl Stretch<'_> {
 /// A [`crate::plan::Plan`] on the GPU.
 pub(crate) struct Tiling {
     pub window: usize,
-    pub tile_count: usize,
+    /// For each of the attention kernels.
+    pub tile_counts: Vec<usize>,
     pub merge_count: usize,
     pub tiles: Tensor,
     pub members: Tensor,
@@ -74,8 +75,7 @@ impl<'a> Batch<'a> {
 
         let device = ops.gpu.device();
         let mut tilings = Vec::<Tiling>::new();
-        // As many blocks of the attention kernel as a multiprocessor has registers for.
-        let resident = ops.gpu.facts().multiprocessors * if pool.heads.size == 64 { 3 } else { 2 };
+        let widths: Vec<_> = ops.attention_kernels().map(|kernel| kernel.width(ops)).collect();
         for &window in windows.iter().filter(|_| ops.is_fused(Kernel::Attention)) {
             if tilings.iter().any(|tiling| tiling.window == window) {
                 continue;
@@ -84,17 +84,15 @@ impl<'a> Batch<'a> {
                 stretches,
                 tables: &table_starts,
                 block_size: pool.block_size,
-                tile_rows: TILE_QUERIES / pool.heads.group(),
+                widths: &widths,
                 window,
-                enough_tiles: resident.div_ceil(pool.heads.kv),
                 most_partials: scratch.partials.dim(0)?,
             };
             let plan = planner.plan();
             let [tiles, members, merges] =
                 upload(device, [words(&plan.tiles), words(&plan.members), words(&plan.merges)])?;
-            let tile_count = plan.tiles.len();
             let merge_count = plan.merges.len();
-            tilings.push(Tiling { window, tile_count, merge_count, tiles, members, merges });
+            tilings.push(Tiling { window, tile_counts: plan.tile_counts, merge_count, tiles, members, merges });
         }
         let [places, tables] = upload(device, [words(&rows), &tables])?;
         Ok(Self { pool, scratch, stretches, rows, places, tables, tilings })

@@ -3,16 +3,19 @@
 use candle_core::{DType, Result, Tensor};
 use kvlodge_backend::{Adjustment, BlockId, Draw, Pick, Picked};
 
-use crate::{Batch, Gpu, Heads, Kernel, Ops, Pool, Rotation, Scratch, Stretch, Write};
+use crate::{
+    Adapted, AdaptedProduct, Batch, Experts, ExpertsScratch, ExpertsShape, Gpu, Heads, Kernel, LowRank, Ops, Pool,
+    Rotation, Routed, Scratch, Stretch, Write,
+};
 
 /// The two forms round to bf16 at different points, and one step of bf16 is up to 0.008 of a value.
 const TOLERANCE: f32 = 0.02;
 const LAYERS: usize = 2;
 const VOCABULARY: usize = 3001;
 /// For each stretch: how many positions it shares with the first, its start, and its length. They make a prompt of
-/// several tiles, streams on prefixes of two depths, a context that is split, and a first token.
+/// several tiles and stages, streams on prefixes of two depths, a context that is split, and a first token.
 const STRETCHES: [[usize; 3]; 7] =
-    [[0, 331, 1], [320, 325, 3], [320, 320, 1], [130, 163, 1], [130, 141, 2], [0, 21, 70], [0, 0, 1]];
+    [[0, 471, 1], [320, 325, 3], [320, 320, 1], [130, 163, 1], [130, 141, 2], [0, 401, 70], [0, 0, 1]];
 const WINDOWS: [usize; 2] = [usize::MAX, 50];
 
 #[derive(Clone, Debug, PartialEq)]
@@ -95,6 +98,8 @@ impl Comparison {
                 vec![pool.lines]
             }
             Kernel::Rotary | Kernel::Attention => self.paged(ops, kernel)?,
+            Kernel::Adapters => self.adapted(ops)?,
+            Kernel::Experts => mixed(ops)?,
             Kernel::Sampling => return sampled(ops),
         };
         let read = |tensor: &Tensor| tensor.to_dtype(DType::F32)?.flatten_all()?.to_vec1::<f32>();
@@ -148,6 +153,28 @@ impl Comparison {
         Ok(outs)
     }
 
+    /// Adapters of several ranks, one with none for this product, and rows without any.
+    fn adapted(&self, ops: &Ops) -> Result<Vec<Tensor>> {
+        const ROWS: usize = 30;
+        const OUTPUTS: usize = 296;
+        let inputs = self.hidden.next_multiple_of(8);
+        let values = |seed, shape: &[usize], dtype| generated(ops, seed, shape, dtype);
+        let adapter = |ranks: usize| {
+            let down = (values(ranks as u64, &[ranks, inputs], DType::BF16)? / (inputs as f64).sqrt())?;
+            let up = values(ranks as u64 + 1, &[OUTPUTS, ranks], DType::BF16)?;
+            LowRank::new(&ops.gpu, vec![None, Some([down, up])])
+        };
+        let adapters = [adapter(8)?, adapter(40)?, LowRank::new(&ops.gpu, vec![None, None])?];
+        let adapted = Adapted::new(ops, [1..3, 3..24, 25..29].into_iter().zip(&adapters))?;
+        let input = &values(1, &[ROWS, inputs], DType::BF16)?;
+        let reduced = &values(2, &[ROWS * 40], DType::BF16)?;
+        let outs = vec![values(3, &[ROWS, OUTPUTS], DType::F32)?, values(4, &[ROWS, OUTPUTS], DType::BF16)?];
+        for out in &outs {
+            ops.adapt(&adapted, &AdaptedProduct { index: 1, input, out, scale: 0.75, reduced })?;
+        }
+        Ok(outs)
+    }
+
     /// The stretches take blocks in turn, so that none has two neighbours.
     fn tables(&self) -> Vec<Vec<BlockId>> {
         let mut tables = vec![Vec::new(); STRETCHES.len()];
@@ -164,6 +191,25 @@ impl Comparison {
         }
         tables
     }
+}
+
+/// A real model's experts would take too long to generate. Here one is chosen by every row, and some by none.
+fn mixed(ops: &Ops) -> Result<Vec<Tensor>> {
+    const ROWS: usize = 85;
+    let shape @ ExpertsShape { count, top_k, hidden, width } =
+        ExpertsShape { count: 35, top_k: 3, hidden: 264, width: 72 };
+    let values = |seed, shape: &[usize], dtype| generated(ops, seed, shape, dtype);
+    let experts = Experts {
+        gate_up: (values(1, &[count, 2 * width, hidden], DType::BF16)? * 0.25)?,
+        down: values(2, &[count, hidden, width], DType::BF16)?,
+    };
+    let favour = (0..count).map(|expert| if expert == 33 { 2.0 } else { -((expert % 4) as f32) });
+    let logits = values(3, &[ROWS, count], DType::F32)?.broadcast_add(&Tensor::from_iter(favour, ops.gpu.device())?)?;
+    let input = values(4, &[ROWS, hidden], DType::BF16)?;
+    let residual = values(5, &[ROWS, hidden], DType::F32)?;
+    let routed = Routed { input: &input, logits: &logits, top_k, residual: &residual, scale: 0.75 };
+    ops.mix(&experts, &routed, &ExpertsScratch::new(ops, shape, ROWS)?)?;
+    Ok(vec![residual])
 }
 
 /// A token counts as its bits, so that a wrong one is far from the right one.

@@ -2,6 +2,7 @@
 
 use std::path::Path;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 
 use candle_core::{Device, Error, Result};
 
@@ -18,6 +19,8 @@ pub struct Facts {
     pub name: String,
     pub is_emulated: bool,
     pub multiprocessors: usize,
+    /// Whether four warps can make a product together, as at compute capability 9.0 alone.
+    pub has_wide_products: bool,
     /// From the memory's clock and width.
     pub bytes_per_second: Option<f64>,
     /// Dense bf16 operations at the highest clock, for the chips whose rate is known.
@@ -30,6 +33,7 @@ pub struct Gpu {
     pub(crate) driver: Arc<dyn Driver>,
     pub(crate) device: Device,
     pub(crate) facts: Facts,
+    pub(crate) launches: Arc<AtomicU64>,
 }
 
 impl Gpu {
@@ -58,6 +62,11 @@ impl Gpu {
 
     pub fn facts(&self) -> &Facts {
         &self.facts
+    }
+
+    /// How many fused kernels and cuBLAS products have been started.
+    pub fn launches(&self) -> u64 {
+        self.launches.load(Ordering::Relaxed)
     }
 
     /// candle does this before it computes, but not before it frees.

@@ -16,5 +16,8 @@ mod pool;
 pub use batch::{Batch, Stretch};
 pub use compare::{Comparison, Verdict};
 pub use gpu::{Facts, Gpu};
-pub use ops::{Kernel, Ops, Picks, Rotation, Scratch, Write};
+pub use ops::{
+    Adapted, AdaptedProduct, Experts, ExpertsScratch, ExpertsShape, Kernel, LowRank, Ops, Picks, Rotation, Routed,
+    Scratch, Write,
+};
 pub use pool::{Heads, Pool};

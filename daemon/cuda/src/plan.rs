@@ -6,12 +6,8 @@ use bytemuck::{Pod, Zeroable};
 
 use crate::Stretch;
 
-/// Queries in a tile.
+/// Queries in a tile of the kernel that every GPU has.
 pub const TILE_QUERIES: usize = 64;
-/// Keys that the kernel takes at a time.
-pub const STAGE_KEYS: usize = 64;
-/// A shorter piece costs more in merging than it gains.
-const LEAST_PIECE: usize = 256;
 const LEAST_SHARED: usize = 64;
 
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
@@ -42,9 +38,22 @@ pub struct Merge {
 
 #[derive(Debug, Default)]
 pub struct Plan {
+    /// Those of one width after those of another.
     pub tiles: Vec<Tile>,
+    /// How many there are of each width.
+    pub tile_counts: Vec<usize>,
     pub members: Vec<Member>,
     pub merges: Vec<Merge>,
+}
+
+/// The tiles of one attention kernel.
+#[derive(Clone, Copy)]
+pub struct Width {
+    pub rows: usize,
+    /// Keys that the kernel takes at a time.
+    pub stage_keys: usize,
+    /// How many tiles the GPU works on at once.
+    pub resident_tiles: usize,
 }
 
 /// Rows, each with its position, that attend to the same positions of one stretch's table.
@@ -59,10 +68,9 @@ pub struct Planner<'a> {
     /// Where each stretch's table starts, among all.
     pub tables: &'a [usize],
     pub block_size: usize,
-    pub tile_rows: usize,
+    /// From the narrowest to the widest.
+    pub widths: &'a [Width],
     pub window: usize,
-    /// How many tiles keep the GPU busy.
-    pub enough_tiles: usize,
     pub most_partials: usize,
 }
 
@@ -70,19 +78,20 @@ impl Planner<'_> {
     pub fn plan(&self) -> Plan {
         let fits =
             |plan: &Plan| plan.merges.iter().map(|merge| merge.partials as usize).sum::<usize>() <= self.most_partials;
-        let mut attempts = [true, false].into_iter().map(|shares| self.tiles(&self.units(shares), self.enough_tiles));
-        attempts.find(fits).unwrap_or_else(|| self.tiles(&self.units(false), 1))
+        let mut attempts = [true, false].into_iter().map(|shares| self.tiles(&self.units(shares), true));
+        attempts.find(fits).unwrap_or_else(|| self.tiles(&self.units(false), false))
     }
 
     fn units(&self, shares: bool) -> Vec<Unit> {
         let first_rows: Vec<usize> =
             self.stretches.iter().scan(0, |row, stretch| Some(std::mem::replace(row, *row + stretch.len))).collect();
+        let widest = self.widths[self.widths.len() - 1].rows;
         let mut units = Vec::new();
         let mut add = |group: &[usize], keys: Range<usize>| {
             let rows_of = |&index: &usize| (first_rows[index]..).zip(self.stretches[index].positions());
             // A row whose window starts later needs none of these keys.
             let rows: Vec<_> = group.iter().flat_map(rows_of).filter(|row| self.oldest(row.1) < keys.end).collect();
-            for rows in rows.chunks(self.tile_rows) {
+            for rows in rows.chunks(widest) {
                 let from = rows.iter().map(|row| self.oldest(row.1)).fold(usize::MAX, usize::min).max(keys.start);
                 let to = rows.iter().map(|row| row.1 + 1).fold(0, usize::max).min(keys.end);
                 units.push(Unit { rows: rows.to_vec(), stretch: group[0], keys: from..to });
@@ -91,7 +100,7 @@ impl Planner<'_> {
 
         // A stretch that fills tiles by itself gains nothing from company.
         let (mut short, long): (Vec<usize>, Vec<usize>) =
-            (0..self.stretches.len()).partition(|&index| shares && self.stretches[index].len < self.tile_rows);
+            (0..self.stretches.len()).partition(|&index| shares && self.stretches[index].len < widest);
         for index in long {
             add(&[index], 0..usize::MAX);
         }
@@ -119,24 +128,23 @@ impl Planner<'_> {
         (position + 1).saturating_sub(self.window)
     }
 
-    fn tiles(&self, units: &[Unit], enough: usize) -> Plan {
-        let all_keys: usize = units.iter().map(|unit| unit.keys.len()).sum();
-        let longest = all_keys.div_ceil(enough).max(LEAST_PIECE);
+    fn tiles(&self, units: &[Unit], splits: bool) -> Plan {
+        let mut plan = Plan::default();
         let mut pieces = Vec::new();
-        for unit in units {
-            let Range { start, end } = unit.keys;
-            let piece_count = (end - start).div_ceil(longest);
-            let len = (end - start).div_ceil(piece_count).next_multiple_of(STAGE_KEYS);
-            pieces.extend((start..end).step_by(len).map(|from| (unit, from..end.min(from + len))));
+        let mut narrower = 0;
+        for width in self.widths {
+            let own: Vec<_> =
+                units.iter().filter(|unit| (narrower + 1..=width.rows).contains(&unit.rows.len())).collect();
+            let own_pieces = cut(&own, if splits { width.resident_tiles } else { 1 }, width.stage_keys);
+            plan.tile_counts.push(own_pieces.len());
+            pieces.extend(own_pieces);
+            narrower = width.rows;
         }
-        // The longest start first, so that the GPU does not end on one of them.
-        pieces.sort_by_key(|(_, keys)| std::cmp::Reverse(keys.len()));
 
         let mut counts = vec![0; self.stretches.iter().map(|stretch| stretch.len).sum()];
         for (row, _) in pieces.iter().flat_map(|(unit, _)| &unit.rows) {
             counts[*row] += 1;
         }
-        let mut plan = Plan::default();
         let mut next_partials = vec![None; counts.len()];
         let mut first_partial = 0;
         for (row, &partials) in counts.iter().enumerate().filter(|(_, partials)| **partials > 1) {
@@ -161,6 +169,22 @@ impl Planner<'_> {
     }
 }
 
+/// Cuts the longer units into equal pieces, so that there are nearly `resident` in all. A few more would leave most of
+/// the GPU idle while it ends on them.
+fn cut<'a>(units: &[&'a Unit], resident: usize, stage_keys: usize) -> Vec<(&'a Unit, Range<usize>)> {
+    let all_keys: usize = units.iter().map(|unit| unit.keys.len()).sum();
+    let mut pieces = Vec::new();
+    for &unit in units {
+        let Range { start, end } = unit.keys;
+        let piece_count = ((end - start) * resident / all_keys).max(1);
+        let len = (end - start).div_ceil(piece_count).next_multiple_of(stage_keys);
+        pieces.extend((start..end).step_by(len).map(|from| (unit, from..end.min(from + len))));
+    }
+    // The longest start first, for the same reason.
+    pieces.sort_by_key(|(_, keys)| std::cmp::Reverse(keys.len()));
+    pieces
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -168,10 +192,9 @@ mod tests {
     fn plan(stretches: &[Stretch], most_partials: usize) -> Plan {
         let tables = &vec![0; stretches.len()];
         let block_size = 16;
-        let tile_rows = 16;
+        let widths = &[Width { rows: 16, stage_keys: 64, resident_tiles: 66 }];
         let window = usize::MAX;
-        let enough_tiles = 66;
-        Planner { stretches, tables, block_size, tile_rows, window, enough_tiles, most_partials }.plan()
+        Planner { stretches, tables, block_size, widths, window, most_partials }.plan()
     }
 
     fn keys_read(plan: &Plan) -> u32 {
@@ -189,7 +212,7 @@ mod tests {
         let tables = family();
         let plan = plan(&tables.iter().map(|table| Stretch { start: 4272, len: 1, table }).collect::<Vec<_>>(), 1000);
         assert_eq!(keys_read(&plan), 4096 + 2 * 160 + 16 * 17);
-        assert_eq!(plan.tiles.len(), 16 + 2 + 16);
+        assert_eq!(plan.tiles.len(), 32 + 2 * 2 + 16);
     }
 
     #[test]

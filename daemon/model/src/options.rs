@@ -27,6 +27,8 @@ pub struct GpuOptions {
     pub pool_bytes: Option<u64>,
     /// Set aside for adapters.
     pub adapter_bytes: u64,
+    /// That read and upload the weights.
+    pub threads: usize,
     /// Otherwise every operation runs in its portable form.
     pub fuses: bool,
 }

@@ -1,4 +1,4 @@
-//! Which experts each row goes through. Every back end chooses here.
+//! Which experts each row goes through. The CPU's back ends choose here.
 
 use candle_core::{DType, Tensor};
 use kvlodge_kernels::Choice;
@@ -36,7 +36,7 @@ impl Routing {
     }
 }
 
-/// A mixture in plain candle operations, on any device. `run` takes an expert's rows through it, into float32.
+/// A mixture in plain candle operations. `run` takes an expert's rows through it, into float32.
 pub(crate) fn mix(
     input: &Tensor,
     router_logits: &Tensor,

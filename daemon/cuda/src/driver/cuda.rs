@@ -8,37 +8,42 @@ use candle_core::cuda::cudarc::cublas::sys::{
 };
 use candle_core::cuda::cudarc::cublas::{self, CudaBlas};
 use candle_core::cuda::cudarc::driver::sys::{self, CUdevice_attribute, CUfunction_attribute, CUmemPool_attribute};
-use candle_core::cuda::cudarc::driver::{
-    CudaContext, CudaFunction, CudaStream, DevicePtr, DeviceRepr, DriverError, LaunchConfig, PushKernelArg,
-};
+use candle_core::cuda::cudarc::driver::{CudaContext, CudaFunction, CudaStream, DevicePtr, DriverError};
 use candle_core::cuda::cudarc::nvrtc::Ptx;
 use candle_core::cuda::{CudaStorageSlice, WrapErr};
 use candle_core::{Context, Device, Error, Result, Storage, bail};
 
-use super::{Argument, Driver, Launch, Product, Span};
+use super::{Argument, Driver, Launch, Product};
 use crate::{Facts, Gpu};
 
 const FATBIN: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/kernels.fatbin"));
-const KERNELS: [&str; 8] = [
+const KERNELS: [&str; 18] = [
     "activate",
+    "adapt_down",
+    "adapt_up_bf16",
+    "adapt_up_f32",
     "attend_128",
     "attend_64",
+    "attend_wide_128",
+    "attend_wide_64",
+    "choose_experts",
     "copy_blocks",
+    "experts_down",
+    "experts_gated",
+    "group_choices",
     "merge_partials",
+    "mix_experts",
     "normalize",
     "pick_tokens",
     "rotate_and_store",
 ];
-/// Above the default limit of 48 KiB, and within that of every supported GPU.
-const MOST_SHARED_BYTES: i32 = 72 << 10;
-
-// SAFETY: it is `repr(C)` and holds plain numbers.
-unsafe impl DeviceRepr for Span {}
 
 struct Cuda {
     stream: Arc<CudaStream>,
     blas: Arc<CudaBlas>,
     functions: HashMap<&'static str, CudaFunction>,
+    /// Whether a kernel may be started while the one before it runs. Each then waits for that one by itself.
+    overlaps_launches: bool,
 }
 
 /// `kernels` takes the place of those that were built in.
@@ -55,18 +60,22 @@ pub fn open(kernels: Option<Vec<u8>>) -> Result<Gpu> {
     }
     let module = context.load_module(Ptx::from_binary(kernels.unwrap_or_else(|| FATBIN.to_vec())));
     let module = module.map_err(|error| Error::Msg(format!("the driver cannot load the kernels: {error}")))?;
+    let most_shared_bytes =
+        context.attribute(CUdevice_attribute::CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN).w()?;
     let function = |name: &'static str| {
         let function = module.load_function(name);
         let function = function.map_err(|error| Error::Msg(format!("cannot load the kernel {name}: {error}")))?;
         let limit = CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
-        function.set_attribute(limit, MOST_SHARED_BYTES).w()?;
+        function.set_attribute(limit, most_shared_bytes).w()?;
         Ok((name, function))
     };
     let functions = KERNELS.into_iter().map(function).collect::<Result<_>>()?;
     let device = device()?;
     let cuda = device.as_cuda_device()?;
-    let driver = Arc::new(Cuda { stream: cuda.cuda_stream(), blas: cuda.cublas_handle(), functions });
-    Ok(Gpu { driver, device, facts })
+    let overlaps_launches = context.compute_capability().w()?.0 >= 9 && std::env::var_os("X_NO_OVERLAP").is_none();
+    let driver =
+        Arc::new(Cuda { stream: cuda.cuda_stream(), blas: cuda.cublas_handle(), functions, overlaps_launches });
+    Ok(Gpu { driver, device, facts, launches: Arc::default() })
 }
 
 fn explain(error: DriverError) -> String {
@@ -109,6 +118,7 @@ fn facts(context: &CudaContext) -> Result<Facts> {
         name,
         is_emulated: false,
         multiprocessors: multiprocessors as usize,
+        has_wide_products: capability == (9, 0) && std::env::var_os("X_NO_WIDE").is_none(),
         bytes_per_second: bandwidth(),
         operations_per_second: operations_per_cycle.zip(cycles).map(|(a, b)| a * b * f64::from(multiprocessors)),
     })
@@ -139,21 +149,30 @@ impl Driver for Cuda {
     }
 
     unsafe fn launch(&self, launch: &Launch, arguments: &[Argument]) -> Result<()> {
-        let mut builder = self.stream.launch_builder(self.functions.get(launch.kernel).context("it is not loaded")?);
-        for argument in arguments {
-            match argument {
-                Argument::Span(span) => builder.arg(span),
-                Argument::Int(value) => builder.arg(value),
-                Argument::Float(value) => builder.arg(value),
-            };
-        }
-        let config = LaunchConfig {
-            grid_dim: (launch.blocks as u32, 1, 1),
-            block_dim: (launch.threads, 1, 1),
-            shared_mem_bytes: launch.shared_bytes as u32,
+        let function = self.functions.get(launch.kernel).context("it is not loaded")?.cu_function();
+        let mut pointers: Vec<_> = arguments.iter().map(|argument| argument.pointer().cast_mut()).collect();
+        let mut overlap = sys::CUlaunchAttribute {
+            id: sys::CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION,
+            pad: [0; 4],
+            value: sys::CUlaunchAttributeValue { programmaticStreamSerializationAllowed: 1 },
         };
-        // SAFETY: the caller's promise.
-        unsafe { builder.launch(config) }.map(drop).w()
+        let config = sys::CUlaunchConfig {
+            gridDimX: launch.blocks as u32,
+            gridDimY: 1,
+            gridDimZ: 1,
+            blockDimX: launch.threads,
+            blockDimY: 1,
+            blockDimZ: 1,
+            sharedMemBytes: launch.shared_bytes as u32,
+            hStream: self.stream.cu_stream(),
+            attrs: &raw mut overlap,
+            numAttrs: self.overlaps_launches.into(),
+        };
+        self.stream.context().bind_to_thread().w()?;
+        // SAFETY: the caller's promise. The driver copies the arguments before it returns.
+        unsafe { sys::cuLaunchKernelEx(&raw const config, function, pointers.as_mut_ptr(), std::ptr::null_mut()) }
+            .result()
+            .w()
     }
 
     unsafe fn multiply(&self, &Product { m, n, k, a, b, c, alpha, beta, is_f32 }: &Product) -> Result<()> {

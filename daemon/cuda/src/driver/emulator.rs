@@ -42,10 +42,11 @@ pub fn open(library: &Path) -> Result<Gpu> {
         name: "emulator".into(),
         is_emulated: true,
         multiprocessors: 8,
+        has_wide_products: true,
         bytes_per_second: None,
         operations_per_second: None,
     };
-    Ok(Gpu { driver: Arc::new(emulator), device: Device::Cpu, facts })
+    Ok(Gpu { driver: Arc::new(emulator), device: Device::Cpu, facts, launches: Arc::default() })
 }
 
 impl Emulator {
@@ -67,12 +68,13 @@ impl Driver for Emulator {
 
     unsafe fn launch(&self, launch: &Launch, arguments: &[Argument]) -> Result<()> {
         self.check()?;
-        let describe = |argument: &Argument| match argument {
-            Argument::Span(span) => (b's', std::ptr::from_ref(span).cast::<c_void>()),
-            Argument::Int(value) => (b'i', std::ptr::from_ref(value).cast()),
-            Argument::Float(value) => (b'f', std::ptr::from_ref(value).cast()),
+        let letter = |argument: &Argument| match argument {
+            Argument::Span(_) => b's',
+            Argument::Int(_) => b'i',
+            Argument::Float(_) => b'f',
         };
-        let (letters, pointers): (Vec<u8>, Vec<_>) = arguments.iter().map(describe).unzip();
+        let letters: Vec<u8> = arguments.iter().map(letter).collect();
+        let pointers: Vec<_> = arguments.iter().map(Argument::pointer).collect();
         let name = CString::new(launch.kernel).map_err(Error::msg)?;
         let letters = CString::new(letters).map_err(Error::msg)?;
         let blocks = launch.blocks as u32;

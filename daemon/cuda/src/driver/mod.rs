@@ -4,6 +4,9 @@
 mod cuda;
 pub mod emulator;
 
+use std::ffi::c_void;
+use std::sync::atomic::Ordering;
+
 use candle_core::{Device, Result, Storage, Tensor, bail};
 
 #[cfg(feature = "cuda")]
@@ -24,11 +27,29 @@ pub struct Span {
     pub bytes: u64,
 }
 
+impl Span {
+    /// For a list in the GPU's memory.
+    pub fn words(self) -> [i64; 2] {
+        [self.address as i64, self.bytes as i64]
+    }
+}
+
 #[derive(Clone, Copy)]
 pub enum Argument {
     Span(Span),
     Int(i32),
     Float(f32),
+}
+
+impl Argument {
+    /// Of its value, which is how a launch takes it.
+    pub fn pointer(&self) -> *const c_void {
+        match self {
+            Self::Span(span) => std::ptr::from_ref(span).cast(),
+            Self::Int(value) => std::ptr::from_ref(value).cast(),
+            Self::Float(value) => std::ptr::from_ref(value).cast(),
+        }
+    }
 }
 
 pub struct Launch {
@@ -103,6 +124,7 @@ impl Gpu {
         if launch.blocks == 0 {
             return Ok(());
         }
+        self.launches.fetch_add(1, Ordering::Relaxed);
         // SAFETY: the caller's promise.
         let outcome = unsafe { self.driver.launch(&launch, &arguments) };
         outcome.or_else(|error| bail!("the kernel {} failed: {error}", launch.kernel))

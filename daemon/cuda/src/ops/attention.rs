@@ -6,17 +6,71 @@ use candle_core::{Context, D, DType, Result, Tensor};
 
 use super::{Kernel, Ops, expect, store};
 use crate::driver::{Launch, int};
-use crate::plan::STAGE_KEYS;
+use crate::plan::{TILE_QUERIES, Tile, Width};
 use crate::{Batch, Heads, Pool, Stretch};
 
-const THREADS: u32 = 128;
+const MERGE_THREADS: u32 = 128;
 /// The portable form holds the scores of this many rows and keys at a time.
 const PORTABLE_ROWS: usize = 128;
 const PORTABLE_KEYS: usize = 2048;
 /// The score of a hidden key. Unlike infinity, it can be taken from itself.
 const HIDDEN: f32 = -1e30;
 
+/// What the host must know of `attend` or `attend_wide`.
+pub(crate) struct AttentionKernel {
+    /// For heads of 64, and of 128.
+    names: [&'static str; 2],
+    /// Each warp has 16.
+    queries: usize,
+    stages: usize,
+    stage_keys: usize,
+    /// As many blocks as a multiprocessor has registers for, with heads of 64 and of 128.
+    resident: [usize; 2],
+}
+
+const KERNELS: [AttentionKernel; 2] = [
+    AttentionKernel {
+        names: ["attend_64", "attend_128"],
+        queries: TILE_QUERIES,
+        stages: 2,
+        stage_keys: 64,
+        resident: [3, 2],
+    },
+    AttentionKernel {
+        names: ["attend_wide_64", "attend_wide_128"],
+        queries: 128,
+        stages: 3,
+        stage_keys: 128,
+        resident: [1, 1],
+    },
+];
+
+impl AttentionKernel {
+    pub fn width(&self, ops: &Ops) -> Width {
+        let blocks = ops.gpu.facts().multiprocessors * self.resident[usize::from(ops.heads.size == 128)];
+        Width {
+            rows: self.queries / ops.heads.group(),
+            stage_keys: self.stage_keys,
+            resident_tiles: blocks / ops.heads.kv,
+        }
+    }
+
+    fn launch(&self, heads: Heads, tiles: usize) -> Launch {
+        Launch {
+            kernel: self.names[usize::from(heads.size == 128)],
+            blocks: tiles * heads.kv,
+            threads: 2 * self.queries as u32,
+            shared_bytes: self.stages * 2 * self.stage_keys * heads.size * DType::BF16.size_in_bytes(),
+        }
+    }
+}
+
 impl Ops {
+    /// Those that this GPU has, from the narrowest to the widest.
+    pub(crate) fn attention_kernels(&self) -> impl Iterator<Item = &'static AttentionKernel> {
+        KERNELS.iter().take(if self.gpu.facts().has_wide_products { 2 } else { 1 })
+    }
+
     /// Both `queries` and `out` are in bf16. `window` is one of the batch's.
     pub fn attend(&self, batch: &Batch, layer: usize, window: usize, queries: &Tensor, out: &Tensor) -> Result<()> {
         let pool = batch.pool;
@@ -40,30 +94,22 @@ impl Ops {
             batch.tilings.iter().find(|tiling| tiling.window == window).context("the window is not planned")?;
         let partials = &batch.scratch.partials;
         let log_sums = &batch.scratch.log_sums;
-        let kernel = if size == 64 { "attend_64" } else { "attend_128" };
-        // Two stages of padded keys and values.
-        let shared_bytes = 4 * STAGE_KEYS * (size + 8) * DType::BF16.size_in_bytes();
-        let attend = Launch { kernel, blocks: tiling.tile_count * kv, threads: THREADS, shared_bytes };
-        let spans = [
-            queries,
-            &pool.lines,
-            out,
-            &batch.places,
-            &batch.tables,
-            &tiling.tiles,
-            &tiling.members,
-            partials,
-            log_sums,
-        ];
         let ints = [pool.layer_line(layer)?, pool.block_lines(), pool.block_size, heads, kv, window.min(1 << 30)];
-        let blocks = (int(tiling.merge_count * heads * size)? as usize / 2).div_ceil(THREADS as usize);
-        let merge = Launch { kernel: "merge_partials", blocks, threads: THREADS, shared_bytes: 0 };
-        // SAFETY: the sizes and types are checked above. A batch has a tiling only if the kernel suits its heads, and
-        // its tiles name only its own rows, blocks of its pool and partials of its scratch.
-        unsafe {
-            self.gpu.launch(attend, &spans, &ints, &[])?;
-            self.gpu.launch(merge, &[&tiling.merges, partials, log_sums, out], &[heads, size], &[])
+        let mut first = 0;
+        for (kernel, &count) in self.attention_kernels().zip(&tiling.tile_counts).filter(|(_, count)| **count > 0) {
+            let words = count * size_of::<Tile>() / size_of::<u32>();
+            let tiles = &tiling.tiles.narrow(0, first, words)?;
+            first += words;
+            let spans =
+                [queries, &pool.lines, out, &batch.places, &batch.tables, tiles, &tiling.members, partials, log_sums];
+            // SAFETY: the sizes and types are checked above. A batch has a tiling only if the kernels suit its heads,
+            // and its tiles name only its own rows, blocks of its pool and partials of its scratch.
+            unsafe { self.gpu.launch(kernel.launch(pool.heads, count), &spans, &ints, &[]) }?;
         }
+        let blocks = (int(tiling.merge_count * heads * size)? as usize / 2).div_ceil(MERGE_THREADS as usize);
+        let merge = Launch { kernel: "merge_partials", blocks, threads: MERGE_THREADS, shared_bytes: 0 };
+        // SAFETY: as above.
+        unsafe { self.gpu.launch(merge, &[&tiling.merges, partials, log_sums, out], &[heads, size], &[]) }
     }
 }
 

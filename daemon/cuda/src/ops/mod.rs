@@ -1,7 +1,9 @@
 //! The operations, and the choice between their fused and portable forms.
 
+mod adapters;
 mod attention;
 mod copy;
+mod experts;
 mod multiply;
 mod pick;
 mod rotary;
@@ -11,6 +13,8 @@ use std::fmt;
 
 use candle_core::{DType, Result, Tensor, bail};
 
+pub use self::adapters::{Adapted, AdaptedProduct, LowRank};
+pub use self::experts::{Experts, ExpertsScratch, ExpertsShape, Routed};
 pub use self::multiply::Write;
 pub use self::pick::Picks;
 pub use self::rotary::Rotation;
@@ -32,11 +36,22 @@ pub enum Kernel {
     Activation,
     Copy,
     Sampling,
+    Adapters,
+    Experts,
 }
 
 impl Kernel {
-    pub const ALL: &[Self] =
-        &[Self::Multiply, Self::Norm, Self::Rotary, Self::Attention, Self::Activation, Self::Copy, Self::Sampling];
+    pub const ALL: &[Self] = &[
+        Self::Multiply,
+        Self::Norm,
+        Self::Rotary,
+        Self::Attention,
+        Self::Activation,
+        Self::Copy,
+        Self::Sampling,
+        Self::Adapters,
+        Self::Experts,
+    ];
 
     /// Whether the fused form exists for a model's shape.
     pub(crate) fn suits(self, heads: Heads, intermediate: usize) -> bool {
@@ -55,7 +70,7 @@ impl fmt::Display for Kernel {
     }
 }
 
-/// Runs operations for one model's shape. Nothing here waits for the GPU but [`Picks::wait`] and portable sampling.
+/// Runs operations for one model's shape. Nothing here waits for the GPU but [`Picks::wait`], and portable sampling and experts.
 #[derive(Clone)]
 pub struct Ops {
     pub(crate) gpu: Gpu,

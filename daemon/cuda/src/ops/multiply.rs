@@ -1,5 +1,7 @@
 //! Matrix products.
 
+use std::sync::atomic::Ordering;
+
 use candle_core::{DType, Result, Tensor};
 
 use super::{Kernel, Ops, expect, store};
@@ -42,6 +44,7 @@ impl Ops {
         let c = address(out)?;
         let product =
             Product { m: int(outputs)?, n: int(rows)?, k: int(inputs)?, a, b, c, alpha, beta: adds.into(), is_f32 };
+        self.gpu.launches.fetch_add(1, Ordering::Relaxed);
         // SAFETY: the sizes and types are checked above.
         unsafe { self.gpu.driver.multiply(&product) }
     }

@@ -3,15 +3,14 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use candle_core::Tensor;
-use kvlodge_cuda::Gpu;
+use kvlodge_cuda::{Gpu, LowRank};
 
 use super::weights::upload;
 use crate::decoder::Decoder;
 use crate::error::{Error, Result};
 use crate::lora::{self, FusedUpdate, Target, Update};
 
-/// cuBLAS uses tensor cores best on sizes that are multiples of this.
+/// The kernels read ranks eight at a time.
 const RANK_STEP: usize = 8;
 
 pub(crate) struct AdapterBudget {
@@ -27,8 +26,13 @@ impl AdapterBudget {
 }
 
 pub(crate) struct GpuAdapter {
-    /// For each of the decoder's products, `down` and `up`.
-    pub(super) updates: Vec<Option<[Tensor; 2]>>,
+    /// It is dropped first, and so readies the thread for freeing the matrices.
+    share: Share,
+    pub(super) matrices: LowRank,
+}
+
+/// Bytes of the budget, which return to it when this is dropped.
+struct Share {
     budget: Arc<AdapterBudget>,
     bytes: u64,
 }
@@ -47,24 +51,21 @@ impl GpuAdapter {
             let all = budget.bytes;
             Error::Options(format!("it takes {bytes} bytes, and others use {used} of spec.adapterMemory's {all}"))
         })?;
-        // From here on, dropping it gives the bytes back.
-        let mut adapter = Self { updates: Vec::new(), budget: budget.clone(), bytes };
+        let share = Share { budget: budget.clone(), bytes };
         let device = budget.gpu.device();
         let send = |FusedUpdate { ranks, down, up }| {
             Ok::<_, Error>([upload(&down, down.len() / ranks, device)?, upload(&up, ranks, device)?])
         };
-        for fused in lora::fuse(decoder, updates, RANK_STEP) {
-            adapter.updates.push(fused.map(send).transpose()?);
-        }
-        Ok(adapter)
+        let factors = lora::fuse(decoder, updates, RANK_STEP).map(|fused| fused.map(send).transpose());
+        Ok(Self { share, matrices: LowRank::new(&budget.gpu, factors.collect::<Result<_>>()?)? })
     }
 
     pub(super) fn is_on(&self, gpu: &Gpu) -> bool {
-        self.budget.gpu.device().same_device(gpu.device())
+        self.share.budget.gpu.device().same_device(gpu.device())
     }
 }
 
-impl Drop for GpuAdapter {
+impl Drop for Share {
     fn drop(&mut self) {
         // Any thread can be the last to hold an adapter, and its tensors are freed next.
         self.budget.gpu.use_on_this_thread();

@@ -10,7 +10,7 @@ use std::sync::Arc;
 
 use candle_core::Tensor;
 use kvlodge_backend::{Backend, BackendError, BlockId, Chooser, LogitSink, Run, Sampler, Shape};
-use kvlodge_cuda::{Batch, Comparison, Gpu, Heads, Kernel, Ops, Picks, Pool, Stretch, Verdict};
+use kvlodge_cuda::{Adapted, Batch, Comparison, Gpu, Heads, Kernel, Ops, Picks, Pool, Stretch, Verdict};
 
 pub(crate) use self::adapter::{AdapterBudget, GpuAdapter};
 use self::pass::{Pass, TakeLogits};
@@ -77,7 +77,7 @@ impl GpuBackend {
         let frequencies = decoder.rotaries.iter().map(|rotary| Tensor::new(&rotary.frequencies[..], gpu.device()));
         Ok(Self {
             shape: Shape { vocabulary: decoder.vocabulary, blocks, block_size },
-            weights: stored.load(&Uploader(gpu.device().clone()), 1)?,
+            weights: stored.load(&Uploader(gpu.device().clone()), options.threads)?,
             frequencies: frequencies.collect::<Result<_, _>>()?,
             workspace: Workspace::new(&ops, &decoder)?,
             pool: Pool::new(gpu.device(), heads, decoder.layers.len(), blocks, block_size)?,
@@ -99,7 +99,8 @@ impl GpuBackend {
             let stretches: Vec<_> = rows.chunk_by(|a, b| a.run == b.run).map(stretch).collect();
             let batch =
                 &Batch::new(&self.ops, &self.pool, &self.workspace.scratch, &stretches, &self.decoder.windows())?;
-            let adapted = step::adapted(rows, runs).collect();
+            let adapted = step::adapted::<GpuAdapter>(rows, runs).map(|(rows, adapter)| (rows, &adapter.matrices));
+            let adapted = Adapted::new(&self.ops, adapted)?;
             forward(&self.decoder, &mut Pass { model: self, batch, runs, rows, adapted, take })
         });
         outcome.map_err(failed::<Error>)

@@ -1,18 +1,15 @@
-//! The decoder's operations on a GPU. Only the routing of experts waits for it.
-
-use std::ops::Range;
+//! The decoder's operations on a GPU.
 
 use candle_core::{DType, Tensor};
 use kvlodge_backend::Run;
-use kvlodge_cuda::{Batch, Rotation, Write};
+use kvlodge_cuda::{Adapted, AdaptedProduct, Batch, Rotation, Routed, Write};
 
+use super::GpuBackend;
 use super::weights::Matrix;
 use super::workspace::{Buffer, LOGIT_ROWS};
-use super::{GpuAdapter, GpuBackend};
 use crate::decoder::{Attention, ExpertsId, LinearId, NormId};
 use crate::error::Result;
 use crate::forward::{Input, Ops, Output};
-use crate::routing::mix;
 use crate::step::{Origin, Row};
 
 /// Takes some rows and their logits, which last until it returns.
@@ -23,8 +20,7 @@ pub(super) struct Pass<'a, 't> {
     pub batch: &'a Batch<'a>,
     pub runs: &'a [Run],
     pub rows: &'a [Row],
-    /// Stretches of rows that share an adapter.
-    pub adapted: Vec<(Range<usize>, &'a GpuAdapter)>,
+    pub adapted: Adapted<'a>,
     pub take: &'a mut TakeLogits<'t>,
 }
 
@@ -54,24 +50,6 @@ impl Pass<'_, '_> {
         let Some(bias) = &matrix.bias else { return Ok(()) };
         let ones = self.model.workspace.rows(Buffer::Ones, input.dim(0)?, 1)?;
         self.model.ops.multiply(&ones, bias, out, Write::Add(write.scale()))
-    }
-
-    fn adapt(&self, linear: LinearId, input: &Tensor, out: &Tensor, scale: f32) -> candle_core::Result<()> {
-        for (rows, adapter) in &self.adapted {
-            let Some([down, up]) = &adapter.updates[linear.0] else { continue };
-            let (input, out) = (input.narrow(0, rows.start, rows.len())?, out.narrow(0, rows.start, rows.len())?);
-            let reduced = self.model.workspace.rows(Buffer::Reduced, rows.len(), down.dim(0)?)?;
-            self.model.ops.multiply(&input, down, &reduced, Write::Replace(1.0))?;
-            self.model.ops.multiply(&reduced, up, &out, Write::Add(scale))?;
-        }
-        Ok(())
-    }
-
-    fn activate(&self, gate_up: &Tensor) -> candle_core::Result<Tensor> {
-        let (count, width) = gate_up.dims2()?;
-        let gated = self.model.workspace.rows(Buffer::Gated, count, width / 2)?;
-        self.model.ops.activate(gate_up, &gated)?;
-        Ok(gated)
     }
 }
 
@@ -118,9 +96,11 @@ impl Ops for Pass<'_, '_> {
         };
         let (from, to) = (self.buffer(from, inputs)?, self.buffer(to, outputs)?);
         self.multiply(&from, matrix, &to, write)?;
-        self.adapt(linear, &from, &to, write.scale())?;
+        let reduced = self.model.workspace.whole(Buffer::Reduced);
+        let product = AdaptedProduct { index: linear.0, input: &from, out: &to, scale: write.scale(), reduced };
+        self.model.ops.adapt(&self.adapted, &product)?;
         if let Output::Gated = output {
-            self.activate(&to)?;
+            self.model.ops.activate(&to, &self.buffer(Buffer::Gated, outputs / 2)?)?;
         }
         Ok(())
     }
@@ -145,20 +125,14 @@ impl Ops for Pass<'_, '_> {
     }
 
     fn experts(&mut self, experts: ExpertsId, _: NormId, scale: f32) -> Result<()> {
-        let GpuBackend { decoder, weights, workspace, .. } = self.model;
-        let (described, experts) = (&decoder.experts[experts.0], &weights.experts[experts.0]);
-        let normal = self.buffer(Buffer::Normal, decoder.hidden)?;
-        let logits = Tensor::zeros((self.rows.len(), described.count), DType::F32, normal.device())?;
-        self.multiply(&normal, &experts.router, &logits, Write::Replace(1.0))?;
-        let run = |expert: usize, input: &Tensor| {
-            let gate_up = workspace.rows(Buffer::GateUp, input.dim(0)?, described.gate_up.outputs())?;
-            let results = workspace.rows(Buffer::Results, input.dim(0)?, decoder.hidden)?;
-            self.multiply(input, &experts.gate_up[expert], &gate_up, Write::Replace(1.0))?;
-            self.multiply(&self.activate(&gate_up)?, &experts.down[expert], &results, Write::Replace(scale))?;
-            Ok(results)
-        };
-        let (residual, mixed) = (self.residual()?, mix(&normal, &logits, described.top_k, run)?);
-        Ok(residual.slice_set(&(&residual + mixed)?, 0, 0)?)
+        let GpuBackend { decoder, ops, weights, workspace, .. } = self.model;
+        let described = &decoder.experts[experts.0];
+        let experts = &weights.experts[experts.0];
+        let input = &self.buffer(Buffer::Normal, decoder.hidden)?;
+        let logits = &self.buffer(Buffer::RouterLogits, described.count)?;
+        self.multiply(input, &experts.router, logits, Write::Replace(1.0))?;
+        let routed = Routed { input, logits, top_k: described.top_k, residual: &self.residual()?, scale };
+        Ok(ops.mix(&experts.stacks, &routed, &workspace.experts)?)
     }
 
     fn logits(&mut self, norm: NormId, scale: f32) -> Result<()> {

@@ -4,7 +4,7 @@ use candle_core::{DType, Device, Tensor};
 use half::bf16;
 use half::slice::HalfFloatSliceExt;
 
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::weights::{Loader, StoredExperts, StoredLinear};
 
 /// A product's modules, one below the other.
@@ -16,8 +16,7 @@ pub(super) struct Matrix {
 
 pub(super) struct Experts {
     pub router: Matrix,
-    pub gate_up: Vec<Matrix>,
-    pub down: Vec<Matrix>,
+    pub stacks: kvlodge_cuda::Experts,
 }
 
 pub(super) struct Uploader(pub Device);
@@ -27,11 +26,10 @@ impl Loader for Uploader {
     type Gain = Tensor;
     type Experts = Experts;
 
-    /// Goes a band at a time, so that the host never holds a whole matrix.
     fn matrix(&self, stored: &StoredLinear) -> Result<Matrix> {
         let linear = stored.linear;
         let weight = Tensor::zeros((linear.outputs(), linear.inputs), DType::BF16, &self.0)?;
-        stored.bands(|first, band| Ok(weight.slice_set(&upload(band, linear.inputs, &self.0)?, 0, first)?))?;
+        fill(&weight, stored)?;
         let bias = if linear.has_bias { Some(upload(&stored.bias()?, 1, &self.0)?) } else { None };
         Ok(Matrix { weight, bias })
     }
@@ -41,12 +39,32 @@ impl Loader for Uploader {
     }
 
     fn experts(&self, stored: &StoredExperts) -> Result<Experts> {
-        Ok(Experts {
-            router: self.matrix(&stored.router)?,
-            gate_up: stored.gate_ups().map(|stored| self.matrix(&stored)).collect::<Result<_>>()?,
-            down: stored.downs().map(|stored| self.matrix(&stored)).collect::<Result<_>>()?,
-        })
+        let stacks = kvlodge_cuda::Experts {
+            gate_up: self.stack(&stored.gate_ups().collect::<Vec<_>>())?,
+            down: self.stack(&stored.downs().collect::<Vec<_>>())?,
+        };
+        Ok(Experts { router: self.matrix(&stored.router)?, stacks })
     }
+}
+
+impl Uploader {
+    /// Of at least one matrix.
+    fn stack(&self, matrices: &[StoredLinear]) -> Result<Tensor> {
+        let linear = matrices[0].linear;
+        if linear.has_bias {
+            return Err(Error::Options("experts with biases cannot run on a GPU".into()));
+        }
+        let stack = Tensor::zeros((matrices.len(), linear.outputs(), linear.inputs), DType::BF16, &self.0)?;
+        for (index, stored) in matrices.iter().enumerate() {
+            fill(&stack.get(index)?, stored)?;
+        }
+        Ok(stack)
+    }
+}
+
+/// Goes a band at a time, so that the host never holds a whole matrix.
+fn fill(weight: &Tensor, stored: &StoredLinear) -> Result<()> {
+    stored.bands(|first, band| Ok(weight.slice_set(&upload(band, stored.linear.inputs, weight.device())?, 0, first)?))
 }
 
 /// Rows of so many columns, in bf16.

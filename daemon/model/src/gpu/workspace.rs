@@ -1,7 +1,7 @@
 //! Everything large that a step writes, set aside once.
 
 use candle_core::{DType, Result, Tensor};
-use kvlodge_cuda::{Ops, Scratch};
+use kvlodge_cuda::{ExpertsScratch, ExpertsShape, Ops, Scratch};
 
 use super::{GPU_STEP_TOKENS, heads};
 use crate::decoder::Decoder;
@@ -24,8 +24,7 @@ pub(super) enum Buffer {
     Reduced,
     /// A column of ones, whose product with a bias adds it to every row.
     Ones,
-    /// An expert's results.
-    Results,
+    RouterLogits,
     Logits,
 }
 
@@ -33,13 +32,14 @@ pub(super) struct Workspace {
     /// One for each [`Buffer`], with no shape.
     buffers: Vec<Tensor>,
     pub scratch: Scratch,
+    pub experts: ExpertsScratch,
 }
 
 impl Workspace {
     /// In the order of [`Buffer`].
     fn lengths(decoder: &Decoder) -> [(usize, DType); 11] {
         let Decoder { hidden, heads, vocabulary, .. } = *decoder;
-        let intermediate = decoder.widest_mlp().max(decoder.widest_expert());
+        let intermediate = decoder.widest_mlp().max(1);
         let rows = |width: usize| GPU_STEP_TOKENS * width;
         [
             (rows(hidden), DType::F32),
@@ -51,7 +51,7 @@ impl Workspace {
             (rows(intermediate), DType::BF16),
             (rows(most_fused_ranks(decoder)), DType::BF16),
             (rows(1), DType::BF16),
-            (rows(if decoder.experts.is_empty() { 1 } else { hidden }), DType::F32),
+            (rows(largest_experts(decoder).count), DType::F32),
             (LOGIT_ROWS * vocabulary, DType::F32),
         ]
     }
@@ -59,21 +59,42 @@ impl Workspace {
     pub fn bytes(decoder: &Decoder) -> u64 {
         let buffers = Self::lengths(decoder).map(|(len, dtype)| len * dtype.size_in_bytes());
         let scratch = Scratch::bytes(heads(decoder), PARTIALS, LOGIT_ROWS, decoder.vocabulary);
-        // Portable operations make copies of the widest rows in f32, and hold the result of each choice of expert.
-        let top_k = decoder.experts.iter().map(|experts| experts.top_k).max().unwrap_or(0);
-        let copies = 5 * buffers[Buffer::GateUp as usize] + (top_k + 5) * buffers[Buffer::Results as usize];
-        (buffers.iter().sum::<usize>() + scratch + copies) as u64
+        let experts = ExpertsScratch::bytes(largest_experts(decoder), GPU_STEP_TOKENS);
+        // Portable operations make copies of the widest rows in f32.
+        let widest = decoder.hidden.max(decoder.widest_mlp()).max(decoder.widest_expert());
+        let copies = 5 * GPU_STEP_TOKENS * widest * size_of::<f32>();
+        (buffers.iter().sum::<usize>() + scratch + experts + copies) as u64
     }
 
     pub fn new(ops: &Ops, decoder: &Decoder) -> Result<Self> {
         let zeros = |&(len, dtype): &(usize, DType)| Tensor::zeros(len, dtype, ops.gpu().device());
         let mut buffers = Self::lengths(decoder).iter().map(zeros).collect::<Result<Vec<_>>>()?;
         buffers[Buffer::Ones as usize] = buffers[Buffer::Ones as usize].ones_like()?;
-        Ok(Self { buffers, scratch: Scratch::new(ops, PARTIALS, LOGIT_ROWS, decoder.vocabulary)? })
+        Ok(Self {
+            buffers,
+            scratch: Scratch::new(ops, PARTIALS, LOGIT_ROWS, decoder.vocabulary)?,
+            experts: ExpertsScratch::new(ops, largest_experts(decoder), GPU_STEP_TOKENS)?,
+        })
+    }
+
+    pub fn whole(&self, buffer: Buffer) -> &Tensor {
+        &self.buffers[buffer as usize]
     }
 
     /// The start of a buffer, as a matrix.
     pub fn rows(&self, buffer: Buffer, count: usize, width: usize) -> Result<Tensor> {
-        self.buffers[buffer as usize].narrow(0, 0, count * width)?.reshape((count, width))
+        self.whole(buffer).narrow(0, 0, count * width)?.reshape((count, width))
     }
+}
+
+/// A model without experts gets the least, since a GPU cannot allocate nothing.
+fn largest_experts(decoder: &Decoder) -> ExpertsShape {
+    let mut largest = ExpertsShape { count: 1, top_k: 1, hidden: 1, width: 1 };
+    for experts in &decoder.experts {
+        largest.count = largest.count.max(experts.count);
+        largest.top_k = largest.top_k.max(experts.top_k);
+        largest.hidden = decoder.hidden;
+        largest.width = largest.width.max(experts.down.inputs);
+    }
+    largest
 }

@@ -26,7 +26,6 @@ pub struct GpuCheck {
 enum Task {
     Kernel(Kernel, Comparison),
     Model { scenario: Scenario, fuses: bool },
-    Routing,
     Speed(Benchmark),
 }
 
@@ -61,7 +60,6 @@ pub fn gpu_checks() -> Vec<GpuCheck> {
             checks.push(GpuCheck { subject: "model".into(), case, task: Task::Model { scenario, fuses } });
         }
     }
-    checks.push(GpuCheck { subject: "model".into(), case: "routing to experts".into(), task: Task::Routing });
     checks
 }
 
@@ -97,7 +95,6 @@ impl GpuSelftest {
             Task::Model { scenario, fuses } => {
                 gpu_models::check(&self.gpu, scenario, if fuses { &self.fused } else { &[] }, self.threads)
             }
-            Task::Routing => gpu_models::check_routing(&self.gpu),
             Task::Speed(benchmark) => self.time(benchmark),
         };
         outcome.unwrap_or_else(|error| match error {
@@ -118,7 +115,7 @@ impl GpuSelftest {
         let kept = self.bench.take().filter(|bench| bench.size == benchmark.size);
         let bench = match kept {
             Some(bench) => bench,
-            None => Bench::load(&self.gpu, benchmark.size, &self.fused)?,
+            None => Bench::load(&self.gpu, benchmark.size, &self.fused, self.threads)?,
         };
         self.bench.insert(bench).time(benchmark).map(Outcome::Passed)
     }

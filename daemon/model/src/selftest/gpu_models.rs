@@ -1,20 +1,17 @@
 //! Whole models on a GPU against the CPU.
 
-use candle_core::Tensor;
 use kvlodge_backend::{Backend, BlockId, Run};
-use kvlodge_checkpoint::{Checkpoint, Generated};
+use kvlodge_checkpoint::Generated;
 use kvlodge_cuda::{Gpu, Kernel};
-use serde_json::json;
 
 use super::gpu::Outcome;
 use super::{
-    BLOCK_SIZE, DECODED, TOKENS, TOLERANCE, VOCABULARY, adapter, config, distance, llama_8b, logits, run, small_model,
+    BLOCK_SIZE, DECODED, TOKENS, TOLERANCE, adapter, distance, llama_8b, logits, run, small_experts, small_model,
 };
 use crate::config::Config;
 use crate::error::{Error, Result};
 use crate::load::{AdapterLoader, cpu_backend, gpu_backend};
 use crate::options::{GpuOptions, Kernels, Options, Quantization};
-use crate::routing::{Routing, mix};
 
 const ADAPTERS: usize = 16;
 const ADAPTER_BYTES: u64 = 256 << 20;
@@ -45,12 +42,7 @@ impl Scenario {
     fn config(self, is_emulated: bool) -> Result<Config> {
         match self {
             Self::Small => small_model(),
-            // Every row takes all experts, since rounding could tip a choice among them.
-            Self::Experts => config(json!({
-                "model_type": "granitemoe", "vocab_size": VOCABULARY, "hidden_size": 256, "intermediate_size": 128,
-                "num_hidden_layers": 2, "num_attention_heads": 4, "num_local_experts": 3, "num_experts_per_tok": 3,
-                "embedding_multiplier": 3, "attention_multiplier": 0.25, "residual_multiplier": 0.5, "logits_scaling": 2,
-            })),
+            Self::Experts => small_experts(),
             // Two layers show all that thirty-two would, and the CPU computes them in seconds.
             Self::LastBlocks | Self::ManyAdapters => llama_8b(2, is_emulated),
         }
@@ -68,7 +60,7 @@ pub(super) fn check(gpu: &Gpu, scenario: Scenario, fused: &[Kernel], threads: us
     let config = &scenario.config(gpu.facts().is_emulated)?;
     let block_bytes = BLOCK_SIZE * config.kv_bytes_per_token(crate::KvDtype::Bf16);
     let pool_bytes = (scenario != Scenario::LastBlocks).then_some((BLOCKS * block_bytes) as u64);
-    let options = GpuOptions { block_size: BLOCK_SIZE, pool_bytes, adapter_bytes: ADAPTER_BYTES, fuses: true };
+    let options = GpuOptions { block_size: BLOCK_SIZE, pool_bytes, adapter_bytes: ADAPTER_BYTES, threads, fuses: true };
     let (mut on_gpu, adapters) = gpu_backend(config, &Generated, gpu, &options, fused)?;
     // The daemon would replace such a kernel and go on, which must not pass here.
     if let Some((kernel, verdict)) = on_gpu.verdicts.iter().find(|(_, verdict)| verdict.is_fault()) {
@@ -92,27 +84,6 @@ pub(super) fn check(gpu: &Gpu, scenario: Scenario, fused: &[Kernel], threads: us
     let elements = on_gpu.shape().blocks * block_bytes / size_of::<half::bf16>();
     let remark = format!(", in a pool of 2^{:.1} elements", (elements as f64).log2());
     Ok(Outcome::of_error(distance(&got, &expected), TOLERANCE, if pool_bytes.is_none() { &remark } else { "" }))
-}
-
-/// Rows that each take some of the experts, by logits that no rounding can change. An expert multiplies by its number.
-pub(super) fn check_routing(gpu: &Gpu) -> Result<Outcome> {
-    const ROWS: usize = 37;
-    const WIDTH: usize = 64;
-    const EXPERTS: usize = 60;
-    const TOP_K: usize = 3;
-    let input = Generated.tensor("input", &[ROWS, WIDTH])?.floats()?;
-    let logits = Generated.tensor("logits", &[ROWS, EXPERTS])?.floats()?;
-    let upload = |values: &[f32]| Tensor::new(values, gpu.device())?.reshape((ROWS, ()));
-    let got = mix(&upload(&input)?, &upload(&logits)?, TOP_K, |expert, rows| rows * expert as f64)?;
-
-    let mut routing = Routing::default();
-    routing.choose(logits.chunks(EXPERTS), TOP_K);
-    let mut expected = Vec::new();
-    for (row, choices) in input.chunks(WIDTH).zip(routing.choices.chunks(TOP_K)) {
-        let factor: f32 = choices.iter().map(|choice| choice.weight * choice.expert as f32).sum();
-        expected.extend(row.iter().map(|value| value * factor));
-    }
-    Ok(Outcome::of_error(distance(&got.flatten_all()?.to_vec1()?, &expected), 1e-4, ""))
 }
 
 /// A prompt in the pool's last blocks, with an adapter on its second half. Its blocks then leave and come back in other

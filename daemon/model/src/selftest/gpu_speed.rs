@@ -8,7 +8,7 @@ use kvlodge_checkpoint::Generated;
 use kvlodge_cuda::{Facts, Gpu, Kernel, Verdict};
 use serde_json::json;
 
-use super::{BLOCK_SIZE, adapter, config, llama_8b, small_model};
+use super::{BLOCK_SIZE, adapter, config, llama_8b, small_experts, small_model};
 use crate::config::Config;
 use crate::error::{Error, Result};
 use crate::gpu::GpuBackend;
@@ -19,10 +19,13 @@ const ADAPTER_RANK: usize = 16;
 /// Pairs of positions in a benchmark's prompts. With more, portable attention would take minutes.
 const MOST_PORTABLE_PAIRS: usize = 1 << 26;
 
-/// The shape of Llama 3.2 1B, or of Llama 3.1 8B.
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Size {
+    /// The shape of Llama 3.2 1B.
     Small,
+    /// Of Granite 3.1 3B-A800M.
+    Experts,
+    /// Of Llama 3.1 8B.
     Large,
 }
 
@@ -34,6 +37,8 @@ enum Workload {
     /// Each adapter has two streams.
     Adapters,
     SharedPrefix,
+    /// The blocks of a prompt leave for the host's memory, and return.
+    Transfer,
 }
 
 #[derive(Clone, Copy)]
@@ -54,12 +59,16 @@ pub(super) fn benchmarks(gpu: &Gpu) -> impl Iterator<Item = Benchmark> {
         (Size::Small, Workload::DecodeWithTopP, 32, 1024, None),
         (Size::Small, Workload::Prompt, 1, 4096, Some("40%")),
         (Size::Small, Workload::SharedPrefix, 64, 4096, Some("3 times")),
+        (Size::Experts, Workload::Decode, 1, 1024, None),
+        (Size::Experts, Workload::Decode, 32, 1024, None),
+        (Size::Experts, Workload::Prompt, 1, 4096, None),
         (Size::Large, Workload::Decode, 1, 1024, Some("75%")),
         (Size::Large, Workload::Decode, 32, 1024, Some("75%")),
         (Size::Large, Workload::Prompt, 1, 4096, Some("60%")),
         (Size::Large, Workload::Prompt, 1, 32_768, Some("50%")),
         (Size::Large, Workload::Adapters, 32, 1024, Some("1.3 times")),
         (Size::Large, Workload::SharedPrefix, 64, 6144, Some("3 times")),
+        (Size::Large, Workload::Transfer, 1, 8192, Some("5 times")),
     ];
     all.into_iter().map(move |(size, workload, streams, tokens, target)| Benchmark {
         size,
@@ -73,13 +82,18 @@ pub(super) fn benchmarks(gpu: &Gpu) -> impl Iterator<Item = Benchmark> {
 impl Benchmark {
     pub fn name(self) -> String {
         let Self { streams, tokens, .. } = self;
-        let size = if self.size == Size::Small { "1B" } else { "8B" };
+        let size = match self.size {
+            Size::Small => "1B",
+            Size::Experts => "3B of experts",
+            Size::Large => "8B",
+        };
         match self.workload {
             Workload::Decode => format!("{size}, decoding {streams} at {tokens} tokens"),
             Workload::DecodeWithTopP => format!("{size}, decoding {streams} with top_p 0.9"),
             Workload::Prompt => format!("{size}, a prompt of {tokens} tokens"),
             Workload::Adapters => format!("{size}, decoding {streams} on {} adapters", streams / 2),
             Workload::SharedPrefix => format!("{size}, decoding {streams} on one prefix of {tokens}"),
+            Workload::Transfer => format!("{size}, {tokens} tokens back from the host"),
         }
     }
 }
@@ -105,10 +119,16 @@ pub(super) struct Bench {
 }
 
 impl Bench {
-    pub fn load(gpu: &Gpu, size: Size, fused: &[Kernel]) -> Result<Self> {
+    pub fn load(gpu: &Gpu, size: Size, fused: &[Kernel], threads: usize) -> Result<Self> {
         let facts = gpu.facts().clone();
         let config = match size {
             Size::Large => llama_8b(32, facts.is_emulated)?,
+            Size::Experts if facts.is_emulated => small_experts()?,
+            Size::Experts => config(json!({
+                "model_type": "granitemoe", "vocab_size": 49_155, "hidden_size": 1536, "intermediate_size": 512,
+                "num_hidden_layers": 32, "num_attention_heads": 24, "num_key_value_heads": 8, "num_local_experts": 40,
+                "num_experts_per_tok": 8, "tie_word_embeddings": true,
+            }))?,
             Size::Small if facts.is_emulated => small_model()?,
             Size::Small => config(json!({
                 "model_type": "llama", "vocab_size": 128_256, "hidden_size": 2048, "intermediate_size": 8192,
@@ -116,7 +136,7 @@ impl Bench {
             }))?,
         };
         let adapter_bytes = if size == Size::Large && !facts.is_emulated { 2 << 30 } else { 512 << 20 };
-        let options = GpuOptions { block_size: BLOCK_SIZE, pool_bytes: None, adapter_bytes, fuses: true };
+        let options = GpuOptions { block_size: BLOCK_SIZE, pool_bytes: None, adapter_bytes, threads, fuses: true };
         let (backend, adapters) = gpu_backend(&config, &Generated, gpu, &options, fused)?;
         Ok(Self { size, config, backend, adapters, facts })
     }
@@ -139,6 +159,9 @@ impl Bench {
         let steps: Vec<_> = (0..streams).map(|stream| self.run(stream, tokens..tokens + 1, tokens)).collect();
 
         let (seconds, achieved) = match benchmark.workload {
+            // What such a step reads and computes depends on its routing.
+            Workload::Decode if self.size == Size::Experts => (self.median(&steps, Draw::default(), 21)?, None),
+            Workload::Prompt if self.size == Size::Experts => (self.median(&prompts, Draw::default(), 3)?, None),
             Workload::Decode => {
                 let seconds = self.median(&steps, Draw::default(), 21)?;
                 let bytes = 2.0 * self.read_parameters()
@@ -156,15 +179,21 @@ impl Bench {
             Workload::Adapters => {
                 let plain = self.median(&steps, Draw::default(), 21)?;
                 let seconds = self.median(&self.adapted(steps)?, Draw::default(), 21)?;
-                (seconds, Some(format!("{:.1} times the step without them", seconds / plain)))
+                (seconds, Some(format!("{:.2} times the step without them", seconds / plain)))
             }
             Workload::SharedPrefix => {
                 let apart = self.median(&steps, Draw::default(), 21)?;
                 let seconds = self.median(&on_one_prefix(steps), Draw::default(), 21)?;
                 (seconds, Some(format!("{:.1} times as fast as on separate ones", apart / seconds)))
             }
+            Workload::Transfer => {
+                let computing = self.median(&prompts, Draw::default(), 3)?;
+                let [leaving, seconds] = self.leave_and_return(&prompts[0].blocks)?;
+                let faster = computing / seconds;
+                (seconds, Some(format!("{faster:.1} times as fast as computing, {:.0} ms to leave", leaving * 1e3)))
+            }
         };
-        let count = if let Workload::Prompt = benchmark.workload { tokens } else { streams };
+        let count = if let Workload::Prompt | Workload::Transfer = benchmark.workload { tokens } else { streams };
         let mut figures = vec![format!("{:.2} ms", seconds * 1e3), format!("{:.0} tokens/s", count as f64 / seconds)];
         figures.extend(achieved);
         figures.extend(benchmark.target.map(|target| format!("target on an H100: {target}")));
@@ -208,6 +237,18 @@ impl Bench {
         }
         times.sort();
         Ok(times[times.len() / 2].as_secs_f64())
+    }
+
+    /// The seconds that each takes.
+    fn leave_and_return(&mut self, blocks: &[BlockId]) -> Result<[f64; 2]> {
+        let started = Instant::now();
+        let exported = self.backend.export_all(blocks)?;
+        let left = Instant::now();
+        for (&block, bytes) in blocks.iter().zip(&exported) {
+            self.backend.import(block, bytes)?;
+        }
+        self.backend.probe()?;
+        Ok([left - started, left.elapsed()].map(|time| time.as_secs_f64()))
     }
 
     fn layer_parameters(&self) -> f64 {

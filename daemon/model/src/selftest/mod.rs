@@ -38,6 +38,15 @@ fn small_model() -> Result<Config> {
     }))
 }
 
+/// Every row takes all experts, since rounding could tip a choice among them.
+fn small_experts() -> Result<Config> {
+    config(json!({
+        "model_type": "granitemoe", "vocab_size": VOCABULARY, "hidden_size": 256, "intermediate_size": 128,
+        "num_hidden_layers": 2, "num_attention_heads": 4, "num_local_experts": 3, "num_experts_per_tok": 3,
+        "embedding_multiplier": 3, "attention_multiplier": 0.25, "residual_multiplier": 0.5, "logits_scaling": 2,
+    }))
+}
+
 /// The emulator gets a toy with heads of the same size.
 fn llama_8b(layers: usize, is_emulated: bool) -> Result<Config> {
     if is_emulated {

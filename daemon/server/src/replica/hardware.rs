@@ -21,7 +21,7 @@ const DEFAULT_ADAPTER_BYTES: u64 = 1 << 30;
 
 pub enum Hardware {
     Cpu { kernels: Kernels, threads: usize },
-    Gpu { gpu: Gpu, fuses: bool },
+    Gpu { gpu: Gpu, fuses: bool, threads: usize },
 }
 
 impl Hardware {
@@ -39,7 +39,7 @@ impl Hardware {
         );
         ensure!(model.kv_dtype == settings::KvDtype::Bf16, "{}: int8 cannot be used on cuda", names.kv_dtype);
         let gpu = Gpu::open().map_err(|error| anyhow!("{}: {error}", names.device))?;
-        Ok(Self::Gpu { gpu, fuses: GpuOptions::fusing_is_chosen()? })
+        Ok(Self::Gpu { gpu, fuses: GpuOptions::fusing_is_chosen()?, threads })
     }
 
     pub fn step_tokens(&self) -> usize {
@@ -53,7 +53,7 @@ impl Hardware {
     pub fn kernels(&self) -> String {
         match self {
             Self::Cpu { kernels, .. } => kernels.to_string(),
-            Self::Gpu { gpu, fuses } => {
+            Self::Gpu { gpu, fuses, .. } => {
                 format!("{} on {}", if *fuses { "fused" } else { "portable" }, gpu.facts().name)
             }
         }
@@ -81,12 +81,12 @@ impl Hardware {
                     Ok((weights, processor.join().ok().context("the tokenizer's loader panicked")??))
                 })
             }
-            Self::Gpu { ref gpu, fuses } => {
+            Self::Gpu { ref gpu, fuses, threads } => {
                 // A vision tower comes first, so that the pool is sized from what it leaves.
                 let vision = Vision::load_on(folder, &gpu.separate_device()?)?;
                 let processor = load_processor(folder, config, vision)?;
                 let adapter_bytes = settings.adapter_bytes.unwrap_or(DEFAULT_ADAPTER_BYTES);
-                let options = GpuOptions { block_size, pool_bytes: settings.pool_bytes, adapter_bytes, fuses };
+                let options = GpuOptions { block_size, pool_bytes: settings.pool_bytes, adapter_bytes, threads, fuses };
                 let weights = kvlodge_model::load_on_gpu(folder, config, gpu, &options)?;
                 weights.verdicts.iter().for_each(|(kernel, verdict)| log(&kernel.to_string(), verdict));
                 Ok((weights, processor))

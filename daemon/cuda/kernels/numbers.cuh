@@ -1,0 +1,8 @@
+// Small arithmetic that several kernels share.
+#pragma once
+
+INLINE bf16 narrow(float value) { return static_cast<bf16>(pack(value, 0.0f)); }
+INLINE float low_half(uint32_t pair) { return __uint_as_float(pair << 16); }
+INLINE float high_half(uint32_t pair) { return __uint_as_float(pair & 0xffff0000u); }
+
+INLINE float gated(float gate, float up) { return gate / (1.0f + expf(-gate)) * up; }
