@@ -44,6 +44,8 @@ fn wrong_arithmetic_is_found() {
         (Kernel::Rotary, "y * cosines[i] + x", "y * cosines[i] - x", "differs"),
         (Kernel::Attention, "position[which] - window + 1", "position[which] - window", "differs"),
         (Kernel::Activation, "expf(-gate)", "exp2f(-gate)", "differs"),
+        (Kernel::Adapters, "values[i] = scale * products", "values[i] = scale * scale * products", "differs"),
+        (Kernel::Experts, "weight / total};", "weight / total / total};", "differs"),
         (Kernel::Copy, "i < copy.slots * line_width", "i < block_size * line_width", "differs"),
         (
             Kernel::Sampling,
@@ -64,7 +66,7 @@ fn bad_accesses_and_missing_barriers_are_found() {
             "out of bounds",
         ),
         (Kernel::Rotary, "    __syncthreads();\n\n    const size_t line", "const size_t line", "differs"),
-        (Kernel::Attention, "finish_copies();\n        __syncthreads();", "__syncthreads();", "differs by NaN"),
+        (Kernel::Attention, "finish_copies<1>();", "finish_copies<2>();", "differs by NaN"),
         (Kernel::Activation, "out.vector(row * width + column)", "out.vector(row * width + column + 1)", "misaligned"),
         (
             Kernel::Sampling,
@@ -77,7 +79,28 @@ fn bad_accesses_and_missing_barriers_are_found() {
 
 #[test]
 fn reading_a_blocks_leftovers_is_found() {
-    assert_found(&[(Kernel::Attention, "first + key < tile.to;", "first + key < (tile.to + 15) / 16 * 16;", "NaN")]);
+    let present = ("first + key < tile.to;", "first + key < (tile.to + 15) / 16 * 16;");
+    let position = ("first + key < tile.to ?", "first + key < (tile.to + 15) / 16 * 16 ?");
+    let verdict = shape(4, 1, 64, 16).run(&gpu(&[present, position]), Kernel::Attention).unwrap();
+    assert!(verdict.to_string().contains("differs by NaN"), "{verdict}");
+}
+
+#[test]
+fn results_that_are_used_before_they_have_come_are_found() {
+    assert_found(&[
+        (Kernel::Attention, "finish_products<1>(queries.scores);", "finish_products<2>(queries.scores);", "differs"),
+        (Kernel::Adapters, "    __syncthreads();\n    // Warp i adds", "    // Warp i adds", "differs"),
+        (Kernel::Experts, "finish_copies<STAGES - 2>();", "finish_copies<STAGES - 1>();", "differs by NaN"),
+    ]);
+}
+
+#[test]
+fn a_stage_that_is_filled_too_early_and_rows_of_another_group_are_found() {
+    assert_found(&[
+        (Kernel::Attention, "constexpr int WIDE_STAGES = 3;", "constexpr int WIDE_STAGES = 2;", "differs by NaN"),
+        (Kernel::Adapters, "if (row >= own.count || output >= outputs)", "if (output >= outputs)", "out of bounds"),
+        (Kernel::Experts, "left -= GROUP_CHOICES, first += GROUP_CHOICES", "left -= GROUP_CHOICES", "differs"),
+    ]);
 }
 
 fn random_pick(random: &mut StdRng, vocabulary: u32) -> Pick {

@@ -72,7 +72,7 @@ pub fn open(kernels: Option<Vec<u8>>) -> Result<Gpu> {
     let functions = KERNELS.into_iter().map(function).collect::<Result<_>>()?;
     let device = device()?;
     let cuda = device.as_cuda_device()?;
-    let overlaps_launches = context.compute_capability().w()?.0 >= 9 && std::env::var_os("X_NO_OVERLAP").is_none();
+    let overlaps_launches = context.compute_capability().w()?.0 >= 9;
     let driver =
         Arc::new(Cuda { stream: cuda.cuda_stream(), blas: cuda.cublas_handle(), functions, overlaps_launches });
     Ok(Gpu { driver, device, facts, launches: Arc::default() })
@@ -118,7 +118,7 @@ fn facts(context: &CudaContext) -> Result<Facts> {
         name,
         is_emulated: false,
         multiprocessors: multiprocessors as usize,
-        has_wide_products: capability == (9, 0) && std::env::var_os("X_NO_WIDE").is_none(),
+        has_wide_products: capability == (9, 0),
         bytes_per_second: bandwidth(),
         operations_per_second: operations_per_cycle.zip(cycles).map(|(a, b)| a * b * f64::from(multiprocessors)),
     })

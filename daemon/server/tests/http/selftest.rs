@@ -29,10 +29,13 @@ fn one_run_tells_of_every_kernel_whatever_the_others_do() {
     assert_eq!(output.status.code(), Some(1), "{output:?}");
     assert_eq!(subjects(&output, "FAILED"), [["norm"; 4], ["rotary"; 4], ["attention"; 4]].concat(), "{output:?}");
     let mut passed = subjects(&output, "ok");
-    assert_eq!(passed.len(), 4 * 4 + 9 + 1 + 10, "{output:?}");
+    assert_eq!(passed.len(), 6 * 4 + 8 + 1 + 14, "{output:?}");
     passed.dedup();
-    assert_eq!(passed, ["multiply", "activation", "copy", "sampling", "model", "vision", "speed"]);
-    assert_eq!(String::from_utf8_lossy(&output.stdout).matches("with portable attention").count(), 10);
+    assert_eq!(
+        passed,
+        ["multiply", "activation", "copy", "sampling", "adapters", "experts", "model", "vision", "speed"]
+    );
+    assert_eq!(String::from_utf8_lossy(&output.stdout).matches("with portable attention").count(), 14);
 }
 
 #[test]
@@ -43,14 +46,15 @@ fn right_kernels_pass_and_each_row_comes_as_it_runs() {
     assert!(rows.next().unwrap().starts_with("attention"));
     assert!(child.try_wait().unwrap().is_none(), "the first row came only at the end");
     let rest: Vec<_> = rows.collect();
-    assert!(rest.len() == 3 + 9 && rest.iter().all(|row| row.contains(" ok ")), "{rest:#?}");
+    assert!(rest.len() == 3 + 8 && rest.iter().all(|row| row.contains(" ok ")), "{rest:#?}");
     assert!(child.wait().unwrap().success());
 }
 
 #[test]
 #[ignore = "its pool takes 6 GiB"]
 fn an_index_that_overflows_in_a_large_pool_is_found() {
-    let faults = [("const size_t from = (line * 2 * a.kv_heads", "const int from = (line * 2 * a.kv_heads")];
+    let faults =
+        [("const size_t from = (lines[round] * 2 * a.kv_heads", "const int from = (lines[round] * 2 * a.kv_heads")];
     let mut command = on_emulator(&faults);
     let output = command.env("KVLODGE_GPU_EMULATOR_GIB", "8").args(ON_CUDA).args(["--kernel", "attention,model"]);
     let output = output.output().unwrap();
