@@ -97,7 +97,9 @@ impl Comparison {
                 ops.copy(&pool, &[(0, 3, self.block_size), (0, 1, self.block_size / 2), (3, 2, 1), (4, 0, 1)])?;
                 vec![pool.lines]
             }
-            Kernel::Rotary | Kernel::Attention => self.paged(ops, kernel)?,
+            Kernel::Rotary => self.paged(ops, kernel, 1)?,
+            // A large GPU gets these contexts in pieces of one stage. With no room for partial results, they stay whole.
+            Kernel::Attention => [self.paged(ops, kernel, 1024)?, self.paged(ops, kernel, 1)?].concat(),
             Kernel::Adapters => self.adapted(ops)?,
             Kernel::Experts => mixed(ops)?,
             Kernel::Sampling => return sampled(ops),
@@ -111,13 +113,13 @@ impl Comparison {
         Ok(Pool { lines: generated(ops, 4, pool.lines.dims(), DType::BF16)?, ..pool })
     }
 
-    fn paged(&self, ops: &Ops, kernel: Kernel) -> Result<Vec<Tensor>> {
+    fn paged(&self, ops: &Ops, kernel: Kernel, partials: usize) -> Result<Vec<Tensor>> {
         let Heads { queries: heads, kv, size } = self.heads;
         let tables = self.tables();
         let stretches: Vec<_> =
             STRETCHES.iter().zip(&tables).map(|(&[_, start, len], table)| Stretch { start, len, table }).collect();
         let pool = self.pool(ops, tables.iter().flatten().fold(0, |count, &block| count.max(block as usize + 1)))?;
-        let scratch = Scratch::new(ops, 256, 1, 1)?;
+        let scratch = Scratch::new(ops, partials, 1, 1)?;
         let batch = Batch::new(ops, &pool, &scratch, &stretches, &WINDOWS)?;
         let (rows, values) = (batch.rows.len(), |seed, shape: &[usize], dtype| generated(ops, seed, shape, dtype));
         let mut outs =
