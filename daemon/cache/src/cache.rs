@@ -10,7 +10,7 @@ use crate::ledger::AccountId;
 use crate::pool::Pool;
 use crate::reuse::{Eviction, ReuseTracker};
 use crate::tree::ROOT;
-use crate::{CacheReport, Chain, Content, Departure, SharedPrefix, Tenant, TenantReport, Terms};
+use crate::{Answer, CacheReport, Chain, Content, Departure, SharedPrefix, Tenant, TenantReport, Terms};
 
 /// Every tenant's owner digest is a keyed hash, so none equals this.
 pub(crate) const SHARED_OWNER: Digest = [0; 32];
@@ -88,6 +88,7 @@ impl Cache {
     /// Moves the clock, and frees what has expired.
     pub fn advance(&mut self, now: Duration) {
         self.pool.now = self.pool.now.max(now);
+        self.pool.reuse.advance(now);
         self.pool.expire();
     }
 
@@ -161,6 +162,7 @@ impl Cache {
             named_size,
             first_hit: OnceLock::new(),
             is_fork: false,
+            answer: Answer::default(),
         }
     }
 

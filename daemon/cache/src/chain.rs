@@ -89,6 +89,25 @@ pub(crate) struct Hit {
     pub tokens: usize,
     /// Those of them that are a shared prefix.
     pub shared_tokens: usize,
+    /// When it was admitted, by the clock of the waits.
+    pub at: Duration,
+}
+
+/// Why an answer ended.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Ending {
+    /// The turn is finished.
+    Stop,
+    ToolCalls,
+    Length,
+}
+
+/// What a request's answer says of when its conversation will go on.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Answer {
+    /// `None` if it is not known, or the request was broken off.
+    pub ending: Option<Ending>,
+    pub tokens: usize,
 }
 
 /// One sequence of one tenant. Only [`Cache::open`](crate::Cache::open) makes one, so none lacks an owner.
@@ -110,6 +129,7 @@ pub struct Chain {
     pub(crate) first_hit: OnceLock<Hit>,
     /// Whether it is a further choice for a prompt, which counts only once.
     pub(crate) is_fork: bool,
+    pub(crate) answer: Answer,
 }
 
 impl Chain {
@@ -128,6 +148,11 @@ impl Chain {
     pub fn push(&mut self, token: Token) {
         self.content.tokens.push(token);
         self.name_blocks();
+    }
+
+    /// Comes before [`Cache::release`](crate::Cache::release).
+    pub fn set_answer(&mut self, answer: Answer) {
+        self.answer = answer;
     }
 
     pub fn names(&self) -> &[Name] {

@@ -142,9 +142,10 @@ impl Cache {
     /// Leases the match and empty blocks for the rest of the chain, or changes nothing.
     pub fn acquire(&mut self, chain: &Chain, found: Match) -> Result<(Lease, Option<BlockCopy>), Shortage> {
         self.check_fit(chain, &found)?;
-        chain
-            .first_hit
-            .get_or_init(|| Hit { tokens: found.tokens, shared_tokens: found.tokens.min(self.shared_len(chain)) });
+        chain.first_hit.get_or_init(|| {
+            let shared_tokens = found.tokens.min(self.shared_len(chain));
+            Hit { tokens: found.tokens, shared_tokens, at: self.pool.reuse.now() }
+        });
         let wanted = chain.tokens().len().div_ceil(self.block_size);
         for id in &found.whole {
             self.pool.hold(*id);
@@ -266,6 +267,7 @@ impl Cache {
             for (id, ranking) in lease.blocks[pinned..].iter().zip(rankings) {
                 let node = &mut self.pool.tree[*id];
                 node.rank = ranking.rank;
+                node.wait = ranking.wait;
                 for checkpoint in ranking.checkpoints {
                     if !node.checkpoints.contains(&checkpoint) {
                         node.checkpoints.push(checkpoint);
@@ -279,8 +281,8 @@ impl Cache {
     /// Gives the blocks back with no trace in the history, so that resuming later does not count as reuse.
     pub fn pause(&mut self, chain: &Chain, lease: Lease) {
         for id in &lease.blocks {
-            let node = &mut self.pool.tree[*id];
-            node.rank = node.rank.max(self.pool.reuse.rank_now(chain.is_handed_over()));
+            let (wait, rank) = self.pool.reuse.rank_now(chain.is_handed_over());
+            self.pool.raise(*id, wait, rank);
         }
         self.let_go(chain, lease);
     }

@@ -21,7 +21,7 @@ impl AccountId {
 /// The lowest goes first.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct Rank {
-    pub deadline: u64,
+    pub worth: u64,
     /// Breaks ties by recency.
     pub serial: u64,
 }

@@ -5,6 +5,7 @@ mod chain;
 mod edit;
 mod lease;
 mod ledger;
+mod order;
 mod policy;
 mod pool;
 mod report;
@@ -14,7 +15,7 @@ mod transfer;
 mod tree;
 
 pub use cache::{Bound, Cache, CacheConfig, Holding, LargestRequest, Refusal};
-pub use chain::{Chain, Content};
+pub use chain::{Answer, Chain, Content, Ending};
 pub use lease::{BlockCopy, Lease, Match, Shortage};
 pub use ledger::AccountId;
 pub use policy::{Policy, PolicyError, SharedPrefix, Tenant, Terms};

@@ -6,6 +6,7 @@ use std::time::Duration;
 use kvlodge_backend::BlockId;
 
 use crate::ledger::{AccountId, Ledger};
+use crate::order::Reranking;
 use crate::reuse::ReuseTracker;
 use crate::tree::{Node, ROOT, Tree};
 use crate::{BlockMeta, Departure};
@@ -14,6 +15,7 @@ pub(crate) struct Pool {
     pub tree: Tree,
     pub ledger: Ledger,
     pub reuse: ReuseTracker,
+    pub reranking: Reranking,
     pub capacity: usize,
     pub now: Duration,
     /// Evicted blocks whose slots have not been written since, if there is somewhere to spill them.
@@ -28,6 +30,7 @@ impl Pool {
             tree: Tree::new(capacity),
             ledger: Ledger::new(),
             reuse,
+            reranking: Reranking::default(),
             capacity,
             now: Duration::ZERO,
             spilled: None,
@@ -37,6 +40,7 @@ impl Pool {
 
     /// Evicts if it must. The caller has checked that there is room.
     pub fn take(&mut self, account: AccountId) -> BlockId {
+        self.rerank();
         let payer = &self.ledger[account];
         if payer.held() >= payer.limit()
             && let Some(&(_, own)) = payer.leaves.first()
@@ -81,16 +85,16 @@ impl Pool {
 
     /// Removes a retained block because `survivor` holds the same tokens.
     pub fn merge(&mut self, id: BlockId, survivor: BlockId) {
-        let Node { rank, last_used, .. } = self.tree[id];
+        let Node { wait, rank, last_used, .. } = self.tree[id];
         let checkpoints = self.discard(id);
-        self.change(survivor, |tree| {
-            let survivor = &mut tree[survivor];
-            survivor.rank = survivor.rank.max(rank);
-            survivor.last_used = survivor.last_used.max(last_used);
-            survivor.checkpoints.extend(checkpoints);
-            survivor.checkpoints.sort_unstable();
-            survivor.checkpoints.dedup();
-        });
+        self.set_queued(survivor, false);
+        self.raise(survivor, wait, rank);
+        let node = &mut self.tree[survivor];
+        node.last_used = node.last_used.max(last_used);
+        node.checkpoints.extend(checkpoints);
+        node.checkpoints.sort_unstable();
+        node.checkpoints.dedup();
+        self.set_queued(survivor, true);
     }
 
     /// Removes an evictable block without counting it as lost, and returns its checkpoints.
@@ -184,10 +188,14 @@ impl Pool {
                 queue.remove(&item);
             }
         }
-        let node = &self.tree[id];
-        if !node.is_evictable() {
+        if !self.tree[id].is_evictable() {
             return;
         }
+        if queued {
+            self.tree[id].rank = self.current_rank(id);
+        }
+        set(&mut self.reranking.leaves, id, queued);
+        let node = &self.tree[id];
         self.ledger.update(node.account, |account| set(&mut account.leaves, (node.rank, id), queued));
         if let Some(expiry) = self.expiry(id) {
             set(&mut self.expiries, expiry, queued);

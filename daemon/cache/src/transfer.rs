@@ -1,5 +1,6 @@
 //! Blocks that leave the process, for a disk or another replica.
 
+use std::cmp::Reverse;
 use std::time::Duration;
 
 use kvlodge_backend::{BlockId, Digest};
@@ -70,6 +71,8 @@ pub struct PrefixLookup {
     pub held: usize,
     /// The part that is a shared prefix.
     pub held_everywhere: usize,
+    /// Whether this replica would have to evict to hold the whole prompt anew.
+    pub is_pool_full: bool,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -180,6 +183,7 @@ impl Cache {
             prompt_tokens: chain.prompt_len,
             held: self.find(chain, last).tokens(),
             held_everywhere: self.shared_len(chain).min(last),
+            is_pool_full: self.free_blocks() * self.block_size < chain.prompt_len,
         }
     }
 
@@ -190,7 +194,7 @@ impl Cache {
             tree.iter().filter_map(|(id, node)| Some((id, node, node.label.as_ref()?.depth))).collect();
         let parents: FxHashSet<BlockId> = named.iter().map(|(_, node, _)| node.parent).collect();
         named.retain(|(id, ..)| !parents.contains(id));
-        named.sort_by_key(|(_, node, depth)| std::cmp::Reverse((node.leases > 0, node.rank, *depth)));
+        named.sort_by_cached_key(|(id, node, depth)| Reverse((node.leases > 0, self.pool.current_rank(*id), *depth)));
 
         let mut given = FxHashSet::default();
         let mut chains = Vec::new();

@@ -11,6 +11,7 @@ use kvlodge_backend::{BlockId, Digest};
 
 use crate::chain::{Content, common_len, count_tokens, digest_words};
 use crate::ledger::{AccountId, Rank};
+use crate::reuse::Wait;
 use crate::siblings::Siblings;
 use crate::transfer::{Label, NameIndex};
 
@@ -40,7 +41,10 @@ pub(crate) struct Node {
     children: usize,
     matchable_children: Siblings,
     pub stale: bool,
+    /// Up to date only in a leaf. See [`Pool::current_rank`](crate::pool::Pool::current_rank).
     pub rank: Rank,
+    /// `None` if its rank does not change with time.
+    pub wait: Option<Wait>,
     pub last_used: Duration,
     /// The history entries to tell when this block leaves.
     pub checkpoints: Vec<u64>,
@@ -110,6 +114,7 @@ impl Tree {
             matchable_children: Siblings::Empty,
             stale: false,
             rank: Rank::default(),
+            wait: None,
             last_used: Duration::ZERO,
             checkpoints: Vec::new(),
         });

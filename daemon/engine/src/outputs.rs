@@ -106,6 +106,6 @@ impl Output {
         let flow = self.listener.token(choice, token, score);
         penalties.get_or_insert_with(|| self.prompt_penalties.clone()).count(&self.sampling, token);
         let stops = flow == Flow::Stop || is_complete || self.stop_tokens.contains(&token);
-        Ok(stops.then_some(Finish::Stop))
+        Ok(stops.then(|| if self.listener.has_called_tools(choice) { Finish::ToolCalls } else { Finish::Stop }))
     }
 }

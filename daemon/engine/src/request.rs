@@ -71,6 +71,11 @@ pub trait Listener: Send {
     /// Also comes for a stop token.
     fn token(&mut self, choice: usize, token: Token, score: Option<Score>) -> Flow;
 
+    /// Asked when a choice stops. The cache learns how soon such a conversation returns.
+    fn has_called_tools(&self, _choice: usize) -> bool {
+        false
+    }
+
     fn choice_finished(&mut self, choice: usize, finish: Finish);
 
     /// The last call for every submitted request, also after a failure or once the client is gone.
@@ -98,6 +103,8 @@ pub enum Flow {
 pub enum Finish {
     /// A stop token, a complete constraint or [`Flow::Stop`].
     Stop,
+    /// The same, after a tool call.
+    ToolCalls,
     Length,
 }
 

@@ -1,6 +1,6 @@
 //! The rule: a replica costs its queue and its share of recent requests, less the tokens that it holds.
 
-use kvlodge_cache::PrefixLookup;
+use kvlodge_cache::{Name, PrefixLookup};
 
 use crate::Load;
 
@@ -15,6 +15,8 @@ const EXCESS_COST: f64 = 4.0;
 const FAIR_SHARE: f64 = 1.2;
 /// In prefixes. It outweighs `SHARE_COST` while all shares are fair.
 const HOME_BONUS: f64 = 0.1;
+/// In uncached prompts, for the replica that has a conversation's history. It too outweighs `SHARE_COST`.
+const HISTORY_BONUS: f64 = 0.25;
 
 /// One replica, as the one that received a request knows it.
 #[derive(Clone, Copy)]
@@ -30,6 +32,7 @@ pub fn choose(lookup: &PrefixLookup, replicas: &[Candidate]) -> usize {
     let all_requests: f64 = replicas.iter().map(|replica| replica.load.recent_requests).sum();
     let even_share = all_requests / replicas.len() as f64;
     let home = home(lookup, replicas);
+    let history_keeper = history_keeper(lookup, replicas);
     let cost = |index: usize| {
         let Candidate { held, load, .. } = replicas[index];
         let queue = (load.queued_tokens + STREAM_TOKENS * load.streams) as f64;
@@ -46,7 +49,9 @@ pub fn choose(lookup: &PrefixLookup, replicas: &[Candidate]) -> usize {
             None if index == 0 => (held + lookup.block_size / 2) as f64,
             None => held as f64,
         };
-        queue + imbalance - saved
+        let uncached = lookup.prompt_tokens.saturating_sub(held) as f64;
+        let remembered = if history_keeper == Some(index) { HISTORY_BONUS * uncached } else { 0.0 };
+        queue + imbalance - saved - remembered
     };
     (0..replicas.len()).min_by(|a, b| cost(*a).total_cmp(&cost(*b))).unwrap_or(0)
 }
@@ -54,19 +59,44 @@ pub fn choose(lookup: &PrefixLookup, replicas: &[Candidate]) -> usize {
 /// If several replicas hold most of the prompt, the one that all agree to prefer, by rendezvous hashing. The other
 /// copies then go cold, where taking turns would keep each of them in a pool.
 fn home(lookup: &PrefixLookup, replicas: &[Candidate]) -> Option<usize> {
-    let blocks = |replica: &Candidate| replica.held / lookup.block_size;
-    let most_blocks = replicas.iter().map(blocks).max()?;
-    let too_few_tokens = lookup.held_everywhere.max(lookup.prompt_tokens / 2);
-    if most_blocks * lookup.block_size <= too_few_tokens {
+    let most_blocks = most_blocks(lookup, replicas);
+    if !is_mostly_held(lookup, most_blocks) {
         return None;
     }
-    let holders: Vec<usize> = (0..replicas.len()).filter(|index| blocks(&replicas[*index]) == most_blocks).collect();
+    let holders = holders(lookup, replicas, most_blocks);
     if holders.len() < 2 {
         return None;
     }
-    let name = lookup.names.get(most_blocks - 1)?;
+    rendezvous(lookup.names.get(most_blocks - 1)?, holders, replicas)
+}
+
+/// Once pools evict, the replica for a prompt that is mostly held nowhere. It goes by the first block that nobody
+/// holds, which is the same when the conversation starts and when it returns after its eviction. That replica can
+/// then tell that it came back, and learn to keep such conversations.
+fn history_keeper(lookup: &PrefixLookup, replicas: &[Candidate]) -> Option<usize> {
+    let most_blocks = most_blocks(lookup, replicas);
+    if !lookup.is_pool_full || is_mostly_held(lookup, most_blocks) {
+        return None;
+    }
+    rendezvous(lookup.names.get(most_blocks)?, holders(lookup, replicas, most_blocks), replicas)
+}
+
+fn most_blocks(lookup: &PrefixLookup, replicas: &[Candidate]) -> usize {
+    replicas.iter().map(|replica| replica.held / lookup.block_size).max().unwrap_or(0)
+}
+
+fn holders(lookup: &PrefixLookup, replicas: &[Candidate], blocks: usize) -> Vec<usize> {
+    (0..replicas.len()).filter(|index| replicas[*index].held / lookup.block_size == blocks).collect()
+}
+
+fn is_mostly_held(lookup: &PrefixLookup, blocks: usize) -> bool {
+    blocks * lookup.block_size > lookup.held_everywhere.max(lookup.prompt_tokens / 2)
+}
+
+/// The one of `among` that every replica picks for this name.
+fn rendezvous(name: &Name, among: Vec<usize>, replicas: &[Candidate]) -> Option<usize> {
     let weight = |index: &usize| {
         *blake3::Hasher::new().update(&name.0).update(&replicas[*index].id.to_le_bytes()).finalize().as_bytes()
     };
-    holders.into_iter().max_by_key(weight)
+    among.into_iter().max_by_key(weight)
 }

@@ -12,7 +12,7 @@ fn name(number: u64) -> Name {
 fn lookup(blocks: u64) -> PrefixLookup {
     let names = (0..blocks).map(name).collect();
     let prompt_tokens = blocks as usize * 16 + 5;
-    PrefixLookup { names, block_size: 16, prompt_tokens, held: 0, held_everywhere: 0 }
+    PrefixLookup { names, block_size: 16, prompt_tokens, held: 0, held_everywhere: 0, is_pool_full: false }
 }
 
 #[test]
@@ -39,6 +39,28 @@ fn all_replicas_send_a_prefix_that_several_hold_to_the_same_one() {
         });
         assert_eq!(chosen, [chosen[0]; 3]);
         homes.insert(chosen[0]);
+    }
+    assert_eq!(homes.len(), 3);
+}
+
+#[test]
+fn in_full_pools_a_conversation_returns_to_where_it_began_unless_that_replica_is_busy() {
+    let choice = |lookup: &PrefixLookup, receiver: usize, held: usize, busy: Option<u64>| {
+        let load = |id| Load { queued_tokens: if busy == Some(id) { 1000 } else { 0 }, ..Load::default() };
+        let mut replicas = [0, 1, 2].map(|id| Candidate { id, held, load: load(id) });
+        replicas.rotate_left(receiver);
+        replicas[choose(lookup, &replicas)].id
+    };
+    let [first_turn, later_turn] = [50, 80].map(|blocks| PrefixLookup { is_pool_full: true, ..lookup(blocks) });
+    let mut homes = FxHashSet::default();
+    for system_prompt in (0..20).map(|blocks| blocks * 16) {
+        let home = choice(&first_turn, 0, system_prompt, None);
+        homes.insert(home);
+        for receiver in 0..3 {
+            assert_eq!(choice(&later_turn, receiver, system_prompt, None), home);
+            assert_ne!(choice(&later_turn, receiver, system_prompt, Some(home)), home);
+            assert_eq!(choice(&lookup(80), receiver, system_prompt, None), receiver as u64);
+        }
     }
     assert_eq!(homes.len(), 3);
 }

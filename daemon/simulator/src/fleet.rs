@@ -7,7 +7,7 @@ use kvlodge_cache::{Eviction, PrefixLookup};
 use kvlodge_routing::{Candidate, Directory, Load, News, choose};
 
 use crate::replica::Replica;
-use crate::{Fleet, Replayed, Routing};
+use crate::{Fleet, Replayed, Routing, TracedPrompt};
 
 /// Several times as long as real replicas take to hear of a change.
 const NEWS_INTERVAL: Duration = Duration::from_millis(100);
@@ -59,8 +59,8 @@ impl Replicas {
         Self { replicas, forwards, heard, heard_at: None, sent: Vec::new(), arrivals: 0, now: Duration::ZERO }
     }
 
-    pub fn serve(&mut self, arrival: Duration, tokens: Vec<Token>, totals: &mut Replayed) -> Served {
-        self.now = self.now.max(arrival);
+    pub fn serve(&mut self, traced: &TracedPrompt, tokens: Vec<Token>, totals: &mut Replayed) -> Served {
+        self.now = self.now.max(traced.arrival);
         let entry = self.next_entry();
         let mut runner = entry;
         let mut supplied = 0;
@@ -72,7 +72,7 @@ impl Replicas {
             runner = self.route(entry, &lookup);
             supplied = self.supplied_by_a_peer(runner, &lookup);
         }
-        let held = self.replicas[runner].serve(self.now, tokens, supplied);
+        let held = self.replicas[runner].serve(self.now, tokens, traced.answer, supplied);
         totals.forwarded += usize::from(runner != entry);
         totals.most_requests = totals.most_requests.max(self.replicas[runner].requests);
         Served { held, reused: held.max(supplied) }

@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use kvlodge_backend::Token;
 use kvlodge_cache::Eviction;
+pub use kvlodge_cache::{Answer, Ending};
 use rustc_hash::FxHashMap;
 
 use self::fleet::Replicas;
@@ -14,11 +15,14 @@ use self::fleet::Replicas;
 /// A traced block becomes this many tokens, and a partial one becomes one token.
 const WHOLE: usize = 2;
 
+#[derive(Default)]
 pub struct TracedPrompt {
     pub arrival: Duration,
     pub tokens: u64,
     /// One for each block. An equal id means an equal prompt up to the end of that block.
     pub block_ids: Vec<u64>,
+    /// It takes no blocks.
+    pub answer: Answer,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -80,7 +84,7 @@ pub fn replay(trace: &[TracedPrompt], fleet: Fleet) -> Replayed {
     let prompt_tokens = trace.iter().fold(0u64, |sum, prompt| sum.saturating_add(prompt.tokens));
     let mut totals = Replayed { prompt_tokens, refused: trace.len() - fitting.len(), ..Replayed::default() };
     for (traced, tokens) in fitting.iter().zip(prompts) {
-        let served = replicas.serve(traced.arrival, tokens, &mut totals);
+        let served = replicas.serve(traced, tokens, &mut totals);
         let held = traced_tokens(served.held, traced, fleet.block_tokens);
         let reused = traced_tokens(served.reused, traced, fleet.block_tokens);
         totals.cached_tokens = totals.cached_tokens.saturating_add(reused);

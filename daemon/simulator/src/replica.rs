@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use kvlodge_backend::Token;
-use kvlodge_cache::{Cache, CacheConfig, Chain, Content, Eviction, Policy, PrefixLookup, Tenant, Terms};
+use kvlodge_cache::{Answer, Cache, CacheConfig, Chain, Content, Eviction, Policy, PrefixLookup, Tenant, Terms};
 use kvlodge_routing::{Load, RecentRequests};
 
 use crate::WHOLE;
@@ -47,13 +47,15 @@ impl Replica {
     }
 
     /// Takes how many tokens a peer supplies, and returns how many were held here.
-    pub fn serve(&mut self, now: Duration, tokens: Vec<Token>, supplied: usize) -> usize {
+    pub fn serve(&mut self, now: Duration, tokens: Vec<Token>, answer: Answer, supplied: usize) -> usize {
         let len = tokens.len();
-        let chain = self.open(tokens);
+        self.cache.advance(now);
+        let mut chain = self.open(tokens);
         let found = self.cache.find(&chain, len);
         let held = found.tokens();
         let (mut lease, _) = self.cache.acquire(&chain, found).expect("the prompt fits the pool");
         self.cache.commit(&chain, &mut lease, len);
+        chain.set_answer(answer);
         self.cache.release(&chain, lease);
         self.cache.close(chain);
 

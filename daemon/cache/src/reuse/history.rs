@@ -4,13 +4,13 @@ use std::time::Duration;
 
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::lifetimes::Wait;
+use super::waits::BatchId;
 use crate::Departure;
 
 /// A block that is waiting for its next use.
 #[derive(Clone, Copy)]
 pub(super) struct Watch {
-    pub wait: Wait,
+    pub batch: BatchId,
     /// In the tenant's order of recency.
     pub place: u64,
 }
@@ -23,13 +23,15 @@ pub(super) struct Entry {
     pub uses: u8,
     /// How many times the conversation had been continued when this was last used.
     pub turn: u8,
+    /// How many requests have left the way that the one before them took from here.
+    pub forks: u8,
     pub last_used_seconds: u32,
 }
 
 impl Entry {
-    pub fn new(uses: u8, turn: u8, now: Duration) -> Self {
-        let last_used_seconds = u32::try_from(now.as_secs() + 1).unwrap_or(u32::MAX);
-        Self { watch: None, departure: None, uses, turn, last_used_seconds }
+    pub fn new(uses: u8, turn: u8, forks: u8, now: Duration) -> Self {
+        let last_used_seconds = u32::try_from(now.as_secs().saturating_add(1)).unwrap_or(u32::MAX);
+        Self { watch: None, departure: None, uses, turn, forks, last_used_seconds }
     }
 
     /// Rounded up to a second.

@@ -3,8 +3,6 @@
 /// One segment of a curve of gain against cost, to be bought whole and after the segments before it.
 #[derive(Clone, Copy)]
 pub(super) struct Segment {
-    /// The index of the last step that it includes.
-    pub last_step: usize,
     pub cost: f64,
     pub gain: f64,
 }
@@ -18,7 +16,7 @@ impl Segment {
 /// Joins `(cost, gain)` steps into segments of falling slope: a poor step is worth it only for a rich one behind it.
 pub(super) fn segments(steps: impl Iterator<Item = (f64, f64)>) -> Vec<Segment> {
     let mut hull: Vec<Segment> = Vec::new();
-    for (last_step, (mut cost, mut gain)) in steps.enumerate() {
+    for (mut cost, mut gain) in steps {
         while let Some(&before) = hull.last() {
             let is_steeper = before.gain * cost > gain * before.cost;
             if is_steeper {
@@ -28,7 +26,7 @@ pub(super) fn segments(steps: impl Iterator<Item = (f64, f64)>) -> Vec<Segment> 
             gain += before.gain;
             hull.pop();
         }
-        hull.push(Segment { last_step, cost, gain });
+        hull.push(Segment { cost, gain });
     }
     hull.retain(|segment| segment.gain > 0.0);
     hull

@@ -1,15 +1,18 @@
 //! What the cache remembers of past requests, and learns from them: miss reasons, eviction ranks and pressure.
 
+mod age;
+mod class;
 mod curve;
 mod demand;
 mod explain;
 mod fingerprint;
+mod hazard;
 mod history;
 mod hull;
-mod lifetimes;
 mod pressure;
 mod recency;
 mod record;
+mod waits;
 
 use std::time::Duration;
 
@@ -18,8 +21,9 @@ use rustc_hash::FxHashMap;
 
 use self::demand::Demand;
 use self::history::History;
-use self::lifetimes::{Class, Lifetimes};
 use self::recency::Recency;
+pub(crate) use self::waits::Wait;
+use self::waits::Waits;
 use crate::ledger::{AccountId, Rank};
 use crate::{CacheConfig, Departure};
 
@@ -41,17 +45,19 @@ struct TenantState {
     demand: Demand,
 }
 
-/// Blocks arriving from a stopping replica. Times are those of [`Lifetimes`].
+/// Blocks arriving from a stopping replica.
 #[derive(Clone, Copy)]
 struct Handover {
-    began: u64,
-    deadline: u64,
+    /// What they all are ranked by.
+    wait: Wait,
+    /// Since it began.
+    taken_blocks: usize,
 }
 
 pub(crate) struct ReuseTracker {
     config: CacheConfig,
     tenants: FxHashMap<AccountId, TenantState>,
-    lifetimes: Lifetimes,
+    waits: Waits,
     serial: u64,
     /// The latest one.
     handover: Option<Handover>,
@@ -59,17 +65,32 @@ pub(crate) struct ReuseTracker {
 
 impl ReuseTracker {
     pub fn new(config: CacheConfig) -> Self {
-        Self {
-            lifetimes: Lifetimes::new(config.blocks),
-            config,
-            tenants: FxHashMap::default(),
-            serial: 0,
-            handover: None,
-        }
+        Self { waits: Waits::new(config.blocks), config, tenants: FxHashMap::default(), serial: 0, handover: None }
+    }
+
+    pub fn block_size(&self) -> usize {
+        self.config.block_size
+    }
+
+    /// See [`Waits::now`].
+    pub fn now(&self) -> Duration {
+        self.waits.now()
+    }
+
+    pub fn advance(&mut self, now: Duration) {
+        self.waits.advance(now);
+    }
+
+    /// As a number that sorts in the same way, which the bits of a float do unless it is negative.
+    pub fn worth(&self, wait: &Wait) -> u64 {
+        self.waits.worth(wait).max(0.0).to_bits()
     }
 
     pub fn count_taken_block(&mut self) {
-        self.lifetimes.tick();
+        self.waits.count_taken_block();
+        if let Some(handover) = &mut self.handover {
+            handover.taken_blocks += 1;
+        }
     }
 
     pub fn note_running(&mut self, account: AccountId, blocks: usize, now: Duration) {
@@ -90,22 +111,24 @@ impl ReuseTracker {
     pub fn erase(&mut self, account: AccountId) {
         let Some(tenant) = self.tenants.remove(&account) else { return };
         for watch in tenant.history.into_entries().filter_map(|entry| entry.watch) {
-            self.lifetimes.lose(watch.wait);
+            self.waits.lose(watch.batch);
         }
     }
 
-    /// The rank of a block with no history here. One that another replica handed over counts as reused once. Those come
-    /// most valuable first, so within a pool's worth of blocks each ranks below the one before.
-    pub fn rank_now(&mut self, is_handed_over: bool) -> Rank {
+    /// Ranks a block with no history here as part of a conversation that goes on. Those that another replica hands over
+    /// come most valuable first, so within a pool's worth of blocks each ranks below the one before.
+    pub fn rank_now(&mut self, is_handed_over: bool) -> (Option<Wait>, Rank) {
         self.serial += 1;
-        let now = self.lifetimes.now();
-        if !is_handed_over {
-            return Rank { deadline: now, serial: self.serial };
+        let mut wait = Wait::unwatched(self.waits.now());
+        let mut serial = self.serial;
+        if is_handed_over {
+            let ongoing = self.handover.filter(|handover| handover.taken_blocks <= self.config.blocks);
+            let handover = ongoing.unwrap_or(Handover { wait, taken_blocks: 0 });
+            self.handover = Some(handover);
+            wait = handover.wait;
+            serial = u64::MAX - serial;
         }
-        let ongoing = self.handover.filter(|handover| now - handover.began <= self.config.blocks as u64);
-        let reused_once = Class::new(2, 0, 0, false);
-        let handover = ongoing.unwrap_or(Handover { began: now, deadline: self.lifetimes.deadline(reused_once) });
-        self.handover = Some(handover);
-        Rank { deadline: handover.deadline, serial: u64::MAX - self.serial }
+        let learns = matches!(self.config.eviction, Eviction::Learned);
+        (learns.then_some(wait), Rank { worth: 0, serial })
     }
 }

@@ -83,7 +83,7 @@ fn within(segments: Vec<Segment>, blocks: f64) -> Vec<Segment> {
         if share <= 0.0 {
             break;
         }
-        affordable.push(Segment { cost: segment.cost * share, gain: segment.gain * share, ..segment });
+        affordable.push(Segment { cost: segment.cost * share, gain: segment.gain * share });
         spare -= segment.cost;
     }
     affordable

@@ -1,12 +1,14 @@
-//! Learning from a finished chain: what it used again, and how long its blocks are worth keeping.
+//! Learning from a finished chain: what it used again, and what is known of its blocks.
 
 use std::ops::Range;
 use std::time::Duration;
 
+use super::age::doublings;
+use super::class::{Class, Turn};
 use super::curve::Hits;
 use super::fingerprint::Fingerprints;
 use super::history::{Entry, Watch};
-use super::lifetimes::Class;
+use super::waits::{BatchId, Wait};
 use super::{Eviction, ReuseTracker, TenantState, explain};
 use crate::Chain;
 use crate::ledger::{Account, Rank};
@@ -18,9 +20,13 @@ const SMALL_HISTORY: usize = 8192;
 const SMALL_HISTORY_OF_ALL: usize = 131_072;
 const LEAST_HISTORY: usize = 64;
 
+/// The part of a conversation's typical gap that its latest gap makes up.
+const LATEST_GAP_WEIGHT: f64 = 0.5;
+
 /// What a finished request says about one of its blocks.
 pub(crate) struct Ranking {
     pub rank: Rank,
+    pub wait: Option<Wait>,
     pub checkpoints: Vec<u64>,
 }
 
@@ -33,6 +39,21 @@ struct Finished<'a> {
     /// The computed positions of each of its own blocks.
     spans: Vec<Range<usize>>,
     now: Duration,
+    /// By the clock of the waits.
+    admitted: Duration,
+}
+
+/// What the history had of a chain.
+#[derive(Default)]
+struct Earlier {
+    /// The entries of the leading whole blocks that were seen before.
+    entries: Vec<Entry>,
+    /// The batch of the last of them.
+    last_batch: Option<BatchId>,
+    /// The batch of each block that was used again.
+    reused: Vec<BatchId>,
+    /// The same for those that were seen, but had expired or came in the answer.
+    lost: Vec<BatchId>,
 }
 
 impl ReuseTracker {
@@ -49,31 +70,34 @@ impl ReuseTracker {
         let pinned_tokens = blocks.start * size;
         let spans = blocks.map(|index| index * size..computed.min((index + 1) * size));
         let spans = spans.filter(|span| !span.is_empty()).collect();
-        let finished =
-            Finished { chain, account, prints: Fingerprints::new(chain, computed), pinned_tokens, spans, now };
+        let prints = Fingerprints::new(chain, computed);
+        let admitted = chain.first_hit.get().map_or(self.waits.now(), |hit| hit.at);
+        let finished = Finished { chain, account, prints, pinned_tokens, spans, now, admitted };
         let generation_size = self.generation_size(account.limit());
 
         // First, while distances are as this request found them.
-        let earlier = self.count_reuse(&finished);
-        self.lifetimes.count_request();
-        let rankings = self.rank_blocks(&finished, &earlier);
+        let mut earlier = self.count_reuse(&finished);
+        let turn = self.turn(&finished, &earlier);
+        self.end_waits(&finished, &mut earlier);
+        let rankings = self.rank_blocks(&finished, &earlier.entries, &turn);
+        self.waits.learn();
 
         let TenantState { history, recency, .. } = self.tenants.entry(chain.account).or_default();
         for watch in history.age(generation_size).filter_map(|entry| entry.watch) {
-            self.lifetimes.lose(watch.wait);
+            self.waits.lose(watch.batch);
             recency.remove(watch.place);
         }
         rankings
     }
 
-    /// Counts what an unbounded cache would have reused, and returns the entries of the leading blocks seen before.
-    fn count_reuse(&mut self, finished: &Finished) -> Vec<Entry> {
-        let Finished { chain, account, prints, pinned_tokens, spans, now } = finished;
+    /// Counts what an unbounded cache would have reused.
+    fn count_reuse(&mut self, finished: &Finished) -> Earlier {
+        let Finished { chain, account, prints, pinned_tokens, spans, now, .. } = finished;
         let TenantState { history, recency, demand } = self.tenants.entry(chain.account).or_default();
         let traffic = demand.count_request(chain.prompt_len, *now, self.config.pressure_window);
         let distances = recency.distances();
         let mut reusable_until = *pinned_tokens;
-        let mut earlier = Vec::new();
+        let mut earlier = Earlier::default();
         for span in spans {
             let is_watched = |end: &usize| history.get(prints.prefix(*end)).is_some_and(|entry| entry.watch.is_some());
             let Some(end) = (span.start + 1..=span.end).rev().find(is_watched) else { break };
@@ -83,38 +107,79 @@ impl ReuseTracker {
             if span.start < chain.prompt_len && !has_expired {
                 reusable_until = end.min(chain.prompt_len);
                 traffic.reuse.add(distances.of(watch.place), reusable_until - span.start);
-                self.lifetimes.reuse(watch.wait);
+                earlier.reused.push(watch.batch);
             } else {
-                self.lifetimes.lose(watch.wait);
+                earlier.lost.push(watch.batch);
             }
             recency.remove(watch.place);
             if end < span.end {
                 break;
             }
-            earlier.push(*entry);
+            earlier.entries.push(*entry);
+            earlier.last_batch = Some(watch.batch);
         }
         traffic.hits += Hits::of(chain, reusable_until);
         earlier
     }
 
+    fn turn(&self, finished: &Finished, earlier: &Earlier) -> Turn {
+        let number = earlier.entries.last().map_or(0, Entry::next_turn);
+        let previous = earlier.last_batch.filter(|_| number > 0).and_then(|id| self.waits.get(id));
+        let gap = previous.and_then(|previous| {
+            // One that ran beside the previous request, or is another choice of it, did not wait for its answer.
+            let waited = finished.admitted.checked_sub(previous.since).filter(|_| !finished.chain.is_fork);
+            let Some(latest) = waited.map(doublings) else { return previous.gap };
+            Some(previous.gap.map_or(latest, |gap| gap + LATEST_GAP_WEIGHT * (latest - gap)))
+        });
+        Turn { number, added_blocks: finished.spans.len() - earlier.entries.len(), gap, answer: finished.chain.answer }
+    }
+
+    /// Counts the blocks that came back, and marks the branch that the request turned away from, if any.
+    fn end_waits(&mut self, finished: &Finished, earlier: &mut Earlier) {
+        let previous = earlier.last_batch.and_then(|id| Some((id, self.waits.get(id)?)));
+        for run in earlier.reused.chunk_by(PartialEq::eq) {
+            self.waits.reuse(run[0], run.len(), finished.admitted);
+        }
+        for id in &earlier.lost {
+            self.waits.lose(*id);
+        }
+        let (Some((id, batch)), Some(fork)) = (previous, earlier.entries.last_mut()) else { return };
+        let left_behind = self.waits.rest_of_request(id, &batch);
+        if left_behind.is_empty() || finished.chain.is_fork {
+            return;
+        }
+        fork.forks = fork.forks.saturating_add(1);
+        for id in left_behind {
+            self.waits.note_fork(id, fork.forks);
+        }
+    }
+
     /// Puts each block in the history, to wait for its next use.
-    fn rank_blocks(&mut self, finished: &Finished, earlier: &[Entry]) -> Vec<Ranking> {
+    fn rank_blocks(&mut self, finished: &Finished, earlier: &[Entry], turn: &Turn) -> Vec<Ranking> {
         let Finished { chain, account, prints, spans, now, .. } = finished;
         let TenantState { history, recency, .. } = self.tenants.entry(chain.account).or_default();
-        let turn = earlier.last().map_or(0, Entry::next_turn);
-        let added = spans.len() - earlier.len();
+        let uses = |index: usize| earlier.get(index).map_or(1, |entry| entry.uses.saturating_add(1));
+        let class = |(index, span): (usize, &Range<usize>)| {
+            if span.len() < self.config.block_size {
+                Class::PARTIAL
+            } else {
+                Class::of_whole_block(uses(index), span.end > chain.prompt_len, turn)
+            }
+        };
+        let classes: Vec<Class> = spans.iter().enumerate().map(class).collect();
+        let waits = self.waits.start(&classes, turn.gap);
+
         let mut rankings = Vec::with_capacity(spans.len());
-        for (index, span) in spans.iter().enumerate() {
-            let uses = earlier.get(index).map_or(1, |entry| entry.uses.saturating_add(1));
-            let class = Class::new(uses, turn, added, span.len() < self.config.block_size);
-            let entry = Entry::new(uses, turn, *now);
-            let watch = Watch { wait: self.lifetimes.watch(class), place: recency.push(account.limit()) };
+        for (index, (span, (batch, wait))) in spans.iter().zip(waits).enumerate() {
+            let forks = earlier.get(index).map_or(0, |entry| entry.forks);
+            let entry = Entry::new(uses(index), turn.number, forks, *now);
+            let watch = Watch { batch, place: recency.push(account.limit()) };
 
             let block_end = prints.prefix(span.end);
             let has_hints = history.is_recent(block_end);
             let replaced = history.insert(block_end, Entry { watch: Some(watch), ..entry });
             if let Some(watch) = replaced.and_then(|entry| entry.watch) {
-                self.lifetimes.lose(watch.wait);
+                self.waits.lose(watch.batch);
                 recency.remove(watch.place);
             }
             let mut checkpoints = vec![block_end];
@@ -129,12 +194,12 @@ impl ReuseTracker {
             }
 
             self.serial += 1;
-            let deadline = match &mut self.config.eviction {
-                Eviction::Learned => self.lifetimes.deadline(class),
-                Eviction::Lru => 0,
-                Eviction::Optimal(next_use) => u64::MAX - next_use(&chain.tokens()[span.clone()]),
+            let (wait, worth) = match &mut self.config.eviction {
+                Eviction::Learned => (Some(wait), 0),
+                Eviction::Lru => (None, 0),
+                Eviction::Optimal(next_use) => (None, u64::MAX - next_use(&chain.tokens()[span.clone()])),
             };
-            rankings.push(Ranking { rank: Rank { deadline, serial: self.serial }, checkpoints });
+            rankings.push(Ranking { rank: Rank { worth, serial: self.serial }, wait, checkpoints });
         }
         rankings
     }

@@ -1,5 +1,7 @@
 //! The end of a step: its tokens join their sequences, its blocks count as computed, and sequences end.
 
+use kvlodge_cache::{Answer, Ending};
+
 use super::job::{Running, Sequence, Ticket};
 use super::{Batch, Event, Planned, Scheduler, Source};
 use crate::Finish;
@@ -39,7 +41,14 @@ impl Scheduler {
     }
 
     fn finish_choice(&mut self, ticket: Ticket, finish: Finish) {
-        let Running { sequence, lease, .. } = self.running.remove(&ticket).expect("the sequence runs");
+        let Running { mut sequence, lease, .. } = self.running.remove(&ticket).expect("the sequence runs");
+        let ending = match finish {
+            Finish::Stop => Ending::Stop,
+            Finish::ToolCalls => Ending::ToolCalls,
+            Finish::Length => Ending::Length,
+        };
+        let tokens = sequence.chain.tokens().len() - sequence.chain.prompt_len();
+        sequence.chain.set_answer(Answer { ending: Some(ending), tokens });
         self.cache.release(&sequence.chain, lease);
         self.cache.close(sequence.chain);
         self.events.push((sequence.job, Event::ChoiceFinished { choice: sequence.choice, finish }));

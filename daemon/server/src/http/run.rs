@@ -144,13 +144,20 @@ impl Listener for Relay {
         flow
     }
 
+    fn has_called_tools(&self, choice: usize) -> bool {
+        self.choices[choice].reader.tool_calls() > 0
+    }
+
     fn choice_finished(&mut self, choice: usize, finish: Finish) {
         let reader = &mut self.choices[choice].reader;
+        let calls_before = reader.tool_calls();
         let events = reader.finish(finish == Finish::Length);
         let ending = match (reader.stop_string(), finish) {
             (Some(stop), _) => Ending::StopString(stop.to_owned()),
             (None, Finish::Length) => Ending::Length,
-            (None, Finish::Stop) if reader.tool_calls() > 0 => Ending::ToolCalls,
+            (None, Finish::ToolCalls) => Ending::ToolCalls,
+            // The call began in text that was held back as the possible start of a stop string.
+            (None, Finish::Stop) if reader.tool_calls() > calls_before => Ending::ToolCalls,
             (None, Finish::Stop) => Ending::Complete,
         };
         let output = Output { ending: Some(ending), ..self.output(choice, events) };

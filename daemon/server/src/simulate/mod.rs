@@ -11,8 +11,9 @@ use kvlodge_simulator::{Fleet, Order, Routing, replay};
 use serde_json::json;
 
 const EXAMPLES: &str = r#"A trace has a JSON object for each request, line by line or in an array, and may be compressed with gzip:
-  {"timestamp": 0, "input_length": 1100, "hash_ids": [1, 2, 3]}
+  {"timestamp": 0, "input_length": 1100, "hash_ids": [1, 2, 3], "output_length": 80, "finish_reason": "tool_calls"}
 An equal id means an equal prompt up to the end of that block. Timestamps are in milliseconds.
+The last two fields may be left out. With them, eviction knows what it knows in the daemon.
 
 Examples:
   kvlodge simulate trace.jsonl.gz --blocks 6000

@@ -9,10 +9,10 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 use encoding_rs_io::DecodeReaderBytesBuilder;
 use flate2::bufread::MultiGzDecoder;
 use kvlodge_api::{problem_of, whole_bits};
-use kvlodge_simulator::TracedPrompt;
+use kvlodge_simulator::{Answer, Ending, TracedPrompt};
 use serde::Deserialize;
-use serde_json::Number;
 use serde_json::value::RawValue;
+use serde_json::{Number, Value};
 
 const GZIP_MAGIC: [u8; 2] = [0x1f, 0x8b];
 const MAX_REQUEST_BYTES: u64 = 16 << 20;
@@ -25,6 +25,9 @@ struct Request {
     timestamp: Option<Figure>,
     input_length: Figure,
     hash_ids: Vec<Figure>,
+    /// These two are hints, which exports leave empty in many ways. One that says nothing is no error.
+    output_length: Option<Value>,
+    finish_reason: Option<Value>,
 }
 
 /// A number, which databases export in quotes.
@@ -117,7 +120,7 @@ impl<R: Read> Read for Requests<R> {
 }
 
 fn prompt(request: Request, index: usize, block_tokens: u64) -> Result<TracedPrompt> {
-    let Request { timestamp, input_length: Figure(input_length), hash_ids } = request;
+    let Request { timestamp, input_length: Figure(input_length), hash_ids, output_length, finish_reason } = request;
     let tokens = whole_bits(&input_length).filter(|_| input_length.as_f64() >= Some(0.0));
     let (tokens, ids) = (tokens.with_context(|| format!("input_length {input_length} is no count"))?, hash_ids.len());
     ensure!(
@@ -129,5 +132,25 @@ fn prompt(request: Request, index: usize, block_tokens: u64) -> Result<TracedPro
     };
     let seconds = timestamp.and_then(|time| time.0.as_f64()).map_or(index as f64, |milliseconds| milliseconds / 1000.0);
     let arrival = Duration::try_from_secs_f64(seconds).ok().context("the timestamp is negative or too large")?;
-    Ok(TracedPrompt { arrival, tokens, block_ids: hash_ids.iter().map(id).collect::<Result<_>>()? })
+    let block_ids = hash_ids.iter().map(id).collect::<Result<_>>()?;
+    let answer = Answer {
+        ending: finish_reason.as_ref().and_then(Value::as_str).and_then(ending),
+        tokens: output_length.as_ref().and_then(count).unwrap_or(0),
+    };
+    Ok(TracedPrompt { arrival, tokens, block_ids, answer })
+}
+
+/// By OpenAI's names or Anthropic's. Any other, such as `abort`, is a request that was broken off.
+fn ending(finish_reason: &str) -> Option<Ending> {
+    match finish_reason.trim().to_ascii_lowercase().as_str() {
+        "stop" | "end_turn" | "stop_sequence" => Some(Ending::Stop),
+        "tool_calls" | "function_call" | "tool_use" => Some(Ending::ToolCalls),
+        "length" | "max_tokens" => Some(Ending::Length),
+        _ => None,
+    }
+}
+
+fn count(value: &Value) -> Option<usize> {
+    let number = value.as_f64().or_else(|| value.as_str()?.trim().parse().ok())?;
+    Some(number as usize)
 }

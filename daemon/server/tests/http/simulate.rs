@@ -4,7 +4,9 @@ use std::io::Write;
 use std::process::Command;
 
 use flate2::write::GzEncoder;
-use serde_json::Value;
+use rand::rngs::StdRng;
+use rand::{RngExt, SeedableRng};
+use serde_json::{Value, json};
 
 const TRACE: &str = r#"{"timestamp": 0, "input_length": 1100, "output_length": 9, "hash_ids": [1, 2, 3]}
 {"timestamp": 9, "input_length": 600, "output_length": 9, "hash_ids": [1, -4]}
@@ -48,6 +50,39 @@ fn every_form_of_a_trace_gives_the_same_figures() {
         assert_eq!((&figures["prompt_tokens"], &figures["cached_tokens"]), (&3300.into(), &(512 + 1024).into()));
     }
     assert_eq!(simulate(TRACE.as_bytes(), &["--blocks", "3", "--replicas", "2"]).unwrap()["oversized_requests"], 1);
+}
+
+/// The share that is reused of the one prompt in eight that returns, 64 requests later, in a pool that holds 16.
+fn reuse_when_told(field: &str, returning: Value, other: Value) -> f64 {
+    let request = |prompt: usize, told: &Value| json!({"input_length": 512, "hash_ids": [prompt], field: told});
+    let mut rng = StdRng::seed_from_u64(1);
+    let returns: Vec<bool> = (0..2000).map(|_| rng.random_ratio(1, 8)).collect();
+    let mut trace = Vec::new();
+    for prompt in 0..returns.len() {
+        trace.push(request(prompt, if returns[prompt] { &returning } else { &other }));
+        if prompt >= 64 && returns[prompt - 64] {
+            trace.push(request(prompt - 64, &other));
+        }
+    }
+    let figures = simulate(&serde_json::to_vec(&trace).unwrap(), &["--blocks", "16"]).unwrap();
+    figures["cached_tokens"].as_f64().unwrap() / (512 * (trace.len() - returns.len())) as f64
+}
+
+#[test]
+fn eviction_hears_what_a_trace_says_of_each_answer() {
+    for (field, returning, other, is_told) in [
+        ("finish_reason", json!("tool_calls"), json!("stop"), true),
+        ("finish_reason", json!("max_tokens"), json!(" Tool_Use"), true),
+        ("finish_reason", json!("end_turn"), json!(null), true),
+        ("finish_reason", json!("tool_calls"), json!("tool_use"), false),
+        ("finish_reason", json!("abort"), json!(0), false),
+        ("output_length", json!("900"), json!(9.0), true),
+        ("output_length", json!(""), json!(-1), false),
+    ] {
+        let case = format!("{field}: {returning} and {other}");
+        let share = reuse_when_told(field, returning, other);
+        assert!(if is_told { share > 0.8 } else { share < 0.4 }, "{case} reuse {share}");
+    }
 }
 
 #[test]

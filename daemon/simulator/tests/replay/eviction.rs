@@ -11,7 +11,7 @@ fn cached(trace: &[TracedPrompt], blocks: usize, order: Order) -> f64 {
 #[test]
 fn a_replay_counts_tokens_to_the_end_of_each_prompt() {
     let prompt =
-        |tokens, block_ids: &[u64]| TracedPrompt { arrival: Duration::ZERO, tokens, block_ids: block_ids.to_vec() };
+        |tokens, block_ids: &[u64]| TracedPrompt { tokens, block_ids: block_ids.to_vec(), ..TracedPrompt::default() };
     let trace = [
         prompt(25, &[1, 2, 3]),
         prompt(25, &[1, 2, 3]),
@@ -50,6 +50,22 @@ fn learned_eviction_is_never_much_worse_than_lru() {
         }
     }
     assert_eq!(losses, []);
+}
+
+#[test]
+fn a_loop_that_is_a_little_too_large_is_mostly_reused_at_any_pace() {
+    for milliseconds in [0, 10, 1000, 1100, 1200, 60_000] {
+        let prompt = |request: u64| TracedPrompt {
+            arrival: Duration::from_millis(request * milliseconds),
+            tokens: 1000,
+            block_ids: (0..63).map(|block| request % 22 * 63 + block).collect(),
+            ..TracedPrompt::default()
+        };
+        let trace: Vec<_> = (0..22 * 12).map(prompt).collect();
+        let fleet = Fleet { block_tokens: 16, ..single(1280, Order::Learned) };
+        let [learning, all] = [&trace[..22 * 2], &trace].map(|trace| replay(trace, fleet).cached_tokens);
+        assert!(all - learning > 22 * 10 * 850, "{milliseconds} ms apart, {} tokens are reused", all - learning);
+    }
 }
 
 #[test]

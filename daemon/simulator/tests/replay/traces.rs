@@ -1,7 +1,5 @@
 //! Seeded traces of the kinds of traffic that servers see.
 
-use std::time::Duration;
-
 use kvlodge_simulator::{Fleet, Order, Routing, TracedPrompt};
 use rand::rngs::StdRng;
 use rand::{RngExt, SeedableRng};
@@ -32,9 +30,9 @@ impl Maker {
     /// The blocks, and a partial one that never returns.
     fn asking(&mut self, blocks: &[u64]) -> TracedPrompt {
         TracedPrompt {
-            arrival: Duration::ZERO,
             tokens: blocks.len() as u64 * BLOCK_TOKENS + 100,
             block_ids: [blocks, &self.fresh(1)].concat(),
+            ..TracedPrompt::default()
         }
     }
 

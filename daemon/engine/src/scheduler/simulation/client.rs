@@ -36,6 +36,7 @@ pub struct Heard {
     pub choices: Vec<Choice>,
     pub outcome: Option<Result<(), Failure>>,
     pub is_gone: bool,
+    pub calls_tools: bool,
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -122,6 +123,7 @@ impl Ask {
         assert_eq!(heard.prompt_scores, scored.map(score).collect::<Vec<_>>(), "Same answer: the prompt's scores");
 
         let size = self.max_tokens.map_or(largest, |max_tokens| prompt_len + max_tokens);
+        let stop = if heard.calls_tools { Finish::ToolCalls } else { Finish::Stop };
         for (choice, heard) in heard.choices.iter().enumerate() {
             let (mut tokens, mut right) =
                 (self.prompt.clone(), Choice { tokens: vec![], finish: Some(Finish::Length) });
@@ -136,7 +138,7 @@ impl Ask {
                 tokens.push(token);
                 right.tokens.push((token, score));
                 if self.stop_tokens.contains(&token) {
-                    right.finish = Some(Finish::Stop);
+                    right.finish = Some(stop);
                 }
             }
             assert_eq!(*heard, right, "Same answer: choice {choice}");
@@ -183,6 +185,10 @@ impl Listener for Ear {
     fn token(&mut self, choice: usize, token: Token, score: Option<Score>) -> Flow {
         self.lock().choices[choice].tokens.push((token, score));
         Flow::Continue
+    }
+
+    fn has_called_tools(&self, _: usize) -> bool {
+        self.lock().calls_tools
     }
 
     fn choice_finished(&mut self, choice: usize, finish: Finish) {

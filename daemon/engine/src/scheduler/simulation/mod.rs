@@ -7,6 +7,7 @@ mod client;
 mod device;
 mod dice;
 mod disk;
+mod eviction;
 mod model;
 mod rules;
 mod scenarios;

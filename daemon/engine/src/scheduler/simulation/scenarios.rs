@@ -29,7 +29,7 @@ fn world(policy: Policy) -> World {
     world
 }
 
-fn text(seed: u64, len: usize) -> Vec<Token> {
+pub(super) fn text(seed: u64, len: usize) -> Vec<Token> {
     let mut rng = StdRng::seed_from_u64(seed);
     (0..len).map(|_| rng.random_range(0..3)).collect()
 }
