@@ -70,7 +70,7 @@ fn accept_handover(handovers: Vec<HandoverMessage>) {
             handover.salt_mark = TERMS.salt_mark();
         }
         let (tenant, has_salt) = (handover.tenant.clone(), handover.salt_mark == TERMS.salt_mark());
-        let is_taken = block_on(first.accept_handover(handover, Arc::new(Blank)));
+        let is_taken = block_on(first.accept_handover(handover, Arc::new(Blank))).is_ok();
         assert!(has_salt || !is_taken, "a handover with another salt was taken");
         assert!(
             first.transferable_blocks().iter().filter(|block| block.tenant == tenant).count() <= TERMS.limit_blocks
@@ -80,7 +80,7 @@ fn accept_handover(handovers: Vec<HandoverMessage>) {
     for handover in first.handover_chains(SHAPE.blocks) {
         let message: HandoverMessage =
             serde_json::from_slice(&serde_json::to_vec(&HandoverMessage::from(handover)).unwrap()).unwrap();
-        assert!(block_on(second.accept_handover(message.into(), Arc::new(Blank))));
+        assert!(block_on(second.accept_handover(message.into(), Arc::new(Blank))).is_ok());
     }
     let names =
         |engine: &Engine| engine.transferable_blocks().iter().map(|block| block.name).collect::<BTreeSet<Name>>();

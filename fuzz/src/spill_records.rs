@@ -55,7 +55,8 @@ pub fn check(input: &[u8]) {
 
 fn open(volume: &Path) -> Spill {
     let pool_blocks = BLOCKS.into();
-    let config = Config { volume, bytes: DISK_BYTES, numerics: [3; 32], block_bytes: BLOCK_BYTES, pool_blocks };
+    let config =
+        Config { volume, bytes: DISK_BYTES, numerics: [3; 32], block_bytes: BLOCK_BYTES, pool_blocks, step_blocks: 1 };
     let spill = Spill::open(&config).unwrap();
     let unlisted = Some(Terms { ttl: Some(Duration::from_secs(365 * 24 * 3600)), ..TERMS });
     let tenants = vec![("a".into(), TERMS)];

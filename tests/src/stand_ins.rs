@@ -10,6 +10,8 @@ use kvlodge_engine::{Admission, Failure, Finish, Flow, Listener, Request, Sampli
 pub struct Blank {
     shape: Shape,
     logits: Vec<f32>,
+    /// What a block is exported as.
+    pub slots: Vec<u8>,
     /// What a step gives.
     pub step: fn() -> Result<(), BackendError>,
     pub probe: fn() -> Result<(), BackendError>,
@@ -17,7 +19,13 @@ pub struct Blank {
 
 impl Blank {
     pub fn new(shape: Shape) -> Box<Self> {
-        Box::new(Self { shape, logits: vec![0.0; shape.vocabulary], step: || Ok(()), probe: || Ok(()) })
+        Box::new(Self {
+            shape,
+            logits: vec![0.0; shape.vocabulary],
+            slots: Vec::new(),
+            step: || Ok(()),
+            probe: || Ok(()),
+        })
     }
 }
 
@@ -35,7 +43,7 @@ impl Backend for Blank {
     }
 
     fn export(&self, _: BlockId) -> Result<Vec<u8>, BackendError> {
-        Ok(Vec::new())
+        Ok(self.slots.clone())
     }
 
     fn import(&mut self, _: BlockId, _: &[u8]) -> Result<(), BackendError> {

@@ -131,6 +131,11 @@ pub trait Backend: Send {
     fn export_all(&self, blocks: &[BlockId]) -> Result<Vec<Vec<u8>>, BackendError> {
         blocks.iter().map(|&block| self.export(block)).collect()
     }
+
+    /// [`Self::export_all`], which may fill the `spare` buffers. Fresh memory costs more to touch than to copy into.
+    fn export_reusing(&self, blocks: &[BlockId], _spare: Vec<Vec<u8>>) -> Result<Vec<Vec<u8>>, BackendError> {
+        self.export_all(blocks)
+    }
 }
 
 /// Limits which tokens one choice may generate.

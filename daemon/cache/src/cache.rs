@@ -242,9 +242,9 @@ impl Cache {
         self.pool.ledger[account].limit() < self.pool.capacity
     }
 
-    /// Whether the account's running blocks alone exceed its guarantee.
+    /// Whether the account's running and reserved blocks alone exceed its guarantee.
     pub fn is_borrowing(&self, account: AccountId) -> bool {
-        self.pool.ledger[account].running > self.pool.ledger[account].guaranteed()
+        self.pool.ledger[account].leased() > self.pool.ledger[account].guaranteed()
     }
 
     /// The most tokens that any one sequence could hold beside the shared prefixes.
@@ -256,8 +256,9 @@ impl Cache {
         self.pool.capacity
     }
 
+    /// Less the reserved ones.
     pub fn free_blocks(&self) -> usize {
-        self.pool.tree.free()
+        self.pool.tree.free().saturating_sub(self.pool.ledger.reserved())
     }
 
     pub fn report(&self) -> CacheReport {

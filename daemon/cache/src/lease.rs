@@ -27,12 +27,19 @@ impl Match {
 /// Blocks in use by one chain. Whole blocks may be shared; the rest are its alone.
 pub struct Lease {
     blocks: Vec<BlockId>,
+    /// Further blocks that it is sure to get. What they will evict still matches until they are taken.
+    reserved: usize,
     computed: usize,
 }
 
 impl Lease {
     pub fn blocks(&self) -> &[BlockId] {
         &self.blocks
+    }
+
+    /// Its blocks, and those that it may still take.
+    pub fn capacity(&self) -> usize {
+        self.blocks.len() + self.reserved
     }
 
     pub fn computed(&self) -> usize {
@@ -51,9 +58,9 @@ pub struct BlockCopy {
 /// What evicting retained blocks cannot make up for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Shortage {
-    /// The tenant's own running blocks are in the way.
+    /// The tenant's own running and reserved blocks are in the way.
     Limit,
-    /// Running blocks and others' guarantees are in the way.
+    /// Running and reserved blocks, and others' guarantees, are in the way.
     Pool { within_guarantee: bool },
 }
 
@@ -122,12 +129,12 @@ impl Cache {
         if cached + 1 >= chain.prompt_len { MissReason::None } else { self.pool.reuse.explain(chain, cached) }
     }
 
-    /// Whether [`Self::acquire`] would succeed.
+    /// Whether [`Self::reserve`] would succeed.
     pub fn check_fit(&self, chain: &Chain, found: &Match) -> Result<(), Shortage> {
         self.check_room(chain, chain.tokens().len().div_ceil(self.block_size) - self.blocks_in_use(found))
     }
 
-    /// The fewest blocks that [`Self::acquire`] would add to those in use, whichever retained blocks go before then.
+    /// The fewest blocks that [`Self::reserve`] would add to those in use, whichever retained blocks go before then.
     pub fn least_need(&self, chain: &Chain, at_most: usize) -> usize {
         let shared = self.find_shared(chain, at_most).whole;
         let in_use = |depth| depth + self.blocks_in_use(&self.descend(chain, &chain.owner, &shared[..depth], at_most));
@@ -139,8 +146,15 @@ impl Cache {
         found.whole.iter().filter(|id| self.pool.tree[**id].leases > 0).count()
     }
 
-    /// Leases the match and empty blocks for the rest of the chain, or changes nothing.
+    /// [`Self::reserve`], with every block taken at once.
     pub fn acquire(&mut self, chain: &Chain, found: Match) -> Result<(Lease, Option<BlockCopy>), Shortage> {
+        let (mut lease, copy) = self.reserve(chain, found)?;
+        self.take_blocks(chain, &mut lease, chain.tokens().len());
+        Ok((lease, copy))
+    }
+
+    /// Leases the match and reserves blocks for the rest of the chain, or changes nothing.
+    pub fn reserve(&mut self, chain: &Chain, found: Match) -> Result<(Lease, Option<BlockCopy>), Shortage> {
         self.check_fit(chain, &found)?;
         chain.first_hit.get_or_init(|| {
             let shared_tokens = found.tokens.min(self.shared_len(chain));
@@ -157,10 +171,9 @@ impl Cache {
             node.leases == 0 && node.len == *tokens
         });
         let checkpoints = taken_over.map(|(id, _)| self.pool.discard(id));
-        let mut lease = Lease { blocks: found.whole, computed: whole * self.block_size };
-        for _ in whole..wanted {
-            lease.blocks.push(self.pool.take(chain.account));
-        }
+        let mut lease = Lease { blocks: found.whole, reserved: wanted - whole, computed: whole * self.block_size };
+        self.pool.reserve(chain.account, lease.reserved);
+        self.take_blocks(chain, &mut lease, found.tokens);
         if let Some(checkpoints) = checkpoints {
             self.pool.tree[lease.blocks[whole]].checkpoints = checkpoints;
         }
@@ -169,31 +182,59 @@ impl Cache {
         Ok((lease, copy.filter(|copy| copy.from != copy.to)))
     }
 
-    /// Makes room for `tokens` positions in all, or changes nothing.
+    /// Reserves blocks for `tokens` positions in all, or changes nothing.
     pub fn grow(&mut self, chain: &Chain, lease: &mut Lease, tokens: usize) -> Result<(), Shortage> {
-        let more = tokens.div_ceil(self.block_size).saturating_sub(lease.blocks.len());
+        let more = tokens.div_ceil(self.block_size).saturating_sub(lease.capacity());
         if more == 0 {
             return Ok(());
         }
         self.check_room(chain, more)?;
-        for _ in 0..more {
+        self.pool.reserve(chain.account, more);
+        lease.reserved += more;
+        Ok(())
+    }
+
+    /// Takes the reserved blocks for the first `tokens` positions.
+    pub fn take_blocks(&mut self, chain: &Chain, lease: &mut Lease, tokens: usize) {
+        while lease.blocks.len() * self.block_size < tokens {
+            lease.reserved -= 1;
             lease.blocks.push(self.pool.take(chain.account));
         }
-        Ok(())
+    }
+
+    /// Whether a raised guarantee protects blocks that leases count on. None may be taken until they are unreserved.
+    pub fn is_overcommitted(&self) -> bool {
+        self.pool.is_overcommitted()
+    }
+
+    pub fn unreserve(&mut self, chain: &Chain, lease: &mut Lease) {
+        self.pool.ledger.update(chain.account, |account| account.reserved -= lease.reserved);
+        lease.reserved = 0;
     }
 
     /// Whether the chain could put this many more blocks in use.
     pub fn check_room(&self, chain: &Chain, more: usize) -> Result<(), Shortage> {
         let account = &self.pool.ledger[chain.account];
-        let running = account.running + more;
-        if running > account.limit().max(chain.limit) {
+        let leased = account.leased() + more;
+        if leased > account.limit().max(chain.limit) {
             Err(Shortage::Limit)
-        } else if more > self.pool.tree.free() + self.pool.ledger.evictable_by(chain.account) {
-            let within_guarantee = running <= account.guaranteed() || chain.account == AccountId::SHARED;
+        } else if self.pool.ledger.closed_to(chain.account) + more > self.pool.capacity {
+            let within_guarantee = leased <= account.guaranteed() || chain.account == AccountId::SHARED;
             Err(Shortage::Pool { within_guarantee })
         } else {
             Ok(())
         }
+    }
+
+    /// Cuts a handed-over chain to the whole blocks that fit beside the running ones.
+    pub fn cut_to_fit(&self, chain: &mut Chain) {
+        let in_use = self.blocks_in_use(&self.find(chain, chain.prompt_len));
+        let within_limit = chain.limit.saturating_sub(self.pool.ledger[chain.account].leased());
+        let within_pool = self.pool.capacity.saturating_sub(self.pool.ledger.closed_to(chain.account));
+        let blocks = (in_use + within_limit.min(within_pool)).min(chain.prompt_len / self.block_size);
+        chain.prompt_len = blocks * self.block_size;
+        chain.content.tokens.truncate(chain.prompt_len);
+        chain.names.truncate(blocks);
     }
 
     /// Evicts one block whatever its tenant's guarantee, for a request that is older than that guarantee.
@@ -287,7 +328,8 @@ impl Cache {
         self.let_go(chain, lease);
     }
 
-    fn let_go(&mut self, chain: &Chain, lease: Lease) {
+    fn let_go(&mut self, chain: &Chain, mut lease: Lease) {
+        self.unreserve(chain, &mut lease);
         let is_partial = !lease.computed.is_multiple_of(self.block_size);
         let partial = is_partial.then(|| lease.blocks[lease.computed / self.block_size]);
         let used =

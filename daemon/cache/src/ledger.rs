@@ -39,15 +39,30 @@ pub(crate) struct Account {
     pub chains: usize,
     pub running: usize,
     pub retained: usize,
+    /// Blocks that its leases may still take.
+    pub reserved: usize,
     /// The blocks that can be evicted now.
     pub leaves: BTreeSet<Leaf>,
     pub departed: [u64; 4],
     pub breaches: u64,
+    /// Its blocks that were evicted to the disk since its next victims were listed.
+    pub spilled_since_listing: usize,
 }
 
 impl Account {
     pub fn held(&self) -> usize {
         self.running + self.retained
+    }
+
+    /// What its leases come to once they have taken all that they may.
+    pub fn leased(&self) -> usize {
+        self.running + self.reserved
+    }
+
+    /// The part of the pool that others cannot get by evicting.
+    fn protected(&self) -> usize {
+        let within_guarantee = self.guaranteed().min(self.leased() + self.retained);
+        within_guarantee.max(self.leased())
     }
 
     pub fn guaranteed(&self) -> usize {
@@ -86,7 +101,9 @@ pub(crate) struct Ledger {
     last_id: u64,
     /// The first leaf of each account that is above its guarantee.
     offers: BTreeSet<Leaf>,
-    reclaimable: usize,
+    /// While this is within the pool, there is a free or evictable block for each reserved one.
+    protected: usize,
+    reserved: usize,
     guaranteed: usize,
     /// Departures from unlisted accounts that have been closed.
     closed_unlisted: [u64; 4],
@@ -99,7 +116,8 @@ impl Ledger {
             by_tenant: BTreeMap::new(),
             last_id: 0,
             offers: BTreeSet::new(),
-            reclaimable: 0,
+            protected: 0,
+            reserved: 0,
             guaranteed: 0,
             closed_unlisted: [0; 4],
         }
@@ -107,6 +125,11 @@ impl Ledger {
 
     pub fn find(&self, tenant: &Tenant) -> Option<AccountId> {
         self.by_tenant.get(tenant).copied()
+    }
+
+    /// `None` once the account is closed.
+    pub fn get(&self, id: AccountId) -> Option<&Account> {
+        self.accounts.get(&id)
     }
 
     pub fn tenants(&self) -> impl Iterator<Item = (&Tenant, AccountId, &Account)> {
@@ -137,10 +160,12 @@ impl Ledger {
     pub fn update(&mut self, id: AccountId, change: impl FnOnce(&mut Account)) {
         let account = self.accounts.get_mut(&id).expect("the account is open");
         let offer_before = account.offer();
-        self.reclaimable -= account.reclaimable();
+        self.protected -= account.protected();
+        self.reserved -= account.reserved;
         self.guaranteed -= account.guaranteed();
         change(account);
-        self.reclaimable += account.reclaimable();
+        self.protected += account.protected();
+        self.reserved += account.reserved;
         self.guaranteed += account.guaranteed();
         if account.offer() != offer_before {
             if let Some(offer) = offer_before {
@@ -154,9 +179,17 @@ impl Ledger {
         self.guaranteed
     }
 
-    /// How many retained blocks this account may evict: its own, and what others hold above their guarantees.
-    pub fn evictable_by(&self, id: AccountId) -> usize {
-        self.reclaimable - self[id].reclaimable() + self[id].retained
+    pub fn protected(&self) -> usize {
+        self.protected
+    }
+
+    pub fn reserved(&self) -> usize {
+        self.reserved
+    }
+
+    /// What this account cannot get by evicting: its own leases, and what is protected of the others.
+    pub fn closed_to(&self, id: AccountId) -> usize {
+        self.protected - self[id].protected() + self[id].leased()
     }
 
     /// The block that makes room for this account in a full pool.

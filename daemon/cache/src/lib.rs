@@ -11,6 +11,7 @@ mod pool;
 mod report;
 mod reuse;
 mod siblings;
+mod spill;
 mod transfer;
 mod tree;
 
@@ -21,4 +22,5 @@ pub use ledger::AccountId;
 pub use policy::{Policy, PolicyError, SharedPrefix, Tenant, Terms};
 pub use report::{CacheReport, CurvePoint, Departure, MissReason, TenantReport};
 pub use reuse::Eviction;
+pub use spill::Export;
 pub use transfer::{BlockEvent, BlockMeta, HandoverChain, Name, PrefixLookup};

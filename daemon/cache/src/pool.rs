@@ -1,15 +1,16 @@
-//! A block's life: taken, running, retained, gone. Keeps the tree, the ledger and the expiry queue in step.
+//! A block's life: reserved, taken, running, retained, gone. Keeps the tree, the ledger and the expiry queue in step.
 
 use std::collections::BTreeSet;
 use std::time::Duration;
 
 use kvlodge_backend::BlockId;
 
+use crate::Departure;
 use crate::ledger::{AccountId, Ledger};
 use crate::order::Reranking;
 use crate::reuse::ReuseTracker;
+use crate::spill::Spilling;
 use crate::tree::{Node, ROOT, Tree};
-use crate::{BlockMeta, Departure};
 
 pub(crate) struct Pool {
     pub tree: Tree,
@@ -18,8 +19,8 @@ pub(crate) struct Pool {
     pub reranking: Reranking,
     pub capacity: usize,
     pub now: Duration,
-    /// Evicted blocks whose slots have not been written since, if there is somewhere to spill them.
-    pub spilled: Option<Vec<(BlockId, BlockMeta)>>,
+    /// `None` without a disk.
+    pub spilling: Option<Spilling>,
     /// Evictable blocks by when they expire. A parent is used whenever its child is, so it expires no earlier.
     expiries: BTreeSet<(Duration, BlockId)>,
 }
@@ -33,12 +34,27 @@ impl Pool {
             reranking: Reranking::default(),
             capacity,
             now: Duration::ZERO,
-            spilled: None,
+            spilling: None,
             expiries: BTreeSet::new(),
         }
     }
 
-    /// Evicts if it must. The caller has checked that there is room.
+    /// The caller has checked that there is room. Nothing is evicted yet, unless the room is the account's own
+    /// guaranteed blocks: held any longer, they would count as protected twice.
+    pub fn reserve(&mut self, account: AccountId, blocks: usize) {
+        self.ledger.update(account, |account| account.reserved += blocks);
+        while self.is_overcommitted()
+            && let Some(&(_, own)) = self.ledger[account].leaves.first()
+        {
+            self.evict(own, Departure::Evicted);
+        }
+    }
+
+    pub fn is_overcommitted(&self) -> bool {
+        self.ledger.protected() > self.capacity
+    }
+
+    /// Turns a reserved block into a running one, and evicts if it must.
     pub fn take(&mut self, account: AccountId) -> BlockId {
         self.rerank();
         let payer = &self.ledger[account];
@@ -53,6 +69,7 @@ impl Pool {
             self.evict_for(account, victim);
         }
         self.reuse.count_taken_block();
+        self.ledger.update(account, |account| account.reserved -= 1);
         self.count_running(account, 1, 0);
         self.tree.add(account)
     }
@@ -64,7 +81,7 @@ impl Pool {
         }
     }
 
-    /// Ends one lease. Children are let go before tsurvivor parents.
+    /// Ends one lease. Children are let go before their parents.
     pub fn let_go(&mut self, id: BlockId, used: Duration) {
         self.change(id, |tree| {
             tree[id].leases -= 1;
@@ -118,14 +135,6 @@ impl Pool {
         self.reuse.note_departure(account, &checkpoints, why);
     }
 
-    fn queue_spill(&mut self, id: BlockId) {
-        if self.spilled.is_none() {
-            return;
-        }
-        let Some(meta) = self.block_meta(id) else { return };
-        self.spilled.get_or_insert_default().push((id, meta));
-    }
-
     /// Evicts a block to make room for `taker`.
     pub fn evict_for(&mut self, taker: AccountId, id: BlockId) {
         let payer = self.tree[id].account;
@@ -135,7 +144,7 @@ impl Pool {
         self.evict(id, Departure::Evicted);
     }
 
-    /// A block and all below it match nothing from now on. Those in use go when tsurvivor leases end.
+    /// A block and all below it match nothing from now on. Those in use go when their leases end.
     pub fn forget(&mut self, top: BlockId) {
         for id in self.tree.subtree(top).into_iter().rev() {
             if self.tree[id].leases == 0 {

@@ -32,6 +32,8 @@ pub(crate) struct Label {
     pub name: Name,
     depth: usize,
     adapter: Option<Digest>,
+    /// The block's last use when it was written ahead. A copy from before a later use would expire too soon.
+    pub written_ahead: Option<Duration>,
 }
 
 /// All that another tier needs to keep the policy's promises about one block.
@@ -114,7 +116,7 @@ impl Pool {
     pub fn block_meta(&self, id: BlockId) -> Option<BlockMeta> {
         let node = &self.tree[id];
         let account = &self.ledger[node.account];
-        let Label { name, depth, adapter } = **node.label.as_ref()?;
+        let Label { name, depth, adapter, .. } = **node.label.as_ref()?;
         let tenant = account.tenant.clone()?;
         let salt_mark = account.terms.as_ref()?.salt_mark();
         let idle = if node.leases > 0 { Duration::ZERO } else { self.now - node.last_used };
@@ -123,40 +125,21 @@ impl Pool {
 }
 
 impl Cache {
-    /// From now on, [`Self::take_spilled`] must be called regularly.
-    pub fn start_spilling(&mut self) {
-        self.pool.spilled = Some(Vec::new());
-    }
-
     /// From now on, [`Self::take_events`] must be called regularly.
     pub fn start_events(&mut self) {
         self.pool.tree.by_name.events = Some(Vec::new());
     }
 
     pub(crate) fn transfers_blocks(&self) -> bool {
-        self.pool.spilled.is_some() || self.pool.tree.by_name.events.is_some()
+        self.pool.spilling.is_some() || self.pool.tree.by_name.events.is_some()
     }
 
     pub(crate) fn label(&mut self, id: BlockId, chain: &Chain, depth: usize) {
         let adapter = chain.content.adapter.filter(|(from, _)| *from < (depth + 1) * self.block_size);
         if let Some(&name) = chain.names.get(depth) {
-            self.pool.tree.set_label(id, Label { name, depth, adapter: adapter.map(|(_, digest)| digest) });
+            let adapter = adapter.map(|(_, digest)| digest);
+            self.pool.tree.set_label(id, Label { name, depth, adapter, written_ahead: None });
         }
-    }
-
-    /// The blocks evicted since the last call. Their slots must be read before anything is written.
-    pub fn take_spilled(&mut self) -> Vec<(BlockId, BlockMeta)> {
-        self.pool.spilled.as_mut().map(std::mem::take).unwrap_or_default()
-    }
-
-    pub(crate) fn forget_spilled(&mut self) {
-        let Pool { spilled: Some(spilled), ledger, .. } = &mut self.pool else { return };
-        spilled.retain(|(_, block)| {
-            let terms = ledger.find(&block.tenant).and_then(|id| ledger[id].terms.as_ref());
-            let has_salt = terms.is_some_and(|terms| terms.salt_mark() == block.salt_mark);
-            let has_adapter = block.adapter.is_none_or(|adapter| self.adapters.contains(&adapter));
-            has_salt && has_adapter
-        });
     }
 
     /// Oldest first.

@@ -38,7 +38,7 @@ pub(crate) struct Node {
     pub len: usize,
     pub leases: usize,
     /// Stale ones too.
-    children: usize,
+    pub children: usize,
     matchable_children: Siblings,
     pub stale: bool,
     /// Up to date only in a leaf. See [`Pool::current_rank`](crate::pool::Pool::current_rank).

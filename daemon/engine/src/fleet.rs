@@ -6,7 +6,7 @@ use futures::channel::oneshot;
 use kvlodge_cache::{BlockMeta, HandoverChain, Name, PrefixLookup};
 use kvlodge_routing::{Load, News};
 
-use crate::step::lock;
+use crate::step::{Read, lock};
 use crate::{Engine, Rejection, Request, Supplier, Tier};
 
 /// What a replica tells its peers.
@@ -42,12 +42,13 @@ impl Engine {
         Ok((scheduler.lookup_prefix(request)?, scheduler.load()))
     }
 
-    /// The slots of the named blocks, up to the first that is not held. They come between two steps.
-    pub fn read_blocks(&self, names: Vec<Name>) -> impl Future<Output = Vec<Vec<u8>>> + use<> {
+    /// The slots of the named blocks, up to the first that is not held. They come between two steps, in the
+    /// `spare` buffers if the back end can use them.
+    pub fn read_blocks(&self, names: Vec<Name>, spare: Vec<Vec<u8>>) -> impl Future<Output = Vec<Vec<u8>>> + use<> {
         let (reply, slots) = oneshot::channel();
         let mut state = self.state.lock();
         if self.failure().is_none() {
-            state.reads.push((names, reply));
+            state.reads.push(Read { blocks: names, spare, reply });
         }
         self.thread.unpark();
         async { slots.await.unwrap_or_default() }
@@ -63,18 +64,27 @@ impl Engine {
         lock(&self.state).scheduler.cache.handover_chains(blocks)
     }
 
-    /// Takes as much of a chain as its tenant's budget admits and the supplier gives. False if it is refused.
-    pub async fn accept_handover(&self, handover: HandoverChain, supplier: Arc<dyn Supplier>) -> bool {
+    /// Takes as much of a chain as its tenant's budget has room for and the supplier gives. Returns how many of its
+    /// leading blocks are then held.
+    pub async fn accept_handover(&self, chain: HandoverChain, supplier: Arc<dyn Supplier>) -> Result<usize, Rejection> {
         let outcome = {
             let mut state = lock(&self.state);
             if self.failure().is_some() {
-                Err(Rejection::Broken)
-            } else {
-                state.scheduler.accept_handover(handover, supplier)
+                return Err(Rejection::Broken);
             }
+            state.scheduler.accept_handover(chain, supplier)
         };
-        let Ok(outcome) = outcome else { return false };
         self.thread.unpark();
-        outcome.await.is_ok()
+        outcome.await.unwrap_or(Err(Rejection::Broken))
+    }
+
+    /// Whether [`Self::read_blocks`] may have to wait for a step.
+    pub fn is_busy(&self) -> bool {
+        self.state.lock().scheduler.has_work()
+    }
+
+    /// The most blocks that one step's tokens fill.
+    pub fn step_blocks(&self) -> usize {
+        self.state.lock().scheduler.step_blocks()
     }
 }

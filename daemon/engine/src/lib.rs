@@ -10,6 +10,7 @@ mod penalties;
 mod request;
 mod rows;
 mod scheduler;
+mod spill;
 mod step;
 mod supply;
 

@@ -13,6 +13,7 @@ use crate::fatal::{Mutex, MutexGuard};
 use crate::outputs::Outputs;
 use crate::rows::Rows;
 use crate::scheduler::{Batch, Scheduler};
+use crate::spill::spill;
 use crate::{Rejection, Tier};
 
 /// How often an idle engine frees expired blocks, and a waiting one looks at its deadlines.
@@ -25,11 +26,13 @@ const TIMED_TOKENS: usize = 32;
 const MASK_TIME: Duration = Duration::from_millis(50);
 /// A step whose masks took more than this part of it says little about the model.
 const MOST_MASK_SHARE: f64 = 0.2;
-/// Blocks that are read for the disk at once.
-const SPILLED_TOGETHER: usize = 32;
 
 /// Blocks that are asked for, and where their slots go.
-pub(crate) type Read<Block> = (Vec<Block>, oneshot::Sender<Vec<Vec<u8>>>);
+pub(crate) struct Read<Block> {
+    pub blocks: Vec<Block>,
+    pub spare: Vec<Vec<u8>>,
+    pub reply: oneshot::Sender<Vec<Vec<u8>>>,
+}
 
 pub(crate) struct State {
     pub scheduler: Scheduler,
@@ -103,7 +106,8 @@ impl Worker {
         let mut planning = lock(state);
         let State { scheduler, reads, .. } = &mut *planning;
         let held = |names: Vec<Name>| names.iter().map_while(|name| scheduler.cache.block_named(name)).collect();
-        let reads = reads.drain(..).map(|(names, reply)| (held(names), reply)).collect();
+        let find = |Read { blocks, spare, reply }| Read { blocks: held(blocks), spare, reply };
+        let reads = reads.drain(..).map(find).collect();
         scheduler.cancel(cancelled);
         scheduler.plan(&mut self.batch, &self.waker);
         let tier = scheduler.tier.clone();
@@ -123,16 +127,19 @@ impl Worker {
 
     fn move_blocks(&mut self, reads: Vec<Read<BlockId>>, tier: Option<&dyn Tier>) -> Result<(), BackendError> {
         // Blocks that the plan has given away still hold their slots, until the first write below.
-        for (blocks, reply) in reads {
-            _ = reply.send(self.backend.export_all(&blocks)?);
+        for Read { blocks, spare, reply } in reads {
+            _ = reply.send(self.backend.export_reusing(&blocks, spare)?);
         }
         if let Some(tier) = tier {
-            spill(&*self.backend, tier, &mut self.batch)?;
+            spill(tier, &mut self.batch.exports, |blocks| self.backend.export_all(blocks))?;
         }
         let copies: Vec<_> = self.batch.copies.iter().map(|copy| (copy.from, copy.to, copy.slots)).collect();
         self.backend.copy_all(&copies)?;
         for (block, slots) in self.batch.imports.drain(..) {
             self.backend.import(block, &slots)?;
+        }
+        if let Some(tier) = tier {
+            spill(tier, &mut self.batch.late_exports, |blocks| self.backend.export_all(blocks))?;
         }
         Ok(())
     }
@@ -166,22 +173,4 @@ impl Worker {
         }
         unlock_and_deliver(state, &mut self.outputs);
     }
-}
-
-fn spill(backend: &dyn Backend, tier: &dyn Tier, batch: &mut Batch) -> Result<(), BackendError> {
-    let mut unstored = batch.exports.len();
-    // Parents come first, since without them their children are of no use.
-    let mut leaving = batch.exports.drain(..).rev().peekable();
-    while leaving.peek().is_some() && tier.has_room() {
-        let (blocks, metas): (Vec<_>, Vec<_>) = leaving.by_ref().take(SPILLED_TOGETHER).unzip();
-        let read = metas.into_iter().zip(backend.export_all(&blocks)?);
-        for (meta, slots) in read.take_while(|_| tier.has_room()) {
-            tier.store(meta, slots);
-            unstored -= 1;
-        }
-    }
-    if unstored > 0 {
-        tier.count_skipped(unstored);
-    }
-    Ok(())
 }

@@ -32,12 +32,22 @@ pub trait Supplier: Send + Sync {
 pub trait Tier: Supplier {
     fn set_policy(&self, policy: &Policy);
 
-    /// A block that is evicted while this is false is lost.
-    fn has_room(&self) -> bool;
+    /// How many blocks it can keep.
+    fn capacity(&self) -> usize;
 
-    /// So many were lost in that way.
-    fn count_skipped(&self, _blocks: usize) {}
+    /// How many blocks can wait to be written.
+    fn queue_limit(&self) -> usize;
 
+    fn queued(&self) -> usize;
+
+    /// Whether the block is stored, or on its way.
+    fn has(&self, name: &Name) -> bool;
+
+    /// So many were lost in a burst that no queue could hold.
+    fn count_skipped(&self, blocks: usize);
+
+    /// In a full queue, the block that has waited longest is lost. Children are evicted before their parents, and are of
+    /// no use without them.
     fn store(&self, block: BlockMeta, slots: Vec<u8>);
 }
 

@@ -5,7 +5,7 @@ use std::sync::mpsc::{Receiver, channel};
 use std::time::Duration;
 
 use kvlodge_backend::{BackendError, Shape};
-use kvlodge_cache::{BlockMeta, Policy, Terms};
+use kvlodge_cache::{BlockMeta, Name, Policy, Terms};
 use kvlodge_engine::{Config, Elsewhere, Engine, Failure, Offer, Rejection, Supplier, Tier, Wanted};
 use kvlodge_tests::{Blank, engine_request, eventually};
 
@@ -86,9 +86,23 @@ impl Tier for PanickingTier {
         panic!("on purpose");
     }
 
-    fn has_room(&self) -> bool {
+    fn capacity(&self) -> usize {
+        0
+    }
+
+    fn queue_limit(&self) -> usize {
+        0
+    }
+
+    fn queued(&self) -> usize {
+        0
+    }
+
+    fn has(&self, _: &Name) -> bool {
         false
     }
+
+    fn count_skipped(&self, _: usize) {}
 
     fn store(&self, _: BlockMeta, _: Vec<u8>) {}
 }

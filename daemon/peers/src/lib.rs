@@ -30,8 +30,8 @@ use parking_lot::Mutex;
 use tokio::net::TcpStream;
 use tokio::runtime::Handle;
 use tokio::sync::{Notify, Semaphore, broadcast};
-use tokio_rustls::TlsAcceptor;
 use tokio_rustls::server::TlsStream;
+use tokio_rustls::{TlsAcceptor, TlsConnector};
 use tokio_util::sync::CancellationToken;
 
 pub use self::forward::{Answer, Events, Forwards, REFUSED};
@@ -45,6 +45,8 @@ use self::watch::Peer;
 pub const TLS_HANDSHAKE: u8 = 22;
 const PORT_HEADER: &str = "x-kvlodge-port";
 const MAX_BODY_BYTES: usize = 32 << 20;
+/// What TLS encrypts before it hands it to the system.
+const WRITE_BYTES: usize = 256 << 10;
 /// Transfers of blocks at once, in each direction. Each holds one batch in memory.
 const TRANSFERS: usize = 2;
 /// To each peer, so that a past burst of forwarding does not hold on to its file descriptors.
@@ -85,6 +87,7 @@ pub struct Peers {
     runtime: Handle,
     key: Arc<FleetKey>,
     acceptor: TlsAcceptor,
+    connector: TlsConnector,
     client: reqwest::Client,
     /// What this replica has last told.
     told: Mutex<(Status, Directory)>,
@@ -97,6 +100,8 @@ pub struct Peers {
     resolved: Mutex<Vec<SocketAddr>>,
     /// Cuts short the pause before a silent address is tried again.
     introduced: Notify,
+    /// What a transfer passes between two steps of an engine.
+    batch_blocks: usize,
     sending: Semaphore,
     receiving: Semaphore,
 }
@@ -105,6 +110,7 @@ impl Peers {
     pub fn start(config: Config, engine: Engine, runtime: &Handle) -> Result<Arc<Self>> {
         let key = FleetKey::new(&config.key)?;
         let (client, server) = key.configs()?;
+        let connector = Arc::new(client.clone()).into();
         let client = reqwest::Client::builder().tls_backend_preconfigured(client).no_proxy();
         let client = client.redirect(reqwest::redirect::Policy::none()).connect_timeout(watch::SILENCE);
         let client = client.pool_max_idle_per_host(MAX_IDLE_CONNECTIONS);
@@ -113,11 +119,13 @@ impl Peers {
         let status = Status { instance: rand::random(), numerics, pool_blocks, ..Status::default() };
         let peers = Arc::new(Self {
             told: Mutex::new((status, Directory::default())),
+            batch_blocks: blocks::BATCH_BYTES.div_ceil(config.block_bytes).max(engine.step_blocks()),
             config,
             engine,
             runtime: runtime.clone(),
             key,
             acceptor: Arc::new(server).into(),
+            connector,
             client: client.pool_idle_timeout(watch::IDLE_CONNECTION).build()?,
             agreement: Mutex::default(),
             forwards: Arc::default(),
@@ -148,7 +156,8 @@ impl Peers {
             .route(handover::PATH, post(handover::accept_handover))
             .layer(DefaultBodyLimit::max(MAX_BODY_BYTES))
             .layer(Extension(address));
-        Ok((self.acceptor.accept(stream).await?, router.with_state(self.clone())))
+        let stream = self.acceptor.accept_with(stream, |tls| tls.set_buffer_limit(Some(WRITE_BYTES))).await?;
+        Ok((stream, router.with_state(self.clone())))
     }
 
     /// How many other replicas this one hears from.

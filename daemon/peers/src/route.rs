@@ -45,7 +45,8 @@ impl Peers {
         let holder = holders.max_by_key(|(held, _, peer)| (*held, std::cmp::Reverse(peer.load.queued_tokens)));
         let supplier = holder.map(|(_, address, peer)| {
             let blocks = peer.directory.told_blocks(&lookup);
-            Arc::new(Holder { peers: self.clone(), address: *address, blocks }) as Arc<dyn Supplier>
+            let speed = Some(peer.speed.clone());
+            Arc::new(Holder { peers: self.clone(), address: *address, blocks, speed }) as Arc<dyn Supplier>
         });
         let elsewhere = Elsewhere { held_tokens, supplier };
 

@@ -9,11 +9,13 @@ use anyhow::{Context, Result};
 use axum::http::Method;
 use futures::{StreamExt, TryStreamExt};
 use kvlodge_routing::{Directory, Load, News};
+use parking_lot::Mutex;
 use tokio::time::{sleep, timeout};
 use tokio_util::codec::{FramedRead, LinesCodec};
 use tokio_util::io::StreamReader;
 use tokio_util::sync::CancellationToken;
 
+use crate::blocks::Speed;
 use crate::messages::{Status, Update};
 use crate::{Peers, news};
 
@@ -32,6 +34,7 @@ pub struct Peer {
     /// As told, plus what this replica has sent there since.
     pub load: Load,
     pub directory: Directory,
+    pub speed: Arc<Mutex<Speed>>,
     /// Cancelled when the peer falls silent.
     pub lost: CancellationToken,
 }
@@ -131,6 +134,7 @@ impl Peers {
                     status: Status::default(),
                     load: Load::default(),
                     directory: Directory::default(),
+                    speed: Arc::default(),
                     lost: contact.lost.clone(),
                 }
             });

@@ -4,9 +4,10 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::time::Duration;
 
+use futures::StreamExt;
 use kvlodge_backend::{Adapter, Shape};
 use kvlodge_cache::{Name, Policy, SharedPrefix, Terms};
-use kvlodge_engine::{Engine, Request, Wanted};
+use kvlodge_engine::{Elsewhere, Engine, Request, Wanted};
 use kvlodge_peers::{Config, Peers};
 use kvlodge_tests::{Blank, engine_request};
 use tokio::net::{TcpListener, TcpStream};
@@ -15,9 +16,16 @@ use tokio_rustls::server::TlsStream;
 
 const SHAPE: Shape = Shape { vocabulary: 2, blocks: 64, block_size: 16 };
 const SHARED_TOKENS: usize = 100;
+/// Three are read at a time, and none ends where a TLS record does.
+const BLOCK_BYTES: usize = 400_001;
 const ADAPTER: [u8; 32] = [7; 32];
 
+fn slots() -> Vec<u8> {
+    (0..=250).cycle().take(BLOCK_BYTES).collect()
+}
+
 struct Replica {
+    engine: Engine,
     peers: Arc<Peers>,
     connections: Arc<AtomicUsize>,
 }
@@ -27,7 +35,9 @@ impl Replica {
     fn start(ports: [TcpListener; 2], seeds: Vec<String>, deaf_for: Duration) -> Self {
         let config =
             kvlodge_engine::Config { max_context: 512, step_tokens: 512, pressure_window: Duration::from_secs(60) };
-        let engine = Engine::start(Blank::new(SHAPE), config).unwrap();
+        let mut backend = Blank::new(SHAPE);
+        backend.slots = slots();
+        let engine = Engine::start(backend, config).unwrap();
         let config = Config {
             seeds,
             admin_port: ports[0].local_addr().unwrap().port(),
@@ -35,7 +45,7 @@ impl Replica {
             numerics: [2; 32],
             pool_blocks: SHAPE.blocks,
             block_size: SHAPE.block_size,
-            block_bytes: 1024,
+            block_bytes: BLOCK_BYTES,
             draining: Default::default(),
         };
         let peers = Peers::start(config, engine.clone(), &tokio::runtime::Handle::current()).unwrap();
@@ -56,7 +66,7 @@ impl Replica {
                 }
             });
         }
-        Self { peers, connections }
+        Self { engine, peers, connections }
     }
 }
 
@@ -120,6 +130,32 @@ async fn a_peer_is_not_asked_for_the_block_in_which_a_shared_prefix_ends() {
     let depth = SHARED_TOKENS / SHAPE.block_size;
     let wanted = Wanted { owner: &[0; 32], names: &[Name([0; 16])], depth, pace: Duration::MAX };
     assert!(elsewhere.supplier.and_then(|supplier| supplier.offer(&wanted)).is_none());
+}
+
+#[tokio::test]
+async fn a_peer_supplies_up_to_a_gap_and_only_while_that_is_faster_than_computing() {
+    let [replica, holder] = pair().await;
+    let (sender, _outcome) = std::sync::mpsc::channel();
+    let request = || engine_request("a", vec![1; 10 * SHAPE.block_size + 1], sender.clone());
+    holder.engine.submit(request(), Elsewhere::default()).unwrap();
+    let is_told = async {
+        while replica.peers.route(&request(), false).elsewhere.held_tokens < 10 * SHAPE.block_size {
+            sleep(Duration::from_millis(10)).await;
+        }
+    };
+    tokio::time::timeout(Duration::from_secs(60), is_told).await.unwrap();
+
+    let offer = |names: &[Name], pace| {
+        let supplier = replica.peers.route(&request(), false).elsewhere.supplier.unwrap();
+        supplier.offer(&Wanted { owner: &[0; 32], names, depth: 0, pace })
+    };
+    let mut names = replica.engine.lookup_prefix(&request()).unwrap().0.names;
+    let copied: Vec<_> = offer(&names, Duration::ZERO).expect("it has not been tried").supply.collect().await;
+    assert!(copied == vec![slots(); 10]);
+    assert!(offer(&names, Duration::ZERO).is_none());
+
+    names[7] = Name([0; 16]);
+    assert_eq!(offer(&names, Duration::MAX).unwrap().supply.count().await, 7);
 }
 
 struct OneConnection(Option<TlsStream<TcpStream>>);

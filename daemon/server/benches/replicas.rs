@@ -3,13 +3,14 @@
 use std::process::Command;
 use std::time::Instant;
 
-use kvlodge_tests::{Daemon, Manifests, Signal, completion, eventually, merged, prompt};
+use kvlodge_tests::{BLOCK_BYTES, Daemon, Manifests, Signal, completion, eventually, merged, prompt};
 use serde_json::{Value, json};
 
 const PROGRAM: &str = env!("CARGO_BIN_EXE_kvlodge");
 /// Whole blocks, and the one token that is always computed.
 const TOKENS: u32 = 2048 + 1;
 const HOPS: usize = 101;
+const COPIES: usize = 7;
 
 struct Timed {
     milliseconds: f64,
@@ -54,6 +55,24 @@ fn from_disk(tokens: &[u32]) -> Timed {
     computed
 }
 
+/// The copy takes what the first token takes longer than it does a second time.
+fn copy(join: impl Fn() -> Daemon, tokens: &[u32], computed: &Timed) {
+    let mut copies = Vec::new();
+    for _ in 0..COPIES {
+        let daemon = join();
+        // So that neither figure has the costs of a daemon's first request.
+        first_token(&daemon, &prompt(3, 2));
+        let copied = first_token(&daemon, tokens);
+        copies.push((copied.milliseconds - first_token(&daemon, tokens).milliseconds, copied));
+    }
+    copies.sort_by(|(one, _), (other, _)| one.total_cmp(other));
+    let (milliseconds, median) = &copies[COPIES / 2];
+    print("from a peer", median, computed);
+    let megabytes = (u64::from(TOKENS / 16) * BLOCK_BYTES) as f64 / 1e6;
+    let rate = megabytes / milliseconds;
+    println!("the copy moves {megabytes:.0} MB in {milliseconds:.0} ms, or {rate:.2} GB a second: median of {COPIES}");
+}
+
 fn between_peers(tokens: &[u32], computed: &Timed) {
     let idle = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
     let holder = Daemon::start_with(PROGRAM, &manifests(), &["--peers", &idle.local_addr().unwrap().to_string()]);
@@ -66,7 +85,7 @@ fn between_peers(tokens: &[u32], computed: &Timed) {
     // Under another policy it copies blocks, and forwards nothing.
     let mut other = manifests();
     other.tenant("a")["ttl"] = "1h".into();
-    print("from a peer", &first_token(&join(&other), tokens), computed);
+    copy(|| join(&other), tokens, computed);
 
     // Each replica holds one prompt, so that their shares of the requests stay even.
     let (second, short) = (join(&manifests()), prompt(2, 257));

@@ -46,7 +46,7 @@ async fn save_cache(replica: &Replica, saved: &mut Saved) {
     let model = &state.model;
     let hand_over = async {
         if let Some(peers) = replica.peers.get() {
-            _ = timeout(HANDOVER_TIMEOUT, peers.hand_over(&mut saved.plan)).await;
+            peers.hand_over(&mut saved.plan, HANDOVER_TIMEOUT).await;
         }
     };
     let spill = async {
@@ -62,7 +62,7 @@ async fn spill_pool(engine: &Engine, spill: &Arc<Spill>, batch: usize, spilled: 
     let mut unspilled = engine.transferable_blocks();
     unspilled.retain(|block| !spilled.contains(&block.name));
     for blocks in unspilled.chunks(batch) {
-        let slots = engine.read_blocks(blocks.iter().map(|block| block.name).collect()).await;
+        let slots = engine.read_blocks(blocks.iter().map(|block| block.name).collect(), Vec::new()).await;
         for (block, slots) in blocks.iter().zip(slots) {
             spilled.insert(block.name);
             spill.store(block.clone(), slots);

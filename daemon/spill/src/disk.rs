@@ -2,7 +2,7 @@
 
 use std::io;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::sync::mpsc::Receiver;
 use std::time::{Duration, Instant};
 
@@ -16,6 +16,7 @@ use crate::Counts;
 use crate::clock::Clock;
 use crate::folder::Folder;
 use crate::index::Index;
+use crate::queue::Queue;
 use crate::record;
 
 pub struct Fetch {
@@ -30,7 +31,7 @@ pub struct Disk {
     pub numerics: Digest,
     pub index: Mutex<Index>,
     pub counts: Mutex<Counts>,
-    pub queued_writes: AtomicUsize,
+    pub queue: Mutex<Queue>,
     /// What reading a block has lately taken.
     pub read_micros: AtomicU64,
     are_reads_failing: AtomicBool,
@@ -44,7 +45,7 @@ impl Disk {
             numerics,
             index: Mutex::new(index),
             counts: Mutex::default(),
-            queued_writes: AtomicUsize::new(0),
+            queue: Mutex::default(),
             read_micros: AtomicU64::new(0),
             are_reads_failing: AtomicBool::new(false),
         }

@@ -5,6 +5,7 @@ mod disk;
 mod folder;
 mod host;
 mod index;
+mod queue;
 mod record;
 mod writer;
 
@@ -17,7 +18,7 @@ use std::thread;
 
 use futures::StreamExt;
 use kvlodge_backend::Digest;
-use kvlodge_cache::{BlockMeta, Policy};
+use kvlodge_cache::{BlockMeta, Name, Policy};
 use kvlodge_engine::{Offer, Supplier, Tier, Wanted};
 use parking_lot::Mutex;
 
@@ -26,11 +27,14 @@ use self::disk::{Disk, Fetch};
 use self::folder::Folder;
 pub use self::host::{Host, ThisHost};
 use self::index::Index;
-use self::writer::{Chore, Write, Writer};
+use self::queue::Write;
+use self::writer::{Chore, Writer};
 
-/// The memory for blocks on their way to the disk, and for each reader's on their way back.
+/// The least memory for blocks on their way to the disk, and for each reader's on their way back.
 const WRITE_QUEUE_BYTES: usize = 96 << 20;
 const READ_QUEUE_BYTES: usize = 24 << 20;
+/// One step's evictions can be queued while those of the step before are still being written.
+const WRITE_QUEUE_STEPS: usize = 2;
 const READERS: usize = 2;
 /// What a file takes on disk is a multiple of this.
 const DISK_PAGE: usize = 4096;
@@ -43,6 +47,8 @@ pub struct Config<'a> {
     pub block_bytes: usize,
     /// A tenant's share of the disk is its share of these.
     pub pool_blocks: usize,
+    /// The most blocks that one step's tokens fill. The queues grow with it.
+    pub step_blocks: usize,
 }
 
 impl Config<'_> {
@@ -71,6 +77,9 @@ pub struct Spill {
     chores: Sender<Chore>,
     fetches: Sender<Fetch>,
     block_bytes: usize,
+    /// In blocks.
+    write_queue: usize,
+    read_queue: usize,
 }
 
 impl Spill {
@@ -103,7 +112,10 @@ impl Spill {
             let to_fetch = to_fetch.clone();
             thread::Builder::new().name("spill-reader".into()).spawn(move || reader.do_fetches(&to_fetch))?;
         }
-        Ok(Self { disk, chores, fetches, block_bytes: config.block_bytes })
+        let Config { block_bytes, step_blocks, .. } = *config;
+        let write_queue = WRITE_QUEUE_BYTES.div_ceil(block_bytes).max(WRITE_QUEUE_STEPS * step_blocks);
+        let read_queue = (READ_QUEUE_BYTES / block_bytes).max(step_blocks);
+        Ok(Self { disk, chores, fetches, block_bytes, write_queue, read_queue })
     }
 
     /// Waits until every block that was stored is on disk, and every forgotten one is gone.
@@ -141,7 +153,7 @@ impl Supplier for Spill {
             self.disk.read_micros.store(read_micros * 7 / 8, Relaxed);
             return None;
         }
-        let (supply, supplied) = futures::channel::mpsc::channel(READ_QUEUE_BYTES / self.block_bytes);
+        let (supply, supplied) = futures::channel::mpsc::channel(self.read_queue);
         self.fetches.send(Fetch { owner: *wanted.owner, names, supply }).ok()?;
         Some(Offer { blocks, supply: supplied.boxed() })
     }
@@ -153,8 +165,22 @@ impl Tier for Spill {
         _ = self.chores.send(Chore::Tidy(channel().0));
     }
 
-    fn has_room(&self) -> bool {
-        self.disk.queued_writes.load(Relaxed) * self.block_bytes < WRITE_QUEUE_BYTES
+    fn capacity(&self) -> usize {
+        self.disk.index.lock().capacity()
+    }
+
+    fn queue_limit(&self) -> usize {
+        self.write_queue
+    }
+
+    fn queued(&self) -> usize {
+        self.disk.queue.lock().len()
+    }
+
+    fn has(&self, name: &Name) -> bool {
+        // In this order, since a block enters the index before it leaves the queue.
+        let is_queued = self.disk.queue.lock().contains(name);
+        is_queued || self.disk.index.lock().holds(name, self.disk.clock.now())
     }
 
     fn count_skipped(&self, blocks: usize) {
@@ -164,8 +190,12 @@ impl Tier for Spill {
     fn store(&self, block: BlockMeta, slots: Vec<u8>) {
         let index = self.disk.index.lock();
         let Some(header) = index.header(&block, self.disk.numerics, self.disk.clock.now()) else { return };
-        self.disk.queued_writes.fetch_add(1, Relaxed);
         let write = Write { header, owner: block.owner, slots, epoch: index.epoch };
-        _ = self.chores.send(Chore::Write(Box::new(write)));
+        drop(index);
+        let lost = self.disk.queue.lock().push(write, self.write_queue);
+        match lost {
+            Some(_) => self.count_skipped(1),
+            None => _ = self.chores.send(Chore::Write),
+        }
     }
 }

@@ -3,32 +3,25 @@
 use std::io::{self, ErrorKind};
 use std::path::PathBuf;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
 use std::sync::mpsc::{Receiver, RecvTimeoutError, Sender};
 use std::time::{Duration, Instant};
 
-use kvlodge_backend::Digest;
 use kvlodge_cache::Name;
 
 use crate::disk::Disk;
 use crate::folder::Folder;
 use crate::host::Host;
-use crate::record::{self, Header};
+use crate::queue::Write;
+use crate::record;
 use crate::{Config, stored_bytes};
 
 const SWEEP_INTERVAL: Duration = Duration::from_secs(1);
 /// How long a volume that has refused writes is not believed about its free space.
 const REFUSAL_MEMORY: Duration = Duration::from_secs(60);
 
-pub struct Write {
-    pub header: Header,
-    pub owner: Digest,
-    pub slots: Vec<u8>,
-    pub epoch: u64,
-}
-
 pub enum Chore {
-    Write(Box<Write>),
+    /// One for each block in the queue.
+    Write,
     /// Answers once all before it is done, and every doomed file is gone.
     Tidy(Sender<()>),
 }
@@ -71,20 +64,13 @@ impl Writer {
         loop {
             let chore = chores.recv_timeout(SWEEP_INTERVAL);
             // A sweep looks at every tenant, which is too much for each write.
-            let is_write = matches!(chore, Ok(Chore::Write(_)));
+            let is_write = matches!(chore, Ok(Chore::Write));
             if !is_write || swept.elapsed() >= SWEEP_INTERVAL {
                 self.sweep();
                 swept = Instant::now();
             }
             match chore {
-                Ok(Chore::Write(write)) => {
-                    let outcome = self.write(*write);
-                    self.disk.queued_writes.fetch_sub(1, Relaxed);
-                    match outcome {
-                        Ok(()) => self.failure = None,
-                        Err(error) => self.note_failure(&error),
-                    }
-                }
+                Ok(Chore::Write) => self.write_next(),
                 Ok(Chore::Tidy(done)) => _ = done.send(()),
                 Err(RecvTimeoutError::Timeout) => {}
                 Err(RecvTimeoutError::Disconnected) => return,
@@ -117,6 +103,17 @@ impl Writer {
             let bytes = capacity as u64 * stored_bytes(self.block_bytes);
             tracing::warn!(bytes, "the spill's volume has room for less than its size");
             self.has_warned_of_size = true;
+        }
+    }
+
+    fn write_next(&mut self) {
+        let Some(write) = self.disk.queue.lock().start_write() else { return };
+        let name = Name(write.header.name);
+        let outcome = self.write(write);
+        self.disk.queue.lock().end_write(name);
+        match outcome {
+            Ok(()) => self.failure = None,
+            Err(error) => self.note_failure(&error),
         }
     }
 

@@ -38,7 +38,7 @@ fn policy(a: Terms) -> Policy {
 
 /// The disk holds 20 blocks, twice the pool.
 fn config(volume: &Path) -> Config<'_> {
-    Config { volume, bytes: 20 * 4096, numerics: [3; 32], block_bytes: BLOCK_BYTES, pool_blocks: 10 }
+    Config { volume, bytes: 20 * 4096, numerics: [3; 32], block_bytes: BLOCK_BYTES, pool_blocks: 10, step_blocks: 1 }
 }
 
 fn open(volume: &Path, a: Terms) -> Spill {
@@ -297,27 +297,47 @@ fn a_volume_that_refuses_writes_though_it_has_free_space_turns_over() {
     assert_eq!(held(&spill), [3, 6, 7]);
 }
 
-#[test]
-fn every_block_that_is_lost_to_a_slow_disk_is_counted() {
-    let volume = tempdir().unwrap();
-    // By this size, 48 blocks fill the queue.
-    let config = Config { block_bytes: 2 << 20, bytes: 1 << 30, pool_blocks: 200, ..config(volume.path()) };
-    let spill = Arc::new(Spill::open(&config).unwrap());
-    // A pipe that nobody reads in place of the next file holds the writer.
-    assert!(Command::new("mkfifo").arg(volume.path().join("replica-0/unfinished")).status().unwrap().success());
+/// A pipe that nobody reads in place of the next file holds the writer.
+fn stall(volume: &Path) {
+    assert!(Command::new("mkfifo").arg(volume.join("replica-0/unfinished")).status().unwrap().success());
+}
 
-    let backend = Blank::new(Shape { vocabulary: 2, blocks: 200, block_size: 16 });
-    let limits = kvlodge_engine::Config { max_context: 3200, step_tokens: 3200, pressure_window: MINUTE };
-    let engine = Engine::start(backend, limits).unwrap();
-    engine.spill_to(spill.clone());
-    engine.set_policy(Policy { unlisted: Some(Terms { limit_blocks: 200, ..terms() }), ..Policy::default() }).unwrap();
-    // The second prompt evicts the first, which has 199 whole blocks.
-    for token in [0, 1] {
-        let (sender, outcome) = channel();
-        engine.submit(engine_request("anyone", vec![token; 3199], sender), Elsewhere::default()).unwrap();
-        outcome.recv_timeout(MINUTE).unwrap().unwrap();
+#[test]
+fn the_queue_follows_the_size_of_a_step_and_every_block_that_it_loses_is_counted() {
+    // By its size, the queue holds 48 of these blocks.
+    for (step_blocks, queued) in [(1, 48), (60, 120)] {
+        let volume = tempdir().unwrap();
+        let config =
+            Config { block_bytes: 2 << 20, bytes: 1 << 30, pool_blocks: 200, step_blocks, ..config(volume.path()) };
+        let spill = Arc::new(Spill::open(&config).unwrap());
+        stall(volume.path());
+
+        let backend = Blank::new(Shape { vocabulary: 2, blocks: 200, block_size: 16 });
+        let limits = kvlodge_engine::Config { max_context: 3200, step_tokens: 3200, pressure_window: MINUTE };
+        let engine = Engine::start(backend, limits).unwrap();
+        engine.spill_to(spill.clone());
+        let unlisted = Some(Terms { limit_blocks: 200, ..terms() });
+        engine.set_policy(Policy { unlisted, ..Policy::default() }).unwrap();
+        // The second prompt evicts the first, which has 199 whole blocks.
+        for token in [0, 1] {
+            let (sender, outcome) = channel();
+            engine.submit(engine_request("anyone", vec![token; 3199], sender), Elsewhere::default()).unwrap();
+            outcome.recv_timeout(MINUTE).unwrap().unwrap();
+        }
+        assert_eq!(spill.counts().skipped, 199 - queued);
     }
-    assert_eq!(spill.counts().skipped, 199 - 48);
+}
+
+#[test]
+fn a_full_queue_loses_the_blocks_that_have_waited_longest() {
+    let volume = tempdir().unwrap();
+    let spill = Spill::open(&Config { block_bytes: 24 << 20, bytes: 1 << 30, ..config(volume.path()) }).unwrap();
+    spill.set_policy(&policy(terms()));
+    stall(volume.path());
+    (0..10).for_each(|number| spill.store(block("a", number), Vec::new()));
+    // One of the first is being written, if the writer has got that far.
+    assert_eq!([7, 8, 9].map(|number| spill.has(&Name([number; 16]))), [true; 3]);
+    assert_eq!((spill.queued(), spill.counts().skipped), (4, 6));
 }
 
 /// A machine whose clock can be set, with a volume of so many blocks.

@@ -4,7 +4,6 @@
 //! time every other becomes the oldest. A sequence that may not preempt keeps its blocks and sits the step out.
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
 
 use kvlodge_cache::{AccountId, BlockCopy, Match, MissReason, Shortage};
 
@@ -12,7 +11,7 @@ use super::job::{Running, Sequence, Ticket};
 use super::order::Remaining;
 use super::restore::Restore;
 use super::{Scheduler, Source};
-use crate::{Admission, Supplier};
+use crate::Admission;
 
 /// A sequence that wants blocks, or with no account a shared prefix.
 #[derive(Clone, Copy)]
@@ -205,7 +204,7 @@ impl Scheduler {
         queue.at_limit = false;
         // Judged before this request's own evictions change the history.
         let miss_reason = is_new.then(|| self.miss_reason(&sequence, found.tokens()));
-        let (lease, copy) = self.cache.acquire(&sequence.chain, found).expect("there is room");
+        let (lease, copy) = self.cache.reserve(&sequence.chain, found).expect("there is room");
 
         let job = self.jobs.get_mut(&sequence.job).expect("a sequence has its job");
         if let Some(miss_reason) = miss_reason {
@@ -214,9 +213,7 @@ impl Scheduler {
             let queued = self.now - job.submitted;
             job.unannounced = Some(Admission { prompt_tokens, cached_tokens: lease.computed(), miss_reason, queued });
         }
-        let tier = self.tier.clone().map(|tier| tier as Arc<dyn Supplier>);
-        let suppliers = job.elsewhere.supplier.clone().into_iter().chain(tier).collect();
-        let restore = Some(Restore::new(suppliers));
+        let restore = Some(Restore::new(job.elsewhere.supplier.clone(), self.tier.clone()));
         self.running.insert(ticket, Running { sequence, lease, restore });
         copy
     }
@@ -275,6 +272,11 @@ impl Scheduler {
     }
 
     fn preempt(&mut self, ticket: Ticket) {
+        let id = self.running[&ticket].sequence.job;
+        // Its replica is stopping, and cannot wait for another turn.
+        if self.jobs[&id].is_handover() {
+            return self.end_job(id, Ok(()));
+        }
         self.end_restore(ticket);
         let Running { sequence, lease, .. } = self.running.remove(&ticket).expect("the victim runs");
         self.cache.pause(&sequence.chain, lease);

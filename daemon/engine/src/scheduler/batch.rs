@@ -86,7 +86,7 @@ impl Scheduler {
         awaits_input: &mut bool,
     ) -> Result<(usize, Vec<Embedded>), Failure> {
         let start = running.lease.computed();
-        let room = running.lease.blocks().len() * self.shape.block_size;
+        let room = running.lease.capacity() * self.shape.block_size;
         let mut end = running.sequence.chain.tokens().len().min(room).min(start + self.step_tokens);
         let mut ready = Vec::new();
         for media in self.jobs[&running.sequence.job].media.iter().filter(|media| media.start + media.len > start) {
@@ -121,7 +121,7 @@ impl Scheduler {
         let end = start + tokens;
         let is_decoding = end == known.len() && end > sequence.chain.prompt_len();
         // Guesses stay within the blocks at hand, so that a wrong one never evicts anything.
-        let room = (lease.blocks().len() * self.shape.block_size).min(job.size - 1).saturating_sub(end);
+        let room = (lease.capacity() * self.shape.block_size).min(job.size - 1).saturating_sub(end);
         let guesses = draft::guess(known, if is_decoding { room.min(*spare_rows) } else { 0 });
         *spare_rows -= guesses.len();
 

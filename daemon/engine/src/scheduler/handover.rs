@@ -1,31 +1,95 @@
-//! Blocks that a stopping replica hands over to this one. They wait in their tenant's queue, so budgets apply to them.
+//! Blocks that a stopping replica hands over to this one.
+//!
+//! That replica cannot wait, and copying takes no turn at computing. So a chain joins no queue: in the next step it
+//! takes what its tenant's budget has beside the running requests, and the rest is left.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use futures::channel::oneshot;
-use kvlodge_cache::HandoverChain;
+use kvlodge_cache::{BlockCopy, Chain, HandoverChain};
 
 use super::Scheduler;
-use super::job::{Job, JobId, Kind};
+use super::job::{Job, JobId, Kind, Running, Sequence};
+use super::restore::Restore;
 use crate::{Rejection, Supplier};
+
+/// How many of a chain's leading blocks are held now.
+type Outcome = Result<usize, Rejection>;
+pub(super) type Done = oneshot::Sender<Outcome>;
+
+/// One that has not started.
+pub(super) struct Handover {
+    chain: HandoverChain,
+    supplier: Arc<dyn Supplier>,
+    done: Done,
+    arrived: Duration,
+}
 
 impl Scheduler {
     /// Dropping the receiver cancels the transfer.
-    pub fn accept_handover(
-        &mut self,
-        mut handover: HandoverChain,
-        supplier: Arc<dyn Supplier>,
-    ) -> Result<oneshot::Receiver<()>, Rejection> {
-        let tenant = handover.tenant.clone();
-        handover.content.tokens.truncate(self.largest_request(&tenant)?.tokens);
-        let size = self.size(&tenant, handover.content.tokens.len(), Some(0))?;
-        self.check_vocabulary(&handover.content.tokens)?;
-        let chain = self.cache.open_handover(handover)?;
+    pub fn accept_handover(&mut self, chain: HandoverChain, supplier: Arc<dyn Supplier>) -> oneshot::Receiver<Outcome> {
         let (done, outcome) = oneshot::channel();
-        let mut job = Job::new(Kind::Handover(done), tenant, chain.account(), size, self.now);
-        job.elsewhere.supplier = Some(supplier);
-        self.enqueue(job, chain)?;
-        Ok(outcome)
+        self.handovers.push(Handover { chain, supplier, done, arrived: self.now });
+        outcome
+    }
+
+    pub(super) fn start_handovers(&mut self, copies: &mut Vec<BlockCopy>) {
+        for handover in std::mem::take(&mut self.handovers) {
+            if handover.done.is_canceled() {
+                continue;
+            }
+            match self.open_handover(&handover) {
+                Err(rejection) => _ = handover.done.send(Err(rejection)),
+                Ok(chain) if self.awaits_shared_prefix(&chain) => {
+                    self.cache.close(chain);
+                    self.handovers.push(handover);
+                }
+                Ok(chain) => copies.extend(self.start_handover(handover, chain)),
+            }
+        }
+    }
+
+    fn open_handover(&mut self, handover: &Handover) -> Result<Chain, Rejection> {
+        let mut chain = handover.chain.clone();
+        chain.idle = chain.idle.saturating_add(self.now - handover.arrived);
+        chain.content.tokens.truncate(self.largest_request(&chain.tenant)?.tokens);
+        self.check_vocabulary(&chain.content.tokens)?;
+        Ok(self.cache.open_handover(chain)?)
+    }
+
+    /// No peer supplies the blocks of a shared prefix, and what follows them is of no use without them.
+    fn awaits_shared_prefix(&self, chain: &Chain) -> bool {
+        let lookup = self.cache.lookup_prefix(chain);
+        lookup.held < lookup.held_everywhere && !self.pins.are_all_computed()
+    }
+
+    fn start_handover(&mut self, handover: Handover, mut chain: Chain) -> Option<BlockCopy> {
+        self.cache.cut_to_fit(&mut chain);
+        let size = chain.tokens().len();
+        let Ok((lease, copy)) = self.cache.reserve(&chain, self.cache.find(&chain, size)) else {
+            self.cache.close(chain);
+            _ = handover.done.send(Ok(0));
+            return None;
+        };
+        let id = self.next_serial();
+        let job = Job::new(Kind::Handover(handover.done), handover.chain.tenant, chain.account(), size, self.now);
+        self.jobs.insert(id, Job { is_admitted: true, ..job });
+
+        let ticket = self.next_serial();
+        let sequence = Sequence { ticket: Some(ticket), ..Sequence::new(id, 0, chain) };
+        let restore = Some(Restore::new(Some(handover.supplier), self.tier.clone()));
+        self.running.insert(ticket, Running { sequence, lease, restore });
+        copy
+    }
+
+    /// Those that get no more blocks.
+    pub(super) fn end_handovers(&mut self) {
+        let restored = self.running.values().filter(|running| running.restore.is_none());
+        let ended = restored.map(|running| running.sequence.job).filter(|id| self.jobs[id].is_handover());
+        for id in ended.collect::<Vec<_>>() {
+            self.end_job(id, Ok(()));
+        }
     }
 
     pub(super) fn cancelled_handovers(&self) -> Vec<JobId> {

@@ -77,7 +77,7 @@ impl Scheduler {
         unknown.map_or(Ok(()), |&token| Err(Rejection::UnknownToken { token, vocabulary }))
     }
 
-    pub(super) fn enqueue(&mut self, job: Job, chain: Chain) -> Result<JobId, Rejection> {
+    fn enqueue(&mut self, job: Job, chain: Chain) -> Result<JobId, Rejection> {
         let id = self.next_serial();
         let mut sequence = Sequence::new(id, 0, chain);
         sequence.remaining = self.remaining(&job, &sequence);
@@ -92,7 +92,7 @@ impl Scheduler {
         Ok(id)
     }
 
-    pub(super) fn size(&self, tenant: &Tenant, prompt: usize, max_tokens: Option<usize>) -> Result<usize, Rejection> {
+    fn size(&self, tenant: &Tenant, prompt: usize, max_tokens: Option<usize>) -> Result<usize, Rejection> {
         let largest = self.largest_request(tenant)?;
         if prompt == 0 {
             Err(Rejection::EmptyPrompt)

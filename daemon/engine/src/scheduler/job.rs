@@ -3,10 +3,10 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use futures::channel::oneshot;
 use kvlodge_backend::{Adapter, Media};
 use kvlodge_cache::{AccountId, Chain, Lease, Tenant};
 
+use super::handover::Done;
 use super::order::Remaining;
 use super::restore::Restore;
 use crate::{Admission, Elsewhere};
@@ -21,7 +21,7 @@ pub(super) enum Kind {
     /// Its listener hears of it through the scheduler's events.
     Request,
     /// It computes nothing, and ends when no more blocks are supplied.
-    Handover(oneshot::Sender<()>),
+    Handover(Done),
 }
 
 pub(super) struct Job {

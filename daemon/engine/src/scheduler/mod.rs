@@ -16,6 +16,7 @@ mod order;
 mod pins;
 mod restore;
 mod sharing;
+mod taking;
 
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
@@ -23,9 +24,10 @@ use std::task::Waker;
 use std::time::Duration;
 
 use kvlodge_backend::{BlockId, Run, Shape, Token};
-use kvlodge_cache::{AccountId, BlockCopy, BlockMeta, Cache, CacheConfig, Eviction, Policy, PolicyError};
+use kvlodge_cache::{AccountId, BlockCopy, Cache, CacheConfig, Eviction, Export, Policy, PolicyError};
 use kvlodge_routing::{Load, RecentRequests};
 
+use self::handover::Handover;
 pub(crate) use self::job::JobId;
 use self::job::{Job, Kind, Running, Sequence, Ticket};
 use self::pins::Pins;
@@ -48,9 +50,11 @@ pub(crate) enum Event {
 /// One step's work, in the order in which it must be done. It is reused, so that its buffers are too.
 #[derive(Default)]
 pub(crate) struct Batch {
-    pub exports: Vec<(BlockId, BlockMeta)>,
+    pub exports: Vec<Export>,
     pub copies: Vec<BlockCopy>,
     pub imports: Vec<(BlockId, Vec<u8>)>,
+    /// What the runs evict, and likely victims. They can be among the imports.
+    pub late_exports: Vec<Export>,
     pub runs: Vec<Run>,
     /// One for each run.
     pub planned: Vec<Planned>,
@@ -122,6 +126,7 @@ pub(crate) struct Scheduler {
     queues: BTreeMap<AccountId, Queue>,
     running: BTreeMap<Ticket, Running>,
     pins: Pins,
+    handovers: Vec<Handover>,
     events: Vec<(JobId, Event)>,
     /// Numbers jobs, tickets and turns.
     serial: u64,
@@ -154,6 +159,7 @@ impl Scheduler {
             queues: BTreeMap::new(),
             running: BTreeMap::new(),
             pins: Pins::default(),
+            handovers: Vec::new(),
             events: Vec::new(),
             serial: 0,
             steps: 0,
@@ -217,13 +223,19 @@ impl Scheduler {
         self.cancel(self.cancelled_handovers());
         if self.policy_changed {
             self.policy_changed = false;
+            self.recheck_reservations();
             self.pins.drop_unwanted(&mut self.cache, self.shape.block_size);
             self.recheck_waiting();
         }
         self.assign_blocks(&mut batch.copies);
-        batch.exports = self.cache.take_spilled();
+        self.start_handovers(&mut batch.copies);
         self.restore_blocks(batch, waker);
+        // No block that this step imports has been let go yet, so none of these awaits its slots.
+        batch.exports = self.cache.take_spilled();
+        self.end_handovers();
         self.assign_tokens(batch, waker);
+        self.take_blocks(batch);
+        self.write_ahead(batch, waker);
         // A sequence that ended in this plan can have made room for one that waits.
         if batch.runs.is_empty() && !batch.awaits_input && self.has_work() {
             waker.wake_by_ref();
@@ -232,6 +244,7 @@ impl Scheduler {
 
     /// Ends every request, also in the middle of a step.
     pub fn fail_all(&mut self, failure: &Failure) {
+        self.handovers.clear();
         while let Some(id) = self.jobs.keys().next().copied() {
             self.end_job(id, Err(failure.clone()));
         }
@@ -241,7 +254,9 @@ impl Scheduler {
     fn end_job(&mut self, id: JobId, outcome: Result<(), Failure>) {
         let Some(job) = self.jobs.remove(&id) else { return };
         let ended = self.running.extract_if(.., |_, running| running.sequence.job == id);
+        let mut held_tokens = 0;
         for (_, Running { sequence, lease, .. }) in ended {
+            held_tokens = lease.computed();
             self.cache.release(&sequence.chain, lease);
             self.cache.close(sequence.chain);
         }
@@ -256,7 +271,7 @@ impl Scheduler {
         }
         match job.kind {
             Kind::Request => self.events.push((id, Event::Finished(outcome))),
-            Kind::Handover(done) if outcome.is_ok() => _ = done.send(()),
+            Kind::Handover(done) if outcome.is_ok() => _ = done.send(Ok(held_tokens / self.shape.block_size)),
             // Dropping the sender tells the peer.
             Kind::Handover(_) => {}
         }

@@ -28,7 +28,7 @@ impl Scheduler {
         let here = self.cache.find(chain, job.first_logit(chain)).tokens();
         let may_copy = job.elsewhere.supplier.is_some() && !job.scores_prompt;
         let held = if may_copy { here.max(job.elsewhere.held_tokens) } else { here };
-        let tokens = if job.is_handover() { 0 } else { chain.tokens().len().saturating_sub(held) };
+        let tokens = chain.tokens().len().saturating_sub(held);
         Remaining { tokens, step: self.steps }
     }
 

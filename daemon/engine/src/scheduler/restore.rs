@@ -9,7 +9,7 @@ use kvlodge_cache::MissReason;
 
 use super::job::{Running, Ticket};
 use super::{Batch, Event, Scheduler};
-use crate::{Offer, Supplier, Wanted};
+use crate::{Offer, Supplier, Tier, Wanted};
 
 /// Added to the time that a supply may take, for a round trip or a seek.
 const PATIENCE: Duration = Duration::from_secs(1);
@@ -26,8 +26,9 @@ pub(super) struct Restore {
 }
 
 impl Restore {
-    pub fn new(suppliers: Vec<Arc<dyn Supplier>>) -> Self {
-        Self { suppliers, offer: None }
+    pub fn new(peer: Option<Arc<dyn Supplier>>, tier: Option<Arc<dyn Tier>>) -> Self {
+        let disk = tier.map(|tier| tier as Arc<dyn Supplier>);
+        Self { suppliers: peer.into_iter().chain(disk).collect(), offer: None }
     }
 }
 
@@ -41,24 +42,20 @@ impl Scheduler {
                 continue;
             }
             self.end_restore(ticket);
-            let id = self.running[&ticket].sequence.job;
-            if self.jobs[&id].is_handover() {
-                self.end_job(id, Ok(()));
-            }
         }
     }
 
     fn take_supplies(&mut self, ticket: Ticket, batch: &mut Batch, waker: &Waker) -> Poll<()> {
+        let mut room = STEPS_OF_IMPORTS * self.step_blocks();
         let Some(Running { sequence, lease, restore: Some(restore) }) = self.running.get_mut(&ticket) else {
             return Poll::Ready(());
         };
         let job = &self.jobs[&sequence.job];
         let chain = &sequence.chain;
         let size = self.shape.block_size;
-        let end = job.first_logit(chain).min(chain.names().len() * size);
+        let end = job.first_logit(chain).min(chain.names().len().min(lease.capacity()) * size);
         let earliest_deadline = if job.is_handover() { self.now + HANDOVER_PATIENCE } else { Duration::ZERO };
         let pace = self.token_pace.mul_f64(size as f64);
-        let mut room = STEPS_OF_IMPORTS * self.step_tokens.div_ceil(size);
         while lease.computed() < end {
             let depth = lease.computed() / size;
             let Some((offer, deadline)) = &mut restore.offer else {
@@ -79,6 +76,7 @@ impl Scheduler {
             let supplied = offer.supply.poll_next_unpin(&mut Context::from_waker(waker));
             match supplied {
                 Poll::Ready(Some(slots)) => {
+                    self.cache.take_blocks(chain, lease, (depth + 1) * size);
                     batch.imports.push((lease.blocks()[depth], slots));
                     self.cache.commit(chain, lease, end.min((depth + 1) * size));
                     // Each block that comes earns the supplier the time that it has saved.
@@ -108,8 +106,6 @@ impl Scheduler {
         if job.elsewhere.held_tokens > cached {
             admission.miss_reason = admission.miss_reason.min(MissReason::OtherReplica);
         }
-        if !job.is_handover() {
-            self.events.push((id, Event::Admitted(admission)));
-        }
+        self.events.push((id, Event::Admitted(admission)));
     }
 }

@@ -67,6 +67,16 @@ impl Backend for CpuBackend {
         Ok(bytes)
     }
 
+    fn export_reusing(&self, blocks: &[BlockId], mut spare: Vec<Vec<u8>>) -> Result<Vec<Vec<u8>>, BackendError> {
+        let export = |&block| {
+            let Some(mut bytes) = spare.pop() else { return self.export(block) };
+            bytes.clear();
+            self.workspace.pool.export(step::slots(block, self.shape)?, &mut bytes);
+            Ok(bytes)
+        };
+        blocks.iter().map(export).collect()
+    }
+
     fn import(&mut self, block: BlockId, bytes: &[u8]) -> Result<(), BackendError> {
         step::check_import(bytes, self.shape, &self.decoder, self.workspace.pool.dtype())?;
         self.workspace.pool.import(step::slots(block, self.shape)?, bytes);

@@ -96,7 +96,14 @@ impl Model {
         let (engine, numerics) = (Engine::start(weights.backend, engine)?, weights.numerics);
         let spill = settings.spill.as_ref().map(|settings::Spill { path, bytes }| {
             let (bytes, block_bytes) = (*bytes, block_bytes as usize);
-            let config = kvlodge_spill::Config { volume: path, bytes, numerics, block_bytes, pool_blocks: blocks };
+            let config = kvlodge_spill::Config {
+                volume: path,
+                bytes,
+                numerics,
+                block_bytes,
+                pool_blocks: blocks,
+                step_blocks: engine.step_blocks(),
+            };
             Spill::open(&config).map(Arc::new).with_context(|| format!("spec.kvCache.spill: {}", path.display()))
         });
         let spill = spill.transpose()?.inspect(|spill| engine.spill_to(spill.clone()));

@@ -5,7 +5,7 @@ use std::io::Read;
 use std::net::TcpListener;
 use std::sync::LazyLock;
 
-use kvlodge_tests::{Daemon, Manifests, Signal, completion, eventually, merged, prompt};
+use kvlodge_tests::{BLOCK_BYTES, Daemon, Manifests, Signal, completion, eventually, merged, prompt};
 use serde_json::{Value, json};
 
 use crate::{COMPLETIONS, PROGRAM, reuse};
@@ -187,4 +187,41 @@ fn a_stopping_replica_leaves_its_blocks_to_a_peer() {
         assert_eq!((reuse(&after), &after["choices"]), ((64, "none"), &before["choices"]));
     }
     assert_eq!(reuse(&ask(&fleet[1], "b", &prompt(1, 20), json!({})).0), (0, "new"));
+}
+
+#[test]
+fn a_handover_passes_a_long_prompt_and_both_sides_say_when_it_falls_short() {
+    let mut manifests = manifests(500);
+    manifests.model["routing"] = json!({"forwarding": "Disabled"});
+    let mut fleet = fleet(&manifests, 2);
+    ask(&fleet[0], "a", &prompt(1, 65), json!({}));
+    ask(&fleet[0], "b", &prompt(2, 65), json!({}));
+    manifests.tenant("b")["memory"] = json!({"limit": BLOCK_BYTES});
+    fleet[1].edit(&manifests);
+    let long = fleet[1].tenant("a").begin(COMPLETIONS, completion(&prompt(3, 7500)));
+    eventually("the long prompt", || (fleet[1].cache()["running_requests"] == 1).then_some(()));
+
+    fleet[0].signal(Signal::TERM);
+    assert!(fleet[0].wait().success());
+    assert_eq!(fleet[1].cache()["running_requests"], 1);
+    drop(long);
+    assert_eq!(reuse(&ask(&fleet[1], "a", &prompt(1, 65), json!({})).0), (64, "none"));
+    let counts = |lines: Vec<Value>| Vec::from_iter(lines.iter().map(|line| json!([line["blocks"], line["offered"]])));
+    assert_eq!(counts(fleet[0].logged("a handover fell short")), [json!([5, 8])]);
+    assert_eq!(counts(fleet[1].logged("a handed-over chain was cut short")), [json!([1, 4])]);
+}
+
+#[test]
+fn a_handover_that_is_refused_is_logged_on_both_sides() {
+    let mut manifests = manifests(60);
+    let mut fleet = fleet(&manifests, 2);
+    manifests.tenant("a")["salt"] = json!({"generation": 2});
+    fleet[1].edit(&manifests);
+    assert_eq!(ask(&fleet[0], "a", &prompt(1, 33), json!({})).1, fleet[0].address);
+    fleet[0].signal(Signal::TERM);
+    assert!(fleet[0].wait().success());
+    let [sent] = &fleet[0].logged("a handover fell short")[..] else { panic!("{}", fleet[0].log()) };
+    assert!(sent["blocks"] == 0 && sent["reason"].as_str().unwrap().contains("refused"), "{sent}");
+    let refusal = eventually("the log line", || fleet[1].logged("a handed-over chain was refused").pop());
+    assert!(refusal["reason"].as_str().unwrap().contains("another salt"), "{refusal}");
 }

@@ -1,6 +1,6 @@
-//! A second tier that keeps every block and checks nothing, so that a wrong name shows as a wrong context.
+//! A second tier that checks nothing, so that a wrong name shows as a wrong context. It can be slow, and can fail.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, VecDeque};
 use std::task::Poll;
 
 use futures::StreamExt;
@@ -9,22 +9,51 @@ use parking_lot::Mutex;
 
 use crate::{Offer, Supplier, Tier, Wanted};
 
-#[derive(Default)]
 pub struct Disk {
-    blocks: Mutex<BTreeMap<Name, Vec<u8>>>,
-    is_reliable: bool,
+    /// What it says that it can keep. It keeps every block all the same.
+    pub capacity: usize,
+    pub queue_limit: usize,
+    pub writes_per_step: usize,
+    pub is_reliable: bool,
+    pub state: Mutex<DiskState>,
+}
+
+#[derive(Default)]
+pub struct DiskState {
+    blocks: BTreeMap<Name, Vec<u8>>,
+    queue: VecDeque<(Name, Vec<u8>)>,
+    /// Since they were last taken.
+    pub stored: Vec<BlockMeta>,
+    pub writes: usize,
+    pub skipped: usize,
+    pub failed: usize,
 }
 
 impl Disk {
     pub fn reliable() -> Self {
-        Self { is_reliable: true, ..Self::default() }
+        let state = Mutex::default();
+        Self { capacity: 1000, queue_limit: 1000, writes_per_step: 1000, is_reliable: true, state }
+    }
+
+    /// What it gets done while one step is computed.
+    pub fn work(&self) {
+        let state = &mut *self.state.lock();
+        for (name, slots) in state.queue.drain(..self.writes_per_step.min(state.queue.len())) {
+            state.writes += 1;
+            if !self.is_reliable && state.writes.is_multiple_of(5) {
+                state.failed += 1;
+                continue;
+            }
+            let earlier = state.blocks.insert(name, slots.clone());
+            assert!(earlier.is_none_or(|earlier| earlier == slots), "Spill: one name has two contents");
+        }
     }
 }
 
 impl Supplier for Disk {
     /// Takes a step or more, and unless it is reliable, some blocks fail to arrive.
     fn offer(&self, wanted: &Wanted) -> Option<Offer> {
-        let blocks = self.blocks.lock();
+        let blocks = &self.state.lock().blocks;
         let held = wanted.names.iter().map_while(|name| Some((name.0[0], blocks.get(name)?.clone())));
         let polls = held.flat_map(|(luck, slots)| {
             let arrival = Poll::Ready((self.is_reliable || luck % 8 > 0).then_some(slots));
@@ -41,12 +70,34 @@ impl Supplier for Disk {
 impl Tier for Disk {
     fn set_policy(&self, _: &Policy) {}
 
-    fn has_room(&self) -> bool {
-        true
+    fn capacity(&self) -> usize {
+        self.capacity
+    }
+
+    fn queue_limit(&self) -> usize {
+        self.queue_limit
+    }
+
+    fn queued(&self) -> usize {
+        self.state.lock().queue.len()
+    }
+
+    fn has(&self, name: &Name) -> bool {
+        let state = self.state.lock();
+        state.blocks.contains_key(name) || state.queue.iter().any(|(queued, _)| queued == name)
+    }
+
+    fn count_skipped(&self, blocks: usize) {
+        self.state.lock().skipped += blocks;
     }
 
     fn store(&self, block: BlockMeta, slots: Vec<u8>) {
-        let earlier = self.blocks.lock().insert(block.name, slots.clone());
-        assert!(earlier.is_none_or(|earlier| earlier == slots), "Spill: one name has two contents");
+        let mut state = self.state.lock();
+        state.queue.push_back((block.name, slots));
+        state.stored.push(block);
+        if state.queue.len() > self.queue_limit {
+            state.queue.pop_front();
+            state.skipped += 1;
+        }
     }
 }

@@ -12,14 +12,15 @@ mod model;
 mod rules;
 mod scenarios;
 mod shadow;
+mod spill_checks;
 mod state_checks;
 mod step_checks;
+mod tiers;
 mod timing;
 mod turn_checks;
 mod world;
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
 use std::time::Duration;
 
 use kvlodge_backend::Shape;
@@ -61,7 +62,9 @@ fn simulate(seed: u64) -> BTreeMap<&'static str, usize> {
     world.device = dice.device();
     world.reschedule(dice.scheduling());
     if seed % 4 == 3 {
-        world.scheduler.spill_to(Arc::new(Disk::default()));
+        let capacity = 1 + dice.up_to(100);
+        let (queue_limit, writes_per_step) = (2 + dice.up_to(60), dice.up_to(3));
+        world.spill_to(Disk { capacity, queue_limit, writes_per_step, is_reliable: false, ..Disk::reliable() });
     }
     for _ in 0..30 {
         world.edit(dice.edit(&world.rules));
@@ -90,5 +93,5 @@ fn the_promises_hold_after_every_step() {
     }
     assert!(failed.is_empty(), "these seeds fail: {failed:?}");
     println!("{seen:#?}");
-    assert!(seen.len() == 25 && seen.values().all(|times| *times >= 20), "some situations hardly came up");
+    assert!(seen.len() == 31 && seen.values().all(|times| *times >= 20), "some situations hardly came up");
 }

@@ -3,6 +3,7 @@
 use std::hash::{BuildHasher, Hash};
 
 use kvlodge_backend::{BlockId, Digest, LogitSink, Run, Shape, Token};
+use kvlodge_cache::Export;
 use rustc_hash::FxBuildHasher;
 
 use crate::Tier;
@@ -54,9 +55,7 @@ impl Model {
     }
 
     pub fn transfer(&mut self, batch: &mut Batch, tier: Option<&dyn Tier>) {
-        for (block, meta) in batch.exports.drain(..) {
-            tier.unwrap().store(meta, self.export(block));
-        }
+        self.spill(&mut batch.exports, tier);
         for copy in &batch.copies {
             let slots = self.blocks[copy.from as usize][..copy.slots].to_vec();
             self.blocks[copy.to as usize][..copy.slots].copy_from_slice(&slots);
@@ -68,6 +67,14 @@ impl Model {
                 adapter: (bytes[9] != 255).then_some([bytes[9]; 32]),
             };
             self.blocks[block as usize] = bytes.chunks(10).map(slot).collect();
+        }
+        self.spill(&mut batch.late_exports, tier);
+    }
+
+    fn spill(&self, exports: &mut Vec<Export>, tier: Option<&dyn Tier>) {
+        let read = |blocks: &[BlockId]| Ok(blocks.iter().map(|block| self.export(*block)).collect());
+        if let Some(tier) = tier {
+            crate::spill::spill(tier, exports, read).unwrap();
         }
     }
 

@@ -11,19 +11,20 @@ use rand::{RngExt, SeedableRng};
 
 use super::client::Ask;
 use super::disk::Disk;
+use super::tiers::hand_over;
 use super::world::World;
 use crate::{Elsewhere, Offer, Rejection, Supplier, Tier, Wanted};
 
-const BLOCKS: usize = 64;
+pub(super) const BLOCKS: usize = 64;
 
-fn policy(change: impl Fn(&mut Terms)) -> Policy {
+pub(super) fn policy(change: impl Fn(&mut Terms)) -> Policy {
     let mut terms = Terms { salt: [1; 32], guaranteed_blocks: 0, limit_blocks: BLOCKS, ttl: None };
     change(&mut terms);
     let tenants = ["a", "b"].map(|name| (name.to_owned(), terms.clone())).into();
     Policy { tenants, adapters: vec![[7; 32]], ..Policy::default() }
 }
 
-fn world(policy: Policy) -> World {
+pub(super) fn world(policy: Policy) -> World {
     let mut world = World::new(Shape { vocabulary: 3, blocks: BLOCKS, block_size: 16 }, 4096, 64);
     world.edit(policy);
     world
@@ -34,7 +35,7 @@ pub(super) fn text(seed: u64, len: usize) -> Vec<Token> {
     (0..len).map(|_| rng.random_range(0..3)).collect()
 }
 
-fn answer(world: &mut World, ask: Ask) -> (usize, MissReason) {
+pub(super) fn answer(world: &mut World, ask: Ask) -> (usize, MissReason) {
     let ear = world.submit(ask);
     world.drain();
     let admission = ear.lock().admission.unwrap();
@@ -129,9 +130,9 @@ fn a_conversation_reuses_its_answers_also_those_that_were_guessed() {
     assert_eq!(answer(&mut world, next), (229, MissReason::New));
 }
 
-fn spilling(policy: Policy) -> World {
+pub(super) fn spilling(policy: Policy) -> World {
     let mut world = world(Policy::default());
-    world.scheduler.spill_to(Arc::new(Disk::reliable()));
+    world.spill_to(Disk::reliable());
     world.edit(policy);
     world
 }
@@ -184,24 +185,18 @@ fn an_heir_takes_blocks_within_its_own_limit_under_the_same_salt_and_with_their_
         let slots = old.model.export(old.scheduler.cache.block_named(&block.name).unwrap());
         wire.store(block, slots);
     }
+    wire.work();
     old.wait(Duration::from_secs(50));
     assert_eq!(old.scheduler.cache.handover_chains(4)[0].content.tokens.len(), 64);
     let [handover] = &old.scheduler.cache.handover_chains(BLOCKS)[..] else { panic!("one chain is held") };
-    assert!(
-        spilling(policy(|terms| terms.salt = [2; 32]))
-            .scheduler
-            .accept_handover(handover.clone(), wire.clone())
-            .is_err()
-    );
+    let mut stranger = spilling(policy(|terms| terms.salt = [2; 32]));
+    assert_eq!(hand_over(&mut stranger, handover, wire.clone()), Err(Rejection::UnknownTenant));
 
     for (limit, held) in [(BLOCKS, 96), (3, 48)] {
         let mut receiver = spilling(policy(|terms| terms.limit_blocks = limit));
         receiver.wait(Duration::from_secs(1000));
-        let mut outcome = receiver.scheduler.accept_handover(handover.clone(), wire.clone()).unwrap();
-        while outcome.try_recv().unwrap().is_none() {
-            receiver.scheduler.plan(&mut receiver.batch, std::task::Waker::noop());
-            assert!(receiver.batch.runs.is_empty());
-        }
+        assert_eq!(hand_over(&mut receiver, handover, wire.clone()), Ok(held / 16));
+        assert_eq!(receiver.model.computed_tokens, 0);
         for (ttl, held) in [(51, held), (50, 0)] {
             receiver.scheduler.set_policy(policy(|terms| terms.ttl = Some(Duration::from_secs(ttl)))).unwrap();
             assert_eq!(receiver.scheduler.lookup_prefix(&ask.request().0).unwrap().held, held);

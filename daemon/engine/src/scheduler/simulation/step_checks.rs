@@ -18,6 +18,10 @@ pub struct Observation {
     pub leases: Leases,
     /// The running sequences that need another block.
     growing: Vec<Ticket>,
+    /// Each running sequence's blocks, with those that it has reserved.
+    capacities: BTreeMap<Ticket, usize>,
+    /// The blocks that no tenant's leases or guarantee keep from the others.
+    spare: isize,
     holdings: Holdings,
     report: CacheReport,
     /// For each request that has not been admitted.
@@ -41,9 +45,8 @@ impl Observation {
 
     /// The sequences that have blocks which they did not have `before`, with how many.
     fn gains(&self, before: &Self) -> Vec<(Ticket, &Tenant, usize)> {
-        let had = |ticket| before.leases.get(ticket).map_or(0, |(_, blocks, _)| blocks.len());
-        let gains =
-            self.leases.iter().map(|(t, (_, blocks, tenant))| (*t, tenant, blocks.len().saturating_sub(had(t))));
+        let gain = |ticket| self.capacities[ticket].saturating_sub(*before.capacities.get(ticket).unwrap_or(&0));
+        let gains = self.leases.iter().map(|(ticket, (.., tenant))| (*ticket, tenant, gain(ticket)));
         gains.filter(|(.., gain)| *gain > 0).collect()
     }
 }
@@ -61,11 +64,13 @@ impl World {
             Some((*id, self.shadow.longest_match(&client.ask, &owner, &holdings, &self.model, &self.rules)))
         });
         let growing = self.scheduler.running.iter().filter(|(_, running)| {
-            running.sequence.chain.tokens().len() > running.lease.blocks().len() * self.rules.shape.block_size
+            running.sequence.chain.tokens().len() > running.lease.capacity() * self.rules.shape.block_size
         });
         Observation {
             leases: leases.collect(),
             growing: growing.map(|(ticket, _)| *ticket).collect(),
+            capacities: self.scheduler.running.iter().map(|(ticket, one)| (*ticket, one.lease.capacity())).collect(),
+            spare: self.spare_blocks(),
             longest_matches: longest_matches.collect(),
             holdings,
             report: self.scheduler.cache.report(),
@@ -184,10 +189,9 @@ impl World {
                 entry.departed[why as usize] > before.of(&entry.tenant).map_or(0, |e| e.departed[why as usize])
             };
             let at_limit = entry.running + entry.retained >= entry.limit;
-            assert!(
-                !lost(Departure::Evicted) || after.report.free == 0 || before.has_old_request,
-                "a needless eviction"
-            );
+            // A tenant that must make room out of its own guarantee does so on admission.
+            let is_full = after.report.free == 0 || (entry.guaranteed > 0 && after.spare == 0);
+            assert!(!lost(Departure::Evicted) || is_full || before.has_old_request, "a needless eviction");
             assert!(!lost(Departure::Limit) || at_limit || after.report.free == 0, "limit: an eviction below it");
             self.see("an eviction at a limit", lost(Departure::Limit));
         }
@@ -236,13 +240,12 @@ impl World {
                 Some(*ticket) == oldest || before.of(tenant).is_some_and(|entry| entry.running < entry.guaranteed)
             });
             assert!(by_own || by_right, "Progress: {victim:?} was preempted by a tenant with no right to");
-            let spare = |entry: &TenantReport| {
-                (entry.running + entry.retained).saturating_sub(entry.guaranteed).min(entry.retained)
-            };
-            let spare = before.report.free + before.report.tenants.iter().map(spare).sum::<usize>();
             let grew_first = before.growing.iter().filter(|ticket| !after.leases.contains_key(ticket)).count();
             let taken = grew_first + gains.iter().map(|(.., gain)| gain).sum::<usize>();
-            assert!(by_own || taken > spare, "Progress: retained blocks go before a request is preempted");
+            assert!(
+                by_own || taken as isize > before.spare,
+                "Progress: retained blocks go before a request is preempted"
+            );
             self.see(if by_own { "a preemption within a tenant" } else { "a preemption by another tenant" }, true);
         }
     }

@@ -13,6 +13,7 @@ use super::device::{Device, SMALL_CPU};
 use super::model::Model;
 use super::rules::Rules;
 use super::shadow::{Holdings, Owner, Shadow, Stamp};
+use super::spill_checks::Spills;
 use super::step_checks::Observation;
 use super::turn_checks::Turns;
 use crate::outputs::Outputs;
@@ -53,6 +54,7 @@ pub struct World {
     pub shadow: Shadow,
     pub clients: BTreeMap<JobId, Client>,
     pub batch: Batch,
+    pub spills: Option<Spills>,
     /// Goes with each request.
     pub elsewhere: Elsewhere,
     pub now: Duration,
@@ -76,6 +78,7 @@ impl World {
             shadow: Shadow::new(shape.blocks),
             clients: BTreeMap::new(),
             batch: Batch::default(),
+            spills: None,
             elsewhere: Elsewhere::default(),
             now: Duration::ZERO,
             answered: Vec::new(),
@@ -166,12 +169,12 @@ impl World {
         self.scheduler.cancel(self.outputs.cancelled());
         self.scheduler.plan(&mut self.batch, Waker::noop());
         self.outputs.deliver(self.scheduler.take_events());
-        self.see("a block spilled", self.batch.exports.len());
         self.see("a block restored", self.batch.imports.len());
-        self.model.transfer(&mut self.batch, self.scheduler.tier.as_deref());
+        self.transfer_blocks();
         let admitted = self.note_admissions();
         self.stamp_new_blocks(&before);
         self.check_plan(&before, &admitted);
+        self.check_reservations(&before);
         self.collect_ended();
         self.check_state();
     }
@@ -232,7 +235,9 @@ impl World {
         for (ticket, running) in &self.scheduler.running {
             let admitted = self.clients[&running.sequence.job].admitted.as_ref().unwrap();
             let first = before.leases.get(ticket).filter(|(_, blocks, _)| running.lease.blocks().starts_with(blocks));
-            let first = first.map_or(running.lease.computed() / size, |_| running.lease.computed().div_ceil(size));
+            let first = first.map_or(running.lease.computed() / size, |(_, blocks, _)| {
+                running.lease.computed().div_ceil(size).min(blocks.len())
+            });
             for block in &running.lease.blocks()[first..] {
                 self.shadow.stamps[*block as usize] = admitted.stamp();
             }

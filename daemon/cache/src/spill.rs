@@ -1,0 +1,150 @@
+//! Which blocks go to the disk: those that are evicted, and ahead of time those that are likely to be next.
+//!
+//! Only evictions pay for writing ahead, and only for their own tenant's blocks. So a pool that evicts nothing writes
+//! nothing, and a burst of evictions finds its first victims on disk already.
+
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::time::Duration;
+
+use kvlodge_backend::BlockId;
+use rustc_hash::FxHashMap;
+
+use crate::ledger::AccountId;
+use crate::pool::Pool;
+use crate::tree::{Node, ROOT};
+use crate::{BlockMeta, Cache};
+
+/// One keeps the lead, and the other lengthens it.
+const WRITES_PER_EVICTION: usize = 2;
+/// A tenant's likely victims are this part of its blocks at most, and fill this part of its share of the disk at most.
+const VICTIMS_DIVISOR: usize = 4;
+/// They are listed again once this part of them has been evicted, which spreads the cost of the walk.
+const RELISTING_DIVISOR: usize = 8;
+
+/// A block whose slots are to go to the disk.
+pub struct Export {
+    pub block: BlockId,
+    pub meta: BlockMeta,
+    /// Since its last use.
+    pub was_written_ahead: bool,
+}
+
+#[derive(Default)]
+pub(crate) struct Spilling {
+    /// Their slots have not been written since.
+    evicted: Vec<Export>,
+    /// Each with its last use, by which a block that has been used again since is told.
+    victims: BTreeMap<AccountId, VecDeque<(BlockId, Duration)>>,
+    /// The accounts with evictions since [`Cache::list_victims`].
+    evicting: BTreeSet<AccountId>,
+}
+
+fn is_unwritten(node: &Node) -> bool {
+    node.label.as_ref().is_some_and(|label| label.written_ahead != Some(node.last_used))
+}
+
+impl Pool {
+    pub fn queue_spill(&mut self, block: BlockId) {
+        if self.spilling.is_none() {
+            return;
+        }
+        let Some(meta) = self.block_meta(block) else { return };
+        let node = &self.tree[block];
+        let spilling = self.spilling.get_or_insert_default();
+        spilling.evicted.push(Export { block, meta, was_written_ahead: !is_unwritten(node) });
+        spilling.evicting.insert(node.account);
+        self.ledger.update(node.account, |account| account.spilled_since_listing += 1);
+    }
+
+    /// The first `count` of an account's blocks, in the order in which they would be evicted if none were used.
+    fn next_victims(&self, account: AccountId, count: usize) -> Vec<BlockId> {
+        let mut leaves: BTreeSet<_> = self.ledger[account].leaves.iter().take(count).copied().collect();
+        let mut children_left = FxHashMap::default();
+        let mut victims = Vec::new();
+        while victims.len() < count
+            && let Some((_, id)) = leaves.pop_first()
+        {
+            victims.push(id);
+            let parent = self.tree[id].parent;
+            if parent == ROOT || self.tree[parent].leases > 0 {
+                continue;
+            }
+            let children = children_left.entry(parent).or_insert(self.tree[parent].children);
+            *children -= 1;
+            if *children == 0 {
+                leaves.insert((self.current_rank(parent), parent));
+            }
+        }
+        victims
+    }
+
+    /// `None` if the block has left, been used or been written since it was listed.
+    fn write_ahead(&mut self, account: AccountId, block: BlockId, last_used: Duration) -> Option<Export> {
+        let node = self.tree.get(block)?;
+        let is_as_listed = node.account == account && node.leases == 0 && node.last_used == last_used;
+        if !is_as_listed || !is_unwritten(node) {
+            return None;
+        }
+        let meta = self.block_meta(block)?;
+        self.tree[block].label.as_mut()?.written_ahead = Some(last_used);
+        Some(Export { block, meta, was_written_ahead: false })
+    }
+}
+
+impl Cache {
+    /// From now on, [`Self::take_spilled`] must be called regularly.
+    pub fn start_spilling(&mut self) {
+        self.pool.spilling = Some(Spilling::default());
+    }
+
+    /// The blocks evicted since the last call. Their slots must be read before anything is written.
+    pub fn take_spilled(&mut self) -> Vec<Export> {
+        self.pool.spilling.as_mut().map(|spilling| std::mem::take(&mut spilling.evicted)).unwrap_or_default()
+    }
+
+    /// Lists the next victims of the tenants that have lost blocks, looking at `most` blocks of each at most.
+    pub fn list_victims(&mut self, disk_blocks: usize, most: usize) {
+        let Some(mut spilling) = self.pool.spilling.take() else { return };
+        let pool = &mut self.pool;
+        for id in std::mem::take(&mut spilling.evicting) {
+            let Some(account) = pool.ledger.get(id) else { continue };
+            let fitting = account.held() * disk_blocks.min(pool.capacity) / pool.capacity;
+            let likely = most.min(fitting / VICTIMS_DIVISOR);
+            if account.spilled_since_listing < likely / RELISTING_DIVISOR {
+                continue;
+            }
+            let left_over = spilling.victims.get(&id).map_or(0, VecDeque::len);
+            let paid_for = left_over + WRITES_PER_EVICTION * account.spilled_since_listing;
+            let unwritten = pool.next_victims(id, likely).into_iter().filter(|block| is_unwritten(&pool.tree[*block]));
+            let victims = unwritten.take(paid_for).map(|block| (block, pool.tree[block].last_used));
+            spilling.victims.insert(id, victims.collect());
+            pool.ledger.update(id, |account| account.spilled_since_listing = 0);
+        }
+        pool.spilling = Some(spilling);
+    }
+
+    /// Up to `count` of the listed victims, from each tenant in turn. They stay in the pool.
+    pub fn take_victims(&mut self, count: usize) -> Vec<Export> {
+        let Some(mut spilling) = self.pool.spilling.take() else { return Vec::new() };
+        let mut exports = Vec::new();
+        while exports.len() < count && !spilling.victims.is_empty() {
+            for (account, victims) in spilling.victims.iter_mut().take(count - exports.len()) {
+                let Some((block, last_used)) = victims.pop_front() else { continue };
+                exports.extend(self.pool.write_ahead(*account, block, last_used));
+            }
+            spilling.victims.retain(|_, victims| !victims.is_empty());
+        }
+        self.pool.spilling = Some(spilling);
+        exports
+    }
+
+    pub(crate) fn forget_spilled(&mut self) {
+        let Pool { spilling: Some(spilling), ledger, .. } = &mut self.pool else { return };
+        spilling.evicted.retain(|Export { meta, .. }| {
+            let terms = ledger.find(&meta.tenant).and_then(|id| ledger[id].terms.as_ref());
+            let has_salt = terms.is_some_and(|terms| terms.salt_mark() == meta.salt_mark);
+            let has_adapter = meta.adapter.is_none_or(|adapter| self.adapters.contains(&adapter));
+            has_salt && has_adapter
+        });
+    }
+}

@@ -1,0 +1,55 @@
+//! Blocks are reserved on admission and taken as they are computed, so a long prompt evicts at the pace of its steps.
+
+use std::task::Waker;
+
+use super::job::Running;
+use super::{Batch, Scheduler, Source};
+use crate::spill::SPILLED_TOGETHER;
+
+/// Likely victims are sought this many full steps ahead at most, since the search holds the lock.
+const STEPS_OF_VICTIMS: usize = 64;
+
+impl Scheduler {
+    /// The most blocks that one step's tokens fill.
+    pub fn step_blocks(&self) -> usize {
+        self.step_tokens.div_ceil(self.shape.block_size)
+    }
+
+    /// A raised guarantee can protect blocks that prompts were counting on. They then ask again, in order of age.
+    pub(super) fn recheck_reservations(&mut self) {
+        if !self.cache.is_overcommitted() {
+            return;
+        }
+        for Running { sequence, lease, .. } in self.running.values_mut() {
+            self.cache.unreserve(&sequence.chain, lease);
+        }
+    }
+
+    /// Gives each run the blocks that it will write.
+    pub(super) fn take_blocks(&mut self, batch: &mut Batch) {
+        for (run, planned) in batch.runs.iter_mut().zip(&batch.planned) {
+            let Source::Sequence(ticket) = planned.source else { continue };
+            let Running { sequence, lease, .. } = self.running.get_mut(&ticket).expect("a planned sequence runs");
+            self.cache.take_blocks(&sequence.chain, lease, run.start + run.tokens.len());
+            run.blocks.extend_from_slice(&lease.blocks()[run.blocks.len()..]);
+        }
+        batch.late_exports = self.cache.take_spilled();
+    }
+
+    /// Adds likely victims to the step's exports, as far as the disk is keeping up.
+    pub(super) fn write_ahead(&mut self, batch: &mut Batch, waker: &Waker) {
+        let Some(tier) = &self.tier else { return };
+        self.cache.list_victims(tier.capacity(), STEPS_OF_VICTIMS * self.step_blocks());
+
+        let evicted = batch.exports.len() + batch.late_exports.len();
+        let spare_room = tier.queue_limit().saturating_sub(tier.queued() + evicted + self.step_blocks());
+        // Reading a block delays the step, so one that computes reads in proportion to its work.
+        let is_idle = batch.runs.is_empty() && !batch.awaits_input;
+        let wanted = if is_idle { SPILLED_TOGETHER } else { 2 * evicted + 1 };
+        let victims = self.cache.take_victims(wanted.min(spare_room));
+        if is_idle && !victims.is_empty() {
+            waker.wake_by_ref();
+        }
+        batch.late_exports.extend(victims);
+    }
+}
