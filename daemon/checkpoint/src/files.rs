@@ -91,7 +91,7 @@ impl Safetensors {
         Ok(hasher.finalize().into())
     }
 
-    fn find(&self, name: &str) -> Result<StoredTensor<'_>> {
+    pub(crate) fn find(&self, name: &str) -> Result<StoredTensor<'_>> {
         let missing = || Error::new(&self.path, format!("the tensor {name} is missing"));
         let (shard, info) = self.tensors.get(name).ok_or_else(missing)?;
         let (start, _) = info.data_offsets;

@@ -3,14 +3,16 @@
 mod files;
 mod generated;
 mod json;
+mod quantized;
 mod tensor;
 
 use std::fmt::Display;
 use std::path::{Path, PathBuf};
 
 pub use files::{INDEX_FILE, SINGLE_FILE, Safetensors};
-pub use generated::Generated;
+pub use generated::{Generated, GeneratedCodes};
 pub use json::ConfigJson;
+pub use quantized::{Code, QuantizedFiles, QuantizedRow, QuantizedTensor, Scheme};
 pub use safetensors::Dtype as Encoding;
 pub use tensor::{StoredTensor, band_rows};
 

@@ -3,15 +3,28 @@
 use divan::Bencher;
 use divan::counter::BytesCount;
 use kvlodge_kernels::{
-    Arena, Attention, Context, Cpu, Format, Heads, KvDtype, KvPool, Matrix, Operand, Output, Product, Rows, Set,
+    Arena, Attention, Code, CodedRow, Compression, Context, Cpu, Format, Heads, KvDtype, KvPool, Matrix, Operand,
+    Output, Product, Rows, Set,
 };
 
 fn sets() -> impl Iterator<Item = Set> {
     Set::ALL.into_iter().filter(|set| set.is_available())
 }
 
-fn ways() -> impl Iterator<Item = (Set, Format)> {
-    sets().flat_map(|set| [(set, Format::Bf16), (set, Format::Int8)])
+/// The last four are as quantized checkpoints store them.
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Weights {
+    Bf16,
+    Int8,
+    Fp8,
+    Int4,
+    Int4InActOrder,
+    Mxfp4,
+}
+
+fn ways() -> impl Iterator<Item = (Set, Weights)> {
+    let all = [Weights::Bf16, Weights::Int8, Weights::Fp8, Weights::Int4, Weights::Int4InActOrder, Weights::Mxfp4];
+    sets().flat_map(move |set| all.map(|weights| (set, weights)))
 }
 
 fn pools() -> impl Iterator<Item = (Set, KvDtype)> {
@@ -26,6 +39,15 @@ fn matrix(cpu: &Cpu, shape: [usize; 2]) -> Matrix {
     let mut matrix = Matrix::new(cpu.packing(), shape, &Arena::new(Matrix::bytes(cpu.packing(), shape)).unwrap());
     let values = vec![0.5; shape[1]];
     (0..shape[0]).for_each(|row| matrix.set_row(row, &values));
+    matrix
+}
+
+fn compressed(cpu: &Cpu, shape @ [outputs, inputs]: [usize; 2], compression: Compression) -> Matrix {
+    let mut matrix =
+        Matrix::compressed(cpu.packing(), shape, &compression, &Arena::new(compression.bytes(shape)).unwrap());
+    let (codes, spans) = (vec![0x35; inputs * compression.code.bits() / 8], inputs.div_ceil(compression.span));
+    let row = CodedRow { codes: &codes, scales: &vec![0.5; spans], zeros: &vec![8; spans] };
+    (0..outputs).for_each(|output| matrix.set_codes(output, row));
     matrix
 }
 
@@ -44,9 +66,18 @@ fn limit_of_memory(bencher: Bencher, set: Set) {
     bencher.counter(BytesCount::new(Matrix::bytes(cpu.packing(), SHAPE))).bench_local(|| cpu.read_through(&matrix));
 }
 
-fn product(bencher: Bencher, (set, format): (Set, Format), rows: usize, shape @ [outputs, inputs]: [usize; 2]) {
-    let mut cpu = cpu(set, format);
-    let (matrix, mut input) = (matrix(&cpu, shape), Operand::new(cpu.packing(), rows, inputs).unwrap());
+fn product(bencher: Bencher, (set, weights): (Set, Weights), rows: usize, shape @ [outputs, inputs]: [usize; 2]) {
+    let mut cpu = cpu(set, if weights == Weights::Int8 { Format::Int8 } else { Format::Bf16 });
+    let shuffled = || (0..inputs).map(|input| (input * 7919 % inputs) as u32).collect();
+    let coded = |code, span, order| compressed(&cpu, shape, Compression { code, span, order });
+    let matrix = match weights {
+        Weights::Bf16 | Weights::Int8 => matrix(&cpu, shape),
+        Weights::Fp8 => coded(Code::E4m3, 128, None),
+        Weights::Int4 => coded(Code::Int4, 128, None),
+        Weights::Int4InActOrder => coded(Code::Int4, 128, Some(shuffled())),
+        Weights::Mxfp4 => coded(Code::E2m1, 32, None),
+    };
+    let mut input = Operand::new(cpu.packing(), rows, inputs).unwrap();
     let mut output = Rows::new(rows, outputs).unwrap();
     cpu.pack(&Rows::new(rows, inputs).unwrap(), 0..rows, None, &mut input);
     bencher.counter(rows * outputs * inputs).bench_local(|| {
@@ -55,17 +86,17 @@ fn product(bencher: Bencher, (set, format): (Set, Format), rows: usize, shape @ 
 }
 
 #[divan::bench(args = ways(), sample_count = 20)]
-fn many_rows_by_a_small_matrix(bencher: Bencher, way: (Set, Format)) {
+fn many_rows_by_a_small_matrix(bencher: Bencher, way: (Set, Weights)) {
     product(bencher, way, 512, [3072, 576]);
 }
 
 #[divan::bench(args = ways(), sample_count = 3)]
-fn many_rows_by_a_large_matrix(bencher: Bencher, way: (Set, Format)) {
+fn many_rows_by_a_large_matrix(bencher: Bencher, way: (Set, Weights)) {
     product(bencher, way, 512, [4096, 8192]);
 }
 
 #[divan::bench(args = ways(), consts = [1, 8, 16], sample_count = 10)]
-fn few_rows_by_a_matrix_beyond_the_caches<const ROWS: usize>(bencher: Bencher, way: (Set, Format)) {
+fn few_rows_by_a_matrix_beyond_the_caches<const ROWS: usize>(bencher: Bencher, way: (Set, Weights)) {
     product(bencher, way, ROWS, [1 << 17, 1024]);
 }
 

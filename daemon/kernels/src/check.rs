@@ -1,11 +1,13 @@
 //! A quick proof, at start, that a kernel set works on the processor at hand.
 
 use crate::attention::{Attention, Context};
+use crate::compressed::{Code, CodedRow, Compression};
 use crate::cpu::{Cpu, Error};
 use crate::kv::{Heads, KvDtype, KvPool, Rotation};
 use crate::matrix::Matrix;
 use crate::memory::Arena;
 use crate::multiply::{Output, Product};
+use crate::packing::Format;
 use crate::rows::{Operand, Rows};
 
 /// Leaves room for a processor whose BF16 instruction rounds in another order than the specified one.
@@ -15,6 +17,11 @@ const HEADS: Heads = Heads { queries: 2, kv: 1, size: 32 };
 const WIDTH: usize = HEADS.queries * HEADS.size;
 
 pub(crate) fn compare(cpu: &mut Cpu, reference: &mut Cpu) -> Result<(), Error> {
+    if cpu.packing.format == Format::Bf16 {
+        for code in Code::ALL {
+            agree(&compressed_answer(cpu, code)?, &compressed_answer(reference, code)?)?;
+        }
+    }
     agree(&answer(cpu)?, &answer(reference)?)
 }
 
@@ -24,10 +31,12 @@ fn agree(got: &[f32], expected: &[f32]) -> Result<(), Error> {
     if error <= TOLERANCE { Ok(()) } else { Err(Error::Wrong(error)) }
 }
 
-/// Takes made-up rows through every kind of kernel.
+fn made_up(row: usize) -> [f32; WIDTH] {
+    std::array::from_fn(|at| ((row * WIDTH + at).pow(2) as f32).sin() / 2.0)
+}
+
+/// Takes made-up rows through every other kind of kernel.
 fn answer(cpu: &mut Cpu) -> Result<Vec<f32>, Error> {
-    let made_up =
-        |row: usize| -> [f32; WIDTH] { std::array::from_fn(|at| ((row * WIDTH + at).pow(2) as f32).sin() / 2.0) };
     let (packing, shape) = (cpu.packing, [HEADS.width(), WIDTH]);
     let mut matrix = Matrix::new(packing, shape, &Arena::new(Matrix::bytes(packing, shape))?);
     (0..shape[0]).for_each(|row| matrix.set_row(row, &made_up(row)));
@@ -52,6 +61,26 @@ fn answer(cpu: &mut Cpu) -> Result<Vec<f32>, Error> {
         cpu.store(&step, &mut qkv, Rotation::plain(&angles), &mut pool, 0);
         cpu.attend(&step, Context { pool: &pool, layer: 0, tables, window: usize::MAX, queries: &qkv }, &mut rows);
         answer.extend((0..ROWS).flat_map(|row| rows.row(row)));
+    }
+    Ok(answer)
+}
+
+/// Takes one made-up row, and then several tiles of them, through a compressed matrix.
+fn compressed_answer(cpu: &mut Cpu, code: Code) -> Result<Vec<f32>, Error> {
+    let (compression, shape) = (Compression { code, span: WIDTH, order: None }, [HEADS.size, WIDTH]);
+    let mut matrix = Matrix::compressed(cpu.packing, shape, &compression, &Arena::new(compression.bytes(shape))?);
+    for row in 0..shape[0] {
+        let codes: Vec<u8> = (0..WIDTH * code.bits() / 8).map(|at| (37 * (row + at)) as u8 & 0xf7).collect();
+        matrix.set_codes(row, CodedRow { codes: &codes, scales: &[0.5], zeros: &[row as u8 % 16] });
+    }
+    let (mut rows, mut output) = (Rows::new(ROWS, WIDTH)?, Rows::new(ROWS, shape[0])?);
+    (0..ROWS).for_each(|row| rows.row_mut(row).copy_from_slice(&made_up(row)));
+    let mut input = Operand::new(cpu.packing, ROWS, WIDTH)?;
+    cpu.pack(&rows, 0..ROWS, None, &mut input);
+    let mut answer = Vec::new();
+    for rows in [1, ROWS] {
+        cpu.multiply(Product { input: &input, rows, matrix: &matrix, updates: None }, Output::Replace(&mut output));
+        answer.extend((0..rows).flat_map(|row| output.row(row)));
     }
     Ok(answer)
 }

@@ -7,8 +7,10 @@
 
 mod attention;
 mod check;
+mod compressed;
 mod cpu;
 mod experts;
+mod joined;
 mod kv;
 mod limits;
 mod matrix;
@@ -21,10 +23,13 @@ mod set;
 mod threads;
 mod tile;
 mod vector;
+mod widening;
 
 pub use attention::{Attention, Context, Tables};
+pub use compressed::{Code, CodedRow, Compression};
 pub use cpu::{Cpu, Error};
 pub use experts::{Choice, Experts, Mixture, MixtureSize, Routed};
+pub use joined::Selection;
 pub use kv::{Heads, KvDtype, KvPool, Rotation, hadamard_order};
 pub use matrix::Matrix;
 pub use memory::Arena;

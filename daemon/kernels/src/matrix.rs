@@ -2,6 +2,8 @@
 //!
 //! A panel is two vectors of outputs. It holds, group after group, one word for each of its outputs and then the next.
 
+use crate::compressed::Compressed;
+use crate::joined::Selection;
 use crate::memory::{Arena, Buffer};
 use crate::packing::{Format, GROUP, Packing, QUADS, WEIGHT_OFFSET, padded, to_pairs};
 use crate::quantize::quantize;
@@ -15,8 +17,17 @@ pub struct Matrix {
     /// Of inputs.
     pub(crate) groups: usize,
     pub(crate) words: Buffer<u32>,
+    pub(crate) storage: Storage,
     /// Empty, or one for each output.
     pub(crate) bias: Vec<f32>,
+}
+
+pub(crate) enum Storage {
+    /// In the packing's own format.
+    Plain,
+    Compressed(Compressed),
+    /// It has no words of its own.
+    Joined(Vec<(Selection, Matrix)>),
 }
 
 impl Matrix {
@@ -29,7 +40,7 @@ impl Matrix {
     pub fn new(packing: Packing, shape: [usize; 2], arena: &Arena) -> Self {
         let words = arena.take(Self::bytes(packing, shape) / size_of::<u32>());
         let (outputs, groups) = (shape[0].next_multiple_of(GROUP), shape[1].div_ceil(GROUP));
-        Self { packing, outputs, groups, words, bias: Vec::new() }
+        Self { packing, outputs, groups, words, storage: Storage::Plain, bias: Vec::new() }
     }
 
     /// Where a panel's group starts.
@@ -39,7 +50,7 @@ impl Matrix {
     }
 
     pub fn set_row(&mut self, output: usize, values: &[f32]) {
-        assert_eq!(values.len().div_ceil(GROUP), self.groups);
+        assert!(matches!(self.storage, Storage::Plain) && values.len().div_ceil(GROUP) == self.groups);
         with_vectors!(self.packing.vectors, |s| compiled_for!(s, self.write_row(s, output, values)));
     }
 
@@ -73,6 +84,11 @@ impl Matrix {
     /// Reads a row back, which lets one matrix be both the embedding and the head.
     pub fn row(&self, output: usize, values: &mut [f32]) {
         let lanes = self.packing.lanes();
+        match &self.storage {
+            Storage::Plain => {}
+            Storage::Compressed(layout) => return layout.row(&self.words, lanes, output, values),
+            Storage::Joined(_) => unreachable!("an embedding is one module"),
+        }
         let (panel, column) = (output / (2 * lanes), output % (2 * lanes));
         let half = |pair: u32, which: usize| f32::from_bits(pair >> (16 * which) << 16);
         for (group, values) in values.chunks_mut(GROUP).enumerate() {

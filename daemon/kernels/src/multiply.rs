@@ -4,22 +4,23 @@ use std::f32::consts::LOG2_E;
 use std::ops::Range;
 
 use crate::cpu::Cpu;
-use crate::matrix::Matrix;
+use crate::matrix::{Matrix, Storage};
 use crate::memory::Parts;
 use crate::packing::{Format, GROUP, PAIRS, QUADS};
 use crate::rows::{Layout, Operand, Rows, add_scaled};
 use crate::set::{compiled_for, with_vectors};
 use crate::tile::{Ahead, Columns, Tile, with_rows};
 use crate::vector::Vector;
+use crate::widening;
 
 /// A task's most rows and columns, and the groups that it takes at a time: together they stay in a core's own cache.
 const TASK_ROWS: usize = 96;
-const TASK_COLUMNS: usize = 128;
-const DEPTH: usize = 24;
+pub(crate) const TASK_COLUMNS: usize = 128;
+pub(crate) const DEPTH: usize = 24;
 /// Enough that a slow thread's work can be shared out.
 const TASKS_PER_THREAD: usize = 8;
 /// How many words ahead a single tile fetches its weights.
-const LEAD: usize = 1024;
+pub(crate) const LEAD: usize = 1024;
 
 /// Adds `up · down · x` to the product of `x`.
 pub struct Update {
@@ -71,6 +72,12 @@ struct Job<'a> {
     matrix: &'a Matrix,
     updates: Option<(Updates<'a>, &'a Operand)>,
     target: &'a Target<'a>,
+}
+
+/// A task's sums, in rows of [`TASK_COLUMNS`], and the rest of its thread's own memory.
+pub(crate) struct Sums<'a> {
+    pub values: &'a mut [f32],
+    pub spare: &'a mut [f32],
 }
 
 /// Rows in bands of whole tiles, as even as can be and none over [`TASK_ROWS`].
@@ -177,14 +184,14 @@ impl Job<'_> {
     ///
     /// Nothing else may use these rows and columns of the target.
     unsafe fn compute<S: Vector>(&self, s: S, rows: Range<usize>, columns: Range<usize>, scratch: &mut [f32]) {
-        let sums = &mut scratch[..rows.len() * TASK_COLUMNS];
+        let (sums, spare) = scratch.split_at_mut(rows.len() * TASK_COLUMNS);
         for sums in sums.chunks_exact_mut(TASK_COLUMNS) {
             match self.matrix.bias.get(columns.clone()) {
                 Some(bias) => sums[..bias.len()].copy_from_slice(bias),
                 None => sums[..columns.len()].fill(0.0),
             }
         }
-        accumulate(s, sums, self.input, rows.clone(), self.matrix, &columns);
+        add_product(s, Sums { values: sums, spare }, self.input, rows.clone(), self.matrix, &columns);
         if let Some((updates, reduced)) = self.updates {
             updates(&mut |updated, update| {
                 let both = updated.start.max(rows.start)..updated.end.min(rows.end);
@@ -288,6 +295,29 @@ fn gelu_as_gate<S: Vector>(s: S, values: &[f32; GROUP]) -> [f32; GROUP] {
 }
 
 /// Adds the product of `rows` of `input` and `columns` of `matrix` to `sums`.
+fn add_product<S: Vector>(
+    s: S,
+    sums: Sums,
+    input: &Operand,
+    rows: Range<usize>,
+    matrix: &Matrix,
+    columns: &Range<usize>,
+) {
+    match &matrix.storage {
+        Storage::Plain => accumulate(s, sums.values, input, rows, matrix, columns),
+        Storage::Compressed(layout) => widening::accumulate(s, sums, input, rows, (matrix, layout), columns),
+        Storage::Joined(parts) => {
+            for (selection, part) in parts {
+                for (first, own_columns) in selection.runs(columns) {
+                    let sums = Sums { values: &mut sums.values[first - columns.start..], spare: sums.spare };
+                    add_product(s, sums, input, rows.clone(), part, &own_columns);
+                }
+            }
+        }
+    }
+}
+
+/// [`add_product`] for a plain matrix.
 #[inline(never)]
 fn accumulate<S: Vector>(
     s: S,

@@ -10,7 +10,7 @@ pub enum Set {
     Avx512Bf16,
     /// AVX-512 F, BW, DQ and VL.
     Avx512,
-    /// AVX2 with FMA.
+    /// AVX2 with FMA and F16C.
     Avx2,
 }
 

@@ -84,6 +84,7 @@ pub(crate) struct ByteColumns<'a> {
     pub steps: usize,
 }
 
+#[derive(Clone, Copy)]
 pub(crate) struct Tile<S: Vector, const R: usize> {
     s: S,
     sums: [[S::V; 2]; R],
@@ -116,6 +117,29 @@ impl<S: Vector, const R: usize> Tile<S, R> {
             self.s.store(to, self.sums[row][0]);
             self.s.store(&mut to[S::LANES..], self.sums[row][1]);
         });
+    }
+
+    /// Adds the sums, times their columns' `scales`, to `to`.
+    #[inline(always)]
+    pub fn add_scaled_to(&self, to: &mut [f32], stride: usize, scales: [S::V; 2]) {
+        let s = self.s;
+        assert!((R - 1) * stride + 2 * S::LANES <= to.len());
+        each_row!(|row| {
+            for side in 0..2 {
+                // SAFETY: the assertion covers the last row.
+                let to =
+                    unsafe { to.get_unchecked_mut(row * stride + side * S::LANES..).get_unchecked_mut(..S::LANES) };
+                s.store(to, s.mul_add(self.sums[row][side], scales[side], s.load(to)));
+            }
+        });
+    }
+
+    /// Adds the products of `weights` and the first float of each of `rows`, which are `row_stride` words apart.
+    #[inline(always)]
+    pub fn add_floats(&mut self, rows: &[u32], row_stride: usize, weights: [S::V; 2]) {
+        assert!((R - 1) * row_stride < rows.len());
+        // SAFETY: the assertion covers the last row.
+        unsafe { self.add_word::<false>([rows.as_ptr(); 2], row_stride, weights) };
     }
 
     /// Adds the products of `rows`, which are `row_stride` words apart, and `columns`, one pair of inputs a step. The

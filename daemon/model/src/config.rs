@@ -4,7 +4,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use kvlodge_backend::{Digest, Token};
-use kvlodge_checkpoint::{ConfigJson, INDEX_FILE, SINGLE_FILE};
+use kvlodge_checkpoint::{ConfigJson, INDEX_FILE, SINGLE_FILE, Scheme};
 use kvlodge_kernels::KvDtype;
 use serde_json::json;
 
@@ -41,6 +41,7 @@ pub struct Config {
     pub(crate) decoder: Arc<Decoder>,
     pub(crate) digest: Digest,
     model_type: String,
+    scheme: Option<Scheme>,
     end_tokens: Vec<Token>,
     sampling: SamplingDefaults,
 }
@@ -65,6 +66,7 @@ impl Config {
         Ok(Self {
             decoder,
             model_type: model.require("model_type")?,
+            scheme: Scheme::read(model)?,
             digest,
             end_tokens: ends,
             sampling: sampling(generation)?,
@@ -73,6 +75,11 @@ impl Config {
 
     pub fn model_type(&self) -> &str {
         &self.model_type
+    }
+
+    /// How the checkpoint itself is quantized, if it is.
+    pub fn scheme(&self) -> Option<&Scheme> {
+        self.scheme.as_ref()
     }
 
     /// The values in the decoder's matrices.

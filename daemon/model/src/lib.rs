@@ -15,6 +15,7 @@ mod peft;
 mod reference;
 mod routing;
 mod selftest;
+mod sizes;
 mod step;
 mod weights;
 
@@ -26,3 +27,4 @@ pub use load::{AdapterLoader, Model, load, load_on_gpu};
 pub use options::{GpuOptions, Kernels, Options, Quantization};
 pub use peft::ADAPTER_FILES;
 pub use selftest::{CpuCheck, GpuCheck, GpuSelftest, Outcome, cpu_checks, gpu_benchmarks, gpu_checks};
+pub use sizes::MatrixBytes;

@@ -5,7 +5,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use kvlodge_backend::{Adapter, Backend, BackendError, Digest, Run, Shape, Token};
-use kvlodge_checkpoint::{Checkpoint, Safetensors};
+use kvlodge_checkpoint::{Checkpoint, QuantizedFiles, Safetensors};
 use kvlodge_cuda::{Gpu, Kernel, Verdict};
 use kvlodge_kernels::{Cpu, Format, KvDtype, Packing};
 
@@ -58,10 +58,18 @@ fn read<T>(folder: &Path, config: &Config, build: impl FnOnce(&dyn Checkpoint) -
     let files = Safetensors::of_model(folder)?;
     let (built, weights) = std::thread::scope(|scope| {
         let digest = scope.spawn(|| files.digest());
-        (build(&files), digest.join().expect("hashing does not panic"))
+        (with_checkpoint(&files, config, build), digest.join().expect("hashing does not panic"))
     });
     let mut hasher = blake3::Hasher::new_derive_key("kvlodge model content 1");
     Ok((built?, hasher.update(&config.digest).update(&weights?).finalize().into()))
+}
+
+/// Gives `work` the files' tensors as the configuration says to read them.
+pub(crate) fn with_checkpoint<T>(files: &Safetensors, config: &Config, work: impl FnOnce(&dyn Checkpoint) -> T) -> T {
+    match config.scheme() {
+        Some(scheme) => work(&QuantizedFiles { files, scheme }),
+        None => work(files),
+    }
 }
 
 impl Model {
@@ -94,6 +102,10 @@ pub(crate) fn cpu_backend(
     let pool_bytes = blocks.checked_mul(block_size).and_then(|slots| slots.checked_mul(token_bytes));
     if pool_bytes.is_none_or(|bytes| bytes == 0) || u32::try_from(blocks).is_err() || threads == 0 {
         return Err(Error::Options(format!("cannot run {blocks} blocks of {block_size} tokens on {threads} threads")));
+    }
+    if quantization != Quantization::None && config.scheme().is_some() {
+        let problem = "cannot be used on a checkpoint that has a `quantization_config`";
+        return Err(Error::Options(format!("quantization {quantization} {problem}")));
     }
     let shape = Shape { vocabulary: config.vocabulary(), blocks, block_size };
     let decoder = config.decoder.clone();

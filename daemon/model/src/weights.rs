@@ -39,6 +39,7 @@ pub(crate) type Loaded<L> = Weights<<L as Loader>::Matrix, <L as Loader>::Gain, 
 /// Tensors whose shapes are right, and whose values have not been read.
 pub(crate) type StoredWeights<'a> = Weights<StoredLinear<'a>, StoredTensor<'a>, StoredExperts<'a>>;
 
+#[derive(Clone)]
 pub(crate) struct StoredLinear<'a> {
     pub linear: &'a Linear,
     /// One for each module.
@@ -122,13 +123,24 @@ impl<'a> StoredWeights<'a> {
         Ok(Self { embedding, head, norms, linears, experts })
     }
 
+    /// All but the routers.
+    pub fn matrices_and_experts(&self) -> impl Iterator<Item = StoredLinear<'a>> {
+        let experts = self.experts.iter().flat_map(|experts| experts.gate_ups().chain(experts.downs()));
+        self.matrices().cloned().chain(experts)
+    }
+
     /// The embedding, and a head of its own if there is one.
     pub fn tables(&self) -> impl Iterator<Item = &StoredLinear<'a>> {
         std::iter::once(&self.embedding).chain(&self.head)
     }
 
+    /// All but the experts and their routers.
+    pub fn matrices(&self) -> impl Iterator<Item = &StoredLinear<'a>> {
+        self.tables().chain(&self.linears)
+    }
+
     pub fn load<L: Loader>(&self, loader: &L, threads: usize) -> Result<Loaded<L>> {
-        let matrices: Vec<_> = self.tables().chain(&self.linears).collect();
+        let matrices: Vec<_> = self.matrices().collect();
         let mut matrices = in_parallel(&matrices, threads, |stored| loader.matrix(stored))?.into_iter();
         Ok(Weights {
             embedding: matrices.next().expect("the embedding comes first"),

@@ -37,6 +37,7 @@ pub async fn run(args: Args) -> Result<()> {
         ("weights", BinaryBytes(files.weight_bytes()).to_string()),
     ];
     if let Ok(config) = &config {
+        rows.extend(quantization(config));
         rows.extend(describe(config));
     }
     if let Ok(syntax) = &tool_syntax {
@@ -48,6 +49,11 @@ pub async fn run(args: Args) -> Result<()> {
     config?;
     tool_syntax?;
     Ok(())
+}
+
+fn quantization(config: &Config) -> Option<(&'static str, String)> {
+    let widened = BinaryBytes(config.parameters().saturating_mul(2));
+    Some(("quantized", format!("{}; a GPU or the portable kernels widen it to {widened}", config.scheme()?)))
 }
 
 fn describe(config: &Config) -> [(&'static str, String); 5] {

@@ -5,7 +5,7 @@ use std::hint::black_box;
 
 use bytemuck::cast;
 
-use super::{LEAST_EXPONENT, MOST_LANES, Vector};
+use super::{LEAST_EXPONENT, MOST_LANES, Vector, widen_half};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Arrays<const LANES: usize, const TILE_ROWS: usize, const DOTS: bool>;
@@ -62,6 +62,17 @@ impl<const LANES: usize, const TILE_ROWS: usize, const DOTS: bool> Vector for Ar
         unsafe { bytes.cast::<[i8; LANES]>().read() }.map(f32::from)
     }
 
+    #[inline(never)]
+    fn shift_halves(self, a: Self::V, left: usize, right: usize) -> Self::V {
+        a.map(|lane| cast(cast::<_, [i16; 2]>(lane).map(|half| half << left >> right)))
+    }
+
+    #[inline(never)]
+    fn widen_halves(self, a: Self::V) -> [Self::V; 2] {
+        let halves: &[u16] = bytemuck::cast_slice(&a);
+        [0, LANES].map(|first| from_fn(|lane| widen_half(halves[first + lane])))
+    }
+
     lanewise! {
         fn add(a, b) { a + b }
         fn sub(a, b) { a - b }
@@ -73,6 +84,9 @@ impl<const LANES: usize, const TILE_ROWS: usize, const DOTS: bool> Vector for Ar
         fn times_power(a, exponent) {
             if exponent < LEAST_EXPONENT { 0.0 } else { a * f32::from_bits(((exponent + 127.0) as u32) << 23) }
         }
+        fn and(a, b) { f32::from_bits(a.to_bits() & b.to_bits()) }
+        fn or(a, b) { f32::from_bits(a.to_bits() | b.to_bits()) }
+        fn pair(low, high) { f32::from_bits(low.to_bits() >> 16 | high.to_bits()) }
         fn low(pairs) { low(pairs) }
         fn high(pairs) { high(pairs) }
         fn dot_pairs(sums, a, b) { flushing_mul_add(low(a), low(b), flushing_mul_add(high(a), high(b), sums)) }

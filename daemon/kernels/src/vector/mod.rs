@@ -59,6 +59,15 @@ pub(crate) trait Vector: Copy + Sync {
     /// `bytes` points to [`Self::LANES`] bytes.
     unsafe fn widen(self, bytes: *const i8) -> Self::V;
 
+    fn and(self, a: Self::V, b: Self::V) -> Self::V;
+    fn or(self, a: Self::V, b: Self::V) -> Self::V;
+    /// Shifts each half of a lane to the left, and then with its sign to the right.
+    fn shift_halves(self, a: Self::V, left: usize, right: usize) -> Self::V;
+    /// Finite f16 as floats: those in the first half of the lanes, and those in the second.
+    fn widen_halves(self, a: Self::V) -> [Self::V; 2];
+
+    /// The bf16 pairs of floats that are exact in bf16.
+    fn pair(self, low: Self::V, high: Self::V) -> Self::V;
     /// The first of each bf16 pair.
     fn low(self, pairs: Self::V) -> Self::V;
     /// The second of each bf16 pair.
@@ -126,6 +135,14 @@ pub(crate) trait Vector: Copy + Sync {
         }
         self.times_power(power, whole)
     }
+}
+
+/// A finite f16.
+pub(crate) fn widen_half(bits: u16) -> f32 {
+    /// Two to the difference of the exponents' biases.
+    const REBIAS: f32 = (1u128 << 112) as f32;
+    let bits = u32::from(bits);
+    f32::from_bits((bits & 0x8000) << 16 | (bits & 0x7fff) << 13) * REBIAS
 }
 
 /// The same pointer, of which the compiler knows nothing, so that it leaves a loop as it is written.

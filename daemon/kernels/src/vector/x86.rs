@@ -36,7 +36,8 @@ pub(crate) struct Avx2(());
 
 impl Avx2 {
     pub fn detect() -> Option<Self> {
-        (is_x86_feature_detected!("avx2") && is_x86_feature_detected!("fma")).then_some(Self(()))
+        let extras = is_x86_feature_detected!("fma") && is_x86_feature_detected!("f16c");
+        (is_x86_feature_detected!("avx2") && extras).then_some(Self(()))
     }
 }
 
@@ -48,7 +49,7 @@ impl Vector for Avx2 {
 
     #[inline(always)]
     fn enter<T>(self, work: impl FnOnce() -> T) -> T {
-        enter!("avx2,fma", work)
+        enter!("avx2,fma,f16c", work)
     }
 
     #[inline(always)]
@@ -80,6 +81,19 @@ impl Vector for Avx2 {
             let quads = _mm256_shuffle_epi8(_mm256_castps_si256(a), _mm256_set1_epi32(0x0c08_0400));
             let quads = _mm_unpacklo_epi32(_mm256_castsi256_si128(quads), _mm256_extracti128_si256::<1>(quads));
             transmute::<__m128i, [u32; 4]>(quads)
+        }
+        fn and(a: __m256, b: __m256) -> __m256 { _mm256_and_ps(a, b) }
+        fn or(a: __m256, b: __m256) -> __m256 { _mm256_or_ps(a, b) }
+        fn shift_halves(a: __m256, left: usize, right: usize) -> __m256 {
+            let shifted = _mm256_sll_epi16(_mm256_castps_si256(a), _mm_cvtsi32_si128(left as i32));
+            _mm256_castsi256_ps(_mm256_sra_epi16(shifted, _mm_cvtsi32_si128(right as i32)))
+        }
+        fn widen_halves(a: __m256) -> [__m256; 2] {
+            let a = _mm256_castps_si256(a);
+            [_mm256_cvtph_ps(_mm256_castsi256_si128(a)), _mm256_cvtph_ps(_mm256_extracti128_si256::<1>(a))]
+        }
+        fn pair(low: __m256, high: __m256) -> __m256 {
+            _mm256_or_ps(_mm256_castsi256_ps(_mm256_srli_epi32::<16>(_mm256_castps_si256(low))), high)
         }
         fn low(pairs: __m256) -> __m256 { _mm256_castsi256_ps(_mm256_slli_epi32::<16>(_mm256_castps_si256(pairs))) }
         fn high(pairs: __m256) -> __m256 { _mm256_and_ps(pairs, _mm256_castsi256_ps(_mm256_set1_epi32(HIGH_HALF))) }
@@ -150,6 +164,19 @@ impl<const DOTS: bool> Vector for Avx512<DOTS> {
         }
         fn low_bytes(a: __m512) -> [u32; 4] {
             transmute::<__m128i, [u32; 4]>(_mm512_cvtepi32_epi8(_mm512_castps_si512(a)))
+        }
+        fn and(a: __m512, b: __m512) -> __m512 { _mm512_and_ps(a, b) }
+        fn or(a: __m512, b: __m512) -> __m512 { _mm512_or_ps(a, b) }
+        fn shift_halves(a: __m512, left: usize, right: usize) -> __m512 {
+            let shifted = _mm512_sll_epi16(_mm512_castps_si512(a), _mm_cvtsi32_si128(left as i32));
+            _mm512_castsi512_ps(_mm512_sra_epi16(shifted, _mm_cvtsi32_si128(right as i32)))
+        }
+        fn widen_halves(a: __m512) -> [__m512; 2] {
+            let a = _mm512_castps_si512(a);
+            [_mm512_cvtph_ps(_mm512_castsi512_si256(a)), _mm512_cvtph_ps(_mm512_extracti64x4_epi64::<1>(a))]
+        }
+        fn pair(low: __m512, high: __m512) -> __m512 {
+            _mm512_or_ps(_mm512_castsi512_ps(_mm512_srli_epi32::<16>(_mm512_castps_si512(low))), high)
         }
         fn low(pairs: __m512) -> __m512 { _mm512_castsi512_ps(_mm512_slli_epi32::<16>(_mm512_castps_si512(pairs))) }
         fn high(pairs: __m512) -> __m512 { _mm512_and_ps(pairs, _mm512_castsi512_ps(_mm512_set1_epi32(HIGH_HALF))) }

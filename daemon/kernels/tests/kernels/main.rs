@@ -1,6 +1,7 @@
 //! Each set's emulation against plain arithmetic, and each set that this processor has against its emulation.
 
 mod attention;
+mod compressed;
 mod experts;
 mod products;
 

@@ -1,6 +1,7 @@
 //! The decoder on kvlodge's own CPU kernels.
 
 mod adapter;
+mod parts;
 mod pass;
 mod weights;
 mod workspace;
@@ -12,7 +13,7 @@ use kvlodge_kernels::{Cpu, KvDtype};
 
 pub(crate) use self::adapter::CpuAdapter;
 use self::pass::Pass;
-use self::weights::Packer;
+pub(crate) use self::weights::Packer;
 use self::workspace::Workspace;
 use crate::decoder::Decoder;
 use crate::error::{Error, Result};

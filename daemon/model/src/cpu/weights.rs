@@ -2,28 +2,34 @@
 
 use kvlodge_kernels::{Arena, Experts, Matrix, Packing, gated_row};
 
+use super::parts::Part;
 use crate::decoder::Linear;
 use crate::error::{Error, Result};
 use crate::weights::{Loader, StoredExperts, StoredLinear, StoredWeights};
 
-pub(super) struct PackedExperts {
+pub(crate) struct PackedExperts {
     /// A row for each expert.
     pub router: Vec<f32>,
     pub experts: Experts,
 }
 
-pub(super) struct Packer {
+pub(crate) struct Packer {
     packing: Packing,
     arena: Arena,
 }
 
 impl Packer {
     pub fn new(packing: Packing, stored: &StoredWeights) -> Result<Self> {
-        let bytes = |stored: &StoredLinear| Matrix::bytes(packing, [packed_rows(stored.linear), stored.linear.inputs]);
-        let dense: usize = stored.tables().chain(&stored.linears).map(bytes).sum();
-        let experts = stored.experts.iter().flat_map(|experts| experts.gate_ups().chain(experts.downs()));
-        let in_experts: usize = experts.map(|stored| bytes(&stored)).sum();
-        Ok(Self { packing, arena: Arena::new(dense + in_experts).map_err(Error::memory)? })
+        Ok(Self { packing, arena: Arena::new(Self::bytes(packing, stored)?).map_err(Error::memory)? })
+    }
+
+    /// The size of the arena, which holds all matrices.
+    pub fn bytes(packing: Packing, stored: &StoredWeights) -> Result<usize> {
+        let mut bytes = 0;
+        for matrix in stored.matrices_and_experts() {
+            bytes += Part::all_of(&matrix)?.iter().map(|part| part.bytes(&matrix, packing)).sum::<usize>();
+        }
+        Ok(bytes)
     }
 }
 
@@ -34,13 +40,8 @@ impl Loader for Packer {
 
     fn matrix(&self, stored: &StoredLinear) -> Result<Matrix> {
         let linear = stored.linear;
-        let mut matrix = Matrix::new(self.packing, [packed_rows(linear), linear.inputs], &self.arena);
-        stored.bands(|first, band| {
-            for (output, values) in (first..).zip(band.chunks(linear.inputs)) {
-                matrix.set_row(packed_row(linear, output), values);
-            }
-            Ok(())
-        })?;
+        let parts = Part::all_of(stored)?.into_iter().map(|part| part.load(stored, self.packing, &self.arena));
+        let mut matrix = Matrix::joined(parts.collect::<Result<_>>()?, &self.arena);
         for (output, bias) in stored.bias()?.into_iter().enumerate() {
             matrix.set_bias(packed_row(linear, output), bias);
         }

@@ -33,7 +33,6 @@ pub(crate) fn describe(config: &ConfigJson) -> Result<Decoder> {
         let problem = format!("is {model_type:?}, an architecture that is not supported (these are: {names})");
         return Err(config.error("model_type", &problem));
     };
-    config.allow_only("quantization_config", &[])?;
     let classes: Vec<String> = config.get("architectures")?.unwrap_or_default();
     let generates = |class: &String| class.ends_with("ForCausalLM") || class.ends_with("ForConditionalGeneration");
     if !classes.is_empty() && !classes.iter().any(generates) {

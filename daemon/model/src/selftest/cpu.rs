@@ -1,9 +1,11 @@
 //! Compares the processor's kernel sets with the reference, and times them.
 
+use std::collections::HashMap;
+use std::collections::hash_map::Entry;
 use std::time::Instant;
 
 use kvlodge_backend::Backend;
-use kvlodge_checkpoint::Generated;
+use kvlodge_checkpoint::{Checkpoint, Code, Generated, GeneratedCodes};
 use kvlodge_kernels::{KvDtype, Set};
 
 use super::{BLOCK_SIZE, DECODED, TOKENS, TOLERANCE, distance, logits, run, small_model};
@@ -15,13 +17,21 @@ use crate::options::{Kernels, Options, Quantization};
 const INT8_TOLERANCE: f32 = 0.05;
 /// Activations in bf16 tip the rounding of many keys and values to the next byte.
 const TIPPED_BYTES_TOLERANCE: f32 = 0.025;
+/// What the formats of quantized checkpoints come to, each with its name.
+const STORED: [(&str, GeneratedCodes); 4] = [
+    ("fp8", GeneratedCodes { code: Code::E4m3, has_act_order: false }),
+    ("int4", GeneratedCodes { code: Code::Int4, has_act_order: false }),
+    ("int4-act", GeneratedCodes { code: Code::Int4, has_act_order: true }),
+    ("mxfp4", GeneratedCodes { code: Code::E2m1, has_act_order: false }),
+];
 
 /// One kernel set's results.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct CpuCheck {
     pub kernels: Kernels,
-    pub quantization: Quantization,
+    /// The quantization, or the format that the weights are stored in.
+    pub weights: String,
     pub kv_dtype: KvDtype,
     /// The distance of the logits from the reference's with the same dtype, over the length of those.
     pub error: f32,
@@ -38,19 +48,50 @@ impl CpuCheck {
     }
 }
 
+/// One way to run the model.
+#[derive(Clone, Copy)]
+struct Way {
+    kernels: Kernels,
+    quantization: Quantization,
+    kv_dtype: KvDtype,
+    stored: Option<(&'static str, GeneratedCodes)>,
+}
+
+impl Way {
+    fn all_on(kernels: Kernels) -> Vec<Self> {
+        let usual = Self { kernels, quantization: Quantization::None, kv_dtype: KvDtype::Bf16, stored: None };
+        let mut ways = KvDtype::ALL.map(|kv_dtype| Self { kv_dtype, ..usual }).to_vec();
+        if kernels != Kernels::Portable {
+            ways.extend(KvDtype::ALL.map(|kv_dtype| Self { kv_dtype, quantization: Quantization::Int8, ..usual }));
+            ways.extend(STORED.map(|stored| Self { stored: Some(stored), ..usual }));
+        }
+        ways
+    }
+
+    fn load(self, config: &Config, threads: usize) -> Result<Box<dyn Backend>> {
+        let Self { kernels, quantization, kv_dtype, .. } = self;
+        let options =
+            Options { blocks: TOKENS / BLOCK_SIZE, block_size: BLOCK_SIZE, threads, quantization, kv_dtype, kernels };
+        let checkpoint: &dyn Checkpoint = if let Some((_, codes)) = &self.stored { codes } else { &Generated };
+        cpu_backend(config, checkpoint, &options).map(|(backend, _)| backend)
+    }
+}
+
 /// Runs a small generated model on each of these sets, as its check is asked for.
 pub fn cpu_checks(sets: Vec<Kernels>, threads: usize) -> Result<impl Iterator<Item = Result<CpuCheck>>> {
     let config = small_model()?;
-    let reference = |dtype| -> Result<Vec<f32>> {
-        let mut portable = load(&config, Kernels::Portable, Quantization::None, dtype, 1)?;
-        logits(&mut *portable, run(0, TOKENS, DECODED))
-    };
-    let references = [reference(KvDtype::Bf16)?, reference(KvDtype::Int8)?];
-    let ways = sets.into_iter().flat_map(|kernels| [(kernels, Quantization::None), (kernels, Quantization::Int8)]);
-    let ways = ways.filter(|way| *way != (Kernels::Portable, Quantization::Int8));
-    let ways = ways.flat_map(|(kernels, quantization)| KvDtype::ALL.map(|dtype| (kernels, quantization, dtype)));
-    Ok(ways.map(move |(kernels, quantization, kv_dtype)| {
-        let backend = &mut *load(&config, kernels, quantization, kv_dtype, threads)?;
+    let mut references = HashMap::new();
+    Ok(sets.into_iter().flat_map(Way::all_on).map(move |way| {
+        let Way { kernels, quantization, kv_dtype, stored } = way;
+        let format = stored.map(|(name, _)| name);
+        let reference = match references.entry((format, kv_dtype as usize)) {
+            Entry::Occupied(known) => known.into_mut(),
+            Entry::Vacant(unknown) => {
+                let portable = Way { kernels: Kernels::Portable, quantization: Quantization::None, ..way };
+                unknown.insert(logits(&mut *portable.load(&config, 1)?, run(0, TOKENS, DECODED))?)
+            }
+        };
+        let backend = &mut *way.load(&config, threads)?;
         let together = logits(backend, run(0, TOKENS, DECODED))?;
         let prefill = Instant::now();
         logits(backend, run(0, TOKENS - DECODED, 1))?;
@@ -60,9 +101,9 @@ pub fn cpu_checks(sets: Vec<Kernels>, threads: usize) -> Result<impl Iterator<It
         let decode_seconds = decode.elapsed().as_secs_f64();
         Ok(CpuCheck {
             kernels,
-            quantization,
+            weights: format.map_or(quantization.to_string(), str::to_owned),
             kv_dtype,
-            error: distance(&together, &references[kv_dtype as usize]),
+            error: distance(&together, reference),
             tolerance: tolerance(kernels, quantization, kv_dtype),
             same_bits: together.iter().map(|value| value.to_bits()).eq(alone.iter().map(|value| value.to_bits())),
             prefill_tokens_per_second: (TOKENS - DECODED) as f64 / (decode - prefill).as_secs_f64(),
@@ -77,16 +118,4 @@ fn tolerance(kernels: Kernels, quantization: Quantization, kv_dtype: KvDtype) ->
         (_, KvDtype::Int8) if kernels.set() == Some(Set::Avx512Bf16) => TIPPED_BYTES_TOLERANCE,
         _ => TOLERANCE,
     }
-}
-
-fn load(
-    config: &Config,
-    kernels: Kernels,
-    quantization: Quantization,
-    kv_dtype: KvDtype,
-    threads: usize,
-) -> Result<Box<dyn Backend>> {
-    let options =
-        Options { blocks: TOKENS / BLOCK_SIZE, block_size: BLOCK_SIZE, threads, quantization, kv_dtype, kernels };
-    cpu_backend(config, &Generated, &options).map(|(backend, _)| backend)
 }

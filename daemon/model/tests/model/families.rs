@@ -82,6 +82,6 @@ fn adapters_agree_with_peft() {
 #[test]
 fn the_selftest_passes_on_every_kernel_set() {
     let checks: Vec<_> = kvlodge_model::cpu_checks(Kernels::available(), 2).unwrap().map(Result::unwrap).collect();
-    assert_eq!(checks.len(), 4 * Kernels::available().len() - 2);
+    assert_eq!(checks.len(), 8 * Kernels::available().len() - 6);
     assert!(checks.iter().all(|check| check.passed()), "{checks:#?}");
 }

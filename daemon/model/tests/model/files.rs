@@ -28,7 +28,7 @@ fn answer(folder: &Path) -> Vec<Vec<f32>> {
 }
 
 #[track_caller]
-fn assert_names<T>(result: Result<T, kvlodge_model::Error>, words: &[&str]) {
+pub fn assert_names<T>(result: Result<T, kvlodge_model::Error>, words: &[&str]) {
     let message = result.err().unwrap_or_else(|| panic!("nothing was refused for {words:?}")).to_string();
     assert!(words.iter().all(|word| message.contains(word)), "{message:?} does not name {words:?}");
 }
@@ -166,7 +166,7 @@ fn an_unsupported_setting_is_named() {
     for (change, word) in [
         (json!({"model_type": "gemma3"}), "gemma3"),
         (json!({"architectures": ["LlamaForSequenceClassification"]}), "LlamaForSequenceClassification"),
-        (json!({"quantization_config": {"quant_method": "awq"}}), "quantization_config"),
+        (json!({"quantization_config": {"quant_method": "bitsandbytes"}}), "bitsandbytes"),
         (json!({"hidden_act": "gelu"}), "hidden_act"),
         (json!({"rope_scaling": {"type": "yarn", "factor": 4}}), "yarn"),
         (json!({"rope_parameters": {"rope_type": "dynamic", "factor": 4}}), "rope_parameters.rope_type"),

@@ -7,6 +7,7 @@ mod generated;
 mod gpu;
 mod kv_dtype;
 mod published;
+mod quantized;
 mod real;
 mod same_answer;
 mod sequences;

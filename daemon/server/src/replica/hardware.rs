@@ -6,7 +6,7 @@ use anyhow::{Context, Result, anyhow, ensure};
 use kvlodge_backend::ImageOpener;
 use kvlodge_crds::settings::{self, Device};
 use kvlodge_cuda::{Gpu, Verdict};
-use kvlodge_model::{Config, GPU_STEP_TOKENS, GpuOptions, Kernels, KvDtype, Options, Quantization};
+use kvlodge_model::{Config, GPU_STEP_TOKENS, GpuOptions, Kernels, KvDtype, MatrixBytes, Options, Quantization};
 use kvlodge_text::Processor;
 use kvlodge_vision::{Compute, Vision};
 
@@ -59,7 +59,18 @@ impl Hardware {
         }
     }
 
-    /// `weight_bytes` is the size of the files, which loaded weights do not exceed.
+    /// What the weights in files of `file_bytes` take of the machine's memory, at most.
+    pub fn weight_bytes(&self, folder: &Path, config: &Config, file_bytes: u64) -> Result<u64> {
+        match *self {
+            Self::Cpu { kernels, .. } if config.scheme().is_some() => {
+                let matrices = MatrixBytes::read(folder, config, kernels)?;
+                Ok(file_bytes.saturating_sub(matrices.stored) + matrices.loaded)
+            }
+            _ => Ok(file_bytes),
+        }
+    }
+
+    /// `weight_bytes` is what [`Self::weight_bytes`] gave.
     pub fn load(
         &self,
         folder: &Path,

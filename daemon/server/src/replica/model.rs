@@ -47,6 +47,11 @@ impl Model {
         let files = ModelFiles::open(&settings.model.source, settings.hub_token.as_ref()).await?;
         let config = files.config()?;
         check_sizes(origin, &config)?;
+        ensure!(
+            settings.model.quantization == settings::Quantization::None || config.scheme().is_none(),
+            "{}: int8 cannot be used on a checkpoint that has a `quantization_config`",
+            origin.names().quantization
+        );
         // A start that has its weights reads the tokenizer and the templates only once.
         if files.lacks_weights() {
             files.tool_syntax()?;
@@ -63,7 +68,7 @@ impl Model {
         let context = settings.max_context.unwrap_or(config.max_context());
         let block_bytes = block_bytes(config, settings);
         let context_bytes = block_bytes.saturating_mul(context.div_ceil(block_size) as u64);
-        let weight_bytes = files.weight_bytes();
+        let weight_bytes = hardware.weight_bytes(folder, config, files.weight_bytes())?;
 
         let mut sized = settings.clone();
         if origin.is_flags() && settings.device == Device::Cpu && settings.pool_bytes.is_none() {

@@ -64,7 +64,7 @@ fn cpu(out: &mut impl Write, wanted: &[String], threads: usize) -> Result<Vec<bo
             out,
             "{:<11} {:<8} {:<5} {:<8.5} {:<8} {:<10} {:>13.0} {:>13.0}  {}",
             check.kernels,
-            check.quantization,
+            check.weights,
             check.kv_dtype,
             check.error,
             check.tolerance,

@@ -61,6 +61,24 @@ fn inspect_describes_a_repository_or_a_folder_from_its_small_files() {
 }
 
 #[test]
+fn a_quantized_checkpoint_is_described_and_not_quantized_again() {
+    let site = Site::new();
+    let mut config: serde_json::Value = serde_json::from_slice(&FILES[CONFIG]).unwrap();
+    config["quantization_config"] = json!({"quant_method": "awq", "bits": 4});
+    site.hub.replace(CONFIG, Some(&config.to_string()));
+    let described = row(&site.inspect(REPO), "quantized");
+    assert!(described.starts_with("awq (int4); a GPU or the portable kernels widen it to "), "{described}");
+
+    let output = site.command().args(SERVE).args(["--model", REPO, "--quantization", "int8"]).output().unwrap();
+    fails(output, &["--quantization", "int8", "quantization_config"]);
+
+    let site = Site::new();
+    config["quantization_config"]["bits"] = json!(3);
+    site.hub.replace(CONFIG, Some(&config.to_string()));
+    site.refuses(REPO, &["quantization_config.bits", "not supported"]);
+}
+
+#[test]
 fn what_cannot_be_served_is_refused_before_its_weights_are_downloaded() {
     let site = Site::new();
     site.hub.replace(CONFIG, Some(&json!({"model_type": "mamba"}).to_string()));

@@ -1,0 +1,224 @@
+//! Rows times a compressed matrix.
+//!
+//! Each group's products with the bare codes are summed from zero, and then scaled and added. A few tiles each widen
+//! the codes in their registers. More share a copy in bf16, which is exact, so both ways give the same bits.
+
+use std::array::from_fn;
+use std::ops::Range;
+
+use bytemuck::{cast_slice, cast_slice_mut};
+
+use crate::compressed::{Code, Compressed, Group};
+use crate::matrix::Matrix;
+use crate::multiply::{DEPTH, LEAD, Sums, TASK_COLUMNS};
+use crate::packing::{Format, GROUP, PAIRS};
+use crate::rows::Operand;
+use crate::set::compiled_for;
+use crate::tile::{Ahead, Columns, Tile, with_rows};
+use crate::vector::{Vector, prefetch};
+
+/// The most tiles that widen the codes themselves.
+const FEW_TILES: usize = 2;
+/// The groups that those take at a time. Their reordered inputs must fit in a thread's own memory.
+const FEW_TILES_DEPTH: usize = 256;
+/// Of a widened group: a panel's group in bf16, and then the scales of its left and right columns.
+const WIDENED_VECTORS: usize = 2 * PAIRS + 2;
+
+/// Evaluates `$body` with the constant `$CODE` equal to `$code`.
+macro_rules! with_code {
+    ($code:expr, |$CODE:ident| $body:expr) => {
+        with_code!($code, |$CODE| $body, Int4 E2m1 E4m3)
+    };
+    ($code:expr, |$CODE:ident| $body:expr, $($name:ident)*) => {
+        match $code {
+            $(Code::$name => {
+                const $CODE: Code = Code::$name;
+                $body
+            })*
+        }
+    };
+}
+
+/// Some groups of one panel.
+struct Stretch<'a> {
+    words: &'a [u32],
+    layout: &'a Compressed,
+    panel: usize,
+    groups: Range<usize>,
+}
+
+impl<'a> Stretch<'a> {
+    #[inline(always)]
+    fn group<S: Vector>(&self, s: S, index: usize) -> Group<'a> {
+        self.layout.group(s, self.words, self.panel, self.groups.start + index)
+    }
+}
+
+/// Adds the product of `rows` of `input` and `columns` of `matrix` to `sums`.
+#[inline(never)]
+pub(crate) fn accumulate<S: Vector>(
+    s: S,
+    Sums { values: sums, spare }: Sums,
+    input: &Operand,
+    rows: Range<usize>,
+    (matrix, layout): (&Matrix, &Compressed),
+    columns: &Range<usize>,
+) {
+    assert!(input.layout.packing == matrix.packing && matrix.groups <= input.layout.groups);
+    let row_words = Format::Bf16.row_words::<S>();
+    let panels = columns.start / (2 * S::LANES)..columns.end / (2 * S::LANES);
+    let tiles = rows.start / S::TILE_ROWS..rows.end.div_ceil(S::TILE_ROWS);
+    let rows_of = |tile: usize| {
+        let top = rows.start.max(tile * S::TILE_ROWS);
+        (top, rows.end.min((tile + 1) * S::TILE_ROWS) - top)
+    };
+    // The BF16 instruction needs pairs, which only the copy has.
+    let is_copied = S::DOTS || tiles.len() > FEW_TILES;
+    let depth = matrix.groups.div_ceil(matrix.groups.div_ceil(if is_copied { DEPTH } else { FEW_TILES_DEPTH }));
+    let (widened, reordered) = cast_slice_mut::<_, u32>(spare).split_at_mut(DEPTH * WIDENED_VECTORS * S::LANES);
+    for first in (0..matrix.groups).step_by(depth) {
+        let groups = first..matrix.groups.min(first + depth);
+        if let Some(order) = &layout.order {
+            reorder(s, input, &rows, &order[groups.start * GROUP..groups.end * GROUP], reordered);
+        }
+        let inputs_from = |top: usize| match layout.order {
+            Some(_) => &reordered[reordered_row::<S>(&rows, top, groups.len()) * row_words..],
+            None => &input.words[input.layout.place(s, top, first).start..],
+        };
+        for panel in panels.clone() {
+            let stretch = Stretch { words: &matrix.words, layout, panel, groups: groups.clone() };
+            let sums = &mut sums[(panel - panels.start) * 2 * S::LANES..];
+            if const { !S::DOTS } && !is_copied {
+                for (top, count) in tiles.clone().map(rows_of) {
+                    let (sums, inputs) = (&mut sums[(top - rows.start) * TASK_COLUMNS..], inputs_from(top));
+                    with_code!(layout.code, |CODE| {
+                        with_rows!(s: S, count, |R| coded_tile::<S, R>(s, CODE, sums, inputs, &stretch));
+                    });
+                }
+                continue;
+            }
+            with_code!(layout.code, |CODE| compiled_for!(s, widen(s, CODE, &stretch, widened)));
+            let widened = &widened[..groups.len() * WIDENED_VECTORS * S::LANES];
+
+            // The tiles fetch the codes that come next, each its share.
+            let [next, _] = match () {
+                _ if panel + 1 < panels.end => layout.offsets(panel + 1, first),
+                _ if groups.end < matrix.groups => layout.offsets(panels.start, groups.end),
+                _ => layout.offsets(panels.end, 0),
+            };
+            let next = matrix.words.as_ptr().wrapping_add(next * S::LANES);
+            let step = ((layout.code.group_vectors() + 2) * size_of::<S::V>()).div_ceil(PAIRS * tiles.len());
+            for (index, (top, count)) in tiles.clone().map(rows_of).enumerate() {
+                let ahead = Ahead::along(next.wrapping_byte_add(index * step * PAIRS * groups.len()), step);
+                let (sums, inputs) = (&mut sums[(top - rows.start) * TASK_COLUMNS..], inputs_from(top));
+                with_rows!(s: S, count, |R| widened_tile::<S, R>(s, sums, inputs, widened, ahead));
+            }
+        }
+    }
+}
+
+/// Where [`reorder`] puts the first of a row's `groups`, in groups.
+#[inline(always)]
+fn reordered_row<S: Vector>(rows: &Range<usize>, row: usize, groups: usize) -> usize {
+    (row / S::TILE_ROWS - rows.start / S::TILE_ROWS) * groups * S::TILE_ROWS + row % S::TILE_ROWS
+}
+
+/// Copies the inputs in `order` of each row, into the layout of an operand.
+fn reorder<S: Vector>(s: S, input: &Operand, rows: &Range<usize>, order: &[u32], to: &mut [u32]) {
+    fn pick<T: Copy>(from: &[T], to: &mut [T], order: &[u32], stride: usize) {
+        for (order, to) in order.as_chunks::<GROUP>().0.iter().zip(to.chunks_mut(stride)) {
+            for (&input, to) in order.iter().zip(&mut to[..GROUP]) {
+                *to = from[input as usize / GROUP * stride + input as usize % GROUP];
+            }
+        }
+    }
+    for row in rows.clone() {
+        let from = &input.words[input.layout.place(s, row, 0).start..];
+        let to = &mut to[reordered_row::<S>(rows, row, order.len() / GROUP) * Format::Bf16.row_words::<S>()..];
+        if S::DOTS {
+            pick::<u16>(cast_slice(from), cast_slice_mut(to), order, S::TILE_ROWS * GROUP);
+        } else {
+            pick(from, to, order, S::TILE_ROWS * GROUP);
+        }
+    }
+}
+
+#[inline(always)]
+fn coded_tile<S: Vector, const R: usize>(s: S, code: Code, sums: &mut [f32], inputs: &[u32], stretch: &Stretch) {
+    // One row has too few sums to keep the processor busy, so it takes two groups at a time.
+    let paired = if R == 1 { stretch.groups.len() / 2 * 2 } else { 0 };
+    for first in (0..paired).step_by(2) {
+        add_groups::<S, R, 2>(s, code, sums, inputs, stretch, first);
+    }
+    for first in paired..stretch.groups.len() {
+        add_groups::<S, R, 1>(s, code, sums, inputs, stretch, first);
+    }
+}
+
+/// Adds `N` of a stretch's groups from `first` on.
+#[inline(always)]
+fn add_groups<S: Vector, const R: usize, const N: usize>(
+    s: S,
+    code: Code,
+    sums: &mut [f32],
+    inputs: &[u32],
+    stretch: &Stretch,
+    first: usize,
+) {
+    let groups: [Group; N] = from_fn(|index| stretch.group(s, first + index));
+    let codes: [&[u32]; N] = from_fn(|index| &groups[index].codes[..code.group_vectors() * S::LANES]);
+    let inputs: [&[u32]; N] = from_fn(|index| &inputs[(first + index) * S::TILE_ROWS * GROUP..][..R * GROUP]);
+    let mut tiles = [Tile::<S, R>::zero(s); N];
+    let mut zeros = [[s.splat(0.0); 2]; N];
+    for index in 0..N {
+        zeros[index] = code.zeros(s, groups[index]);
+    }
+    for vector in 0..code.group_vectors() {
+        prefetch(codes[0].as_ptr().wrapping_add(LEAD + N * vector * S::LANES).cast());
+        if N * S::LANES > 16 {
+            prefetch(codes[0].as_ptr().wrapping_add(LEAD + (N * vector + 1) * S::LANES).cast());
+        }
+        for field in 0..code.per_vector() {
+            for index in 0..N {
+                let weights = code.widen(s, s.load(&codes[index][vector * S::LANES..]), field, zeros[index]);
+                tiles[index].add_floats(&inputs[index][vector * code.per_vector() + field..], GROUP, weights);
+            }
+        }
+    }
+    for index in 0..N {
+        tiles[index].add_scaled_to(sums, TASK_COLUMNS, code.scales(s, groups[index]));
+    }
+}
+
+#[inline(always)]
+fn widen<S: Vector>(s: S, code: Code, stretch: &Stretch, to: &mut [u32]) {
+    let to = cast_slice_mut::<_, f32>(to).chunks_exact_mut(WIDENED_VECTORS * S::LANES);
+    for (index, to) in to.take(stretch.groups.len()).enumerate() {
+        let group = stretch.group(s, index);
+        let (zeros, scales) = (code.zeros(s, group), code.scales(s, group));
+        let codes = &group.codes[..code.group_vectors() * S::LANES];
+        for vector in 0..code.group_vectors() {
+            let codes = s.load(&codes[vector * S::LANES..]);
+            for pair in 0..code.per_vector() / 2 {
+                let (low, high) = (code.widen(s, codes, 2 * pair, zeros), code.widen(s, codes, 2 * pair + 1, zeros));
+                let to = &mut to[(vector * code.per_vector() + 2 * pair) * S::LANES..];
+                s.store(to, s.pair(low[0], high[0]));
+                s.store(&mut to[S::LANES..], s.pair(low[1], high[1]));
+            }
+        }
+        s.store(&mut to[2 * PAIRS * S::LANES..], scales[0]);
+        s.store(&mut to[(2 * PAIRS + 1) * S::LANES..], scales[1]);
+    }
+}
+
+#[inline(always)]
+fn widened_tile<S: Vector, const R: usize>(s: S, sums: &mut [f32], inputs: &[u32], widened: &[u32], mut ahead: Ahead) {
+    let row_words = Format::Bf16.row_words::<S>();
+    for (index, group) in widened.chunks_exact(WIDENED_VECTORS * S::LANES).enumerate() {
+        let columns = Columns { words: [group, &group[S::LANES..]], stride: 2 * S::LANES, steps: PAIRS };
+        let mut tile = Tile::<S, R>::zero(s);
+        tile.add_pairs(&inputs[index * S::TILE_ROWS * row_words..], row_words, columns, &mut ahead);
+        let scales = &group[2 * PAIRS * S::LANES..];
+        tile.add_scaled_to(sums, TASK_COLUMNS, [s.load(scales), s.load(&scales[S::LANES..])]);
+    }
+}
