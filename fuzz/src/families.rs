@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 
 pub const SCOPE: Scope = Scope { owner: &[], context: 8192 };
 
-pub static FAMILIES: LazyLock<[Family; 6]> = LazyLock::new(|| {
+pub static FAMILIES: LazyLock<[Family; 12]> = LazyLock::new(|| {
     let tagged = [r#"<tool_call>{"name": "weather", "arguments": "#, "}</tool_call>"];
     [
         Family::load("qwen3", tagged),
@@ -19,6 +19,27 @@ pub static FAMILIES: LazyLock<[Family; 6]> = LazyLock::new(|| {
         Family::load("llama3", [r#"{"name": "weather", "parameters": "#, "}"]),
         Family::load("mistral-listed", [r#"[TOOL_CALLS][{"name": "weather", "arguments": "#, "}]"]),
         Family::load("mistral-named", ["[TOOL_CALLS]weather[ARGS]", ""]),
+        Family::load("granite3", [r#"<|tool_call|>[{"name": "weather", "arguments": "#, "}]"]),
+        Family::load("harmony", ["<|channel|>commentary to=functions.weather <|constrain|>json<|message|>", ""]),
+        Family {
+            write: |city| (!city.contains("</parameter>")).then(|| city.to_owned()),
+            ..Family::load(
+                "function-tags",
+                ["</think><function=weather><parameter=city>\n", "\n</parameter></function>"],
+            )
+        },
+        Family {
+            write: |city| (!city.contains("</arg_value>")).then(|| city.to_owned()),
+            ..Family::load("glm", ["<tool_call>weather<arg_key>city</arg_key><arg_value>", "</arg_value></tool_call>"])
+        },
+        Family {
+            write: |city| Some(city.to_owned()),
+            ..Family::load("gemma4", [r#"<|tool_call>call:weather{city:<|"|>"#, r#"<|"|>}<tool_call|>"#])
+        },
+        Family {
+            write: |city| Some(city.replace('\\', r"\\").replace('\'', r"\'")),
+            ..Family::load("python-calls", ["<|tool_call_start|>[weather(city='", "')]<|tool_call_end|>"])
+        },
     ]
 });
 
@@ -28,6 +49,8 @@ pub struct Family {
     pub controls: Vec<Token>,
     /// What a model writes before and after the arguments of a call to `weather`.
     pub call: [&'static str; 2],
+    /// What it writes between them for a `city`, if its syntax can hold that.
+    pub write: fn(&str) -> Option<String>,
     /// By their first byte, the longest first.
     tokens: Vec<Vec<Token>>,
 }
@@ -53,7 +76,8 @@ impl Family {
         by_length.sort_by_key(|token| std::cmp::Reverse(processor.token_bytes(*token).len()));
         let mut tokens = vec![Vec::new(); 256];
         by_length.into_iter().for_each(|token| tokens[usize::from(processor.token_bytes(token)[0])].push(token));
-        Self { processor, vocabulary, controls: controls.collect(), call, tokens }
+        let write = |city: &str| Some(json!({"city": city}).to_string());
+        Self { processor, vocabulary, controls: controls.collect(), call, write, tokens }
     }
 
     pub fn longest_tokens(&self, mut text: &[u8]) -> Vec<Token> {

@@ -3,12 +3,13 @@
 use std::sync::LazyLock;
 
 use kvlodge_text::{Answer, Conversation, Message, ResponseFormat, Role, Stops, Tool};
-use serde_json::json;
+use serde_json::{Value, json};
 
 use crate::families::{FAMILIES, Family, Reply, SCOPE};
 
-static ANSWERS: LazyLock<[[Answer; 4]; 6]> = LazyLock::new(|| {
-    let tool = Tool { name: "weather".into(), description: None, parameters: None, strict: false };
+static ANSWERS: LazyLock<[[Answer; 4]; 12]> = LazyLock::new(|| {
+    let parameters = Some(json!({"properties": {"city": {"type": "string"}}}));
+    let tool = Tool { name: "weather".into(), description: None, parameters, strict: false };
     let plain = Conversation { messages: vec![Message::text(Role::User, "Hi")], ..Conversation::default() };
     let tools = Conversation { tools: vec![tool], ..plain.clone() };
     let single = Conversation { single_tool_call: true, ..tools.clone() };
@@ -41,9 +42,12 @@ fn cuts_do_not_matter(family: &Family, answer: &Answer, stops: &Stops, generated
 }
 
 fn any_argument_comes_back(family: &Family, answer: &Answer, argument: &[u8]) {
-    let arguments = json!({"city": String::from_utf8_lossy(argument)}).to_string();
+    let city = String::from_utf8_lossy(argument);
+    let Some(written) = (family.write)(&city) else { return };
     let [before, after] = family.call.map(|text| family.longest_tokens(text.as_bytes()));
-    let tokens = [before, family.byte_tokens(arguments.as_bytes()), after].concat();
-    let expected = Reply { calls: vec![("weather".into(), arguments)], ..Reply::default() };
-    assert_eq!(Reply::read(answer.reader(&Stops::default()), &tokens, false), expected);
+    let tokens = [before, family.byte_tokens(written.as_bytes()), after].concat();
+    let reply = Reply::read(answer.reader(&Stops::default()), &tokens, false);
+    let [(name, arguments)] = &reply.calls[..] else { panic!("{reply:?}") };
+    assert_eq!([name, &reply.reasoning, &reply.content], ["weather", "", ""]);
+    assert_eq!(arguments.parse::<Value>().unwrap(), json!({"city": city}));
 }

@@ -5,26 +5,11 @@ use std::sync::Arc;
 use kvlodge_backend::{Constraint, Token};
 
 use crate::constraint::Grammar;
+use crate::events::Event;
 use crate::parser::{Parser, Rules};
 use crate::stops::{StopFinder, Stops};
 use crate::utf8::Utf8;
-use crate::vocabulary::Vocabulary;
-
-/// No text is empty, and an unstreamed answer is the sum of its events.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Event {
-    Content(String),
-    Reasoning(String),
-    ToolCall {
-        index: usize,
-        name: String,
-    },
-    /// More of the JSON text of the latest call's arguments.
-    Arguments {
-        index: usize,
-        text: String,
-    },
-}
+use crate::vocabulary::{Piece, Vocabulary};
 
 /// How each choice of one request is generated and read.
 #[derive(Clone)]
@@ -38,7 +23,9 @@ pub struct Answer {
 
 impl Answer {
     pub(crate) fn new(vocabulary: Arc<Vocabulary>, rules: Rules, grammar: Option<Grammar>) -> Self {
-        let markers = rules.markers().filter_map(|marker| vocabulary.added(marker)).collect();
+        let pieces = rules.texts().into_iter().flat_map(|text| vocabulary.pieces(text));
+        let markers = pieces.filter_map(|piece| if let Piece::Control(token) = piece { Some(token) } else { None });
+        let markers = markers.collect();
         Self { vocabulary, rules: Arc::new(rules), markers, grammar }
     }
 
@@ -73,19 +60,40 @@ pub struct Reader {
 
 impl Reader {
     pub fn push(&mut self, token: Token) -> Vec<Event> {
-        let silent = self.vocabulary.is_control(token) || self.vocabulary.end_tokens().contains(&token);
-        if self.is_done() || (silent && !self.markers.contains(&token)) {
+        if self.is_done() {
             return Vec::new();
         }
-        let text = self.utf8.push(self.vocabulary.bytes(token));
-        self.parser.push(&self.stops.push(&text))
+        let vocabulary = self.vocabulary.clone();
+        let bytes = vocabulary.bytes(token);
+        if self.markers.contains(&token) {
+            self.end_text();
+            let marker = self.utf8.push(bytes);
+            if !self.is_done() {
+                self.stops.push_control(&marker);
+            }
+            if !self.is_done() {
+                self.parser.push_control(&marker);
+            }
+        } else if !vocabulary.is_control(token) && !vocabulary.end_tokens().contains(&token) {
+            let text = self.utf8.push(bytes);
+            self.parser.push(&self.stops.push(&text));
+        }
+        self.parser.take_events()
     }
 
     /// Gives what was held back. `is_out_of_tokens` is false where the model ended the answer.
     pub fn finish(&mut self, is_out_of_tokens: bool) -> Vec<Event> {
-        let rest =
-            if self.is_done() { String::new() } else { self.stops.push(self.utf8.finish()) + &self.stops.finish() };
-        self.parser.finish(&rest, is_out_of_tokens || self.stops.found().is_some())
+        if !self.is_done() {
+            self.end_text();
+        }
+        self.parser.finish(is_out_of_tokens || self.stops.found().is_some());
+        self.parser.take_events()
+    }
+
+    /// Neither a character nor a stop string goes on past a control token.
+    fn end_text(&mut self) {
+        let rest = self.stops.push(self.utf8.finish()) + &self.stops.finish();
+        self.parser.push(&rest);
     }
 
     /// A stop string came, or the only tool call that was allowed is complete.

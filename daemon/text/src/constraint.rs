@@ -14,8 +14,19 @@ use crate::vocabulary::Vocabulary;
 /// A model that reasons may do so freely first.
 #[derive(Clone, Copy)]
 pub enum Phase {
-    MayThink { open: Token, close: Token },
-    Thinking { close: Token },
+    /// `lead` is white space that comes before the opening tag.
+    MayThink {
+        lead: Option<Token>,
+        open: Token,
+        close: Token,
+    },
+    Opening {
+        open: Token,
+        close: Token,
+    },
+    Thinking {
+        close: Token,
+    },
     Answering,
 }
 
@@ -110,8 +121,13 @@ impl Constraint for Grammar {
                 }
                 mask
             }
-            Phase::MayThink { open, .. } => {
+            Phase::MayThink { lead, open, .. } => {
                 let mut allowed = self.position.lock().allowed()?.clone();
+                lead.into_iter().chain([open]).for_each(|token| allowed.allow_token(token));
+                allowed.as_slice().to_vec()
+            }
+            Phase::Opening { open, .. } => {
+                let mut allowed = SimpleVob::alloc(open as usize + 1);
                 allowed.allow_token(open);
                 allowed.as_slice().to_vec()
             }
@@ -127,7 +143,9 @@ impl Constraint for Grammar {
 
     fn accept(&mut self, token: Token) -> Result<bool, String> {
         match self.phase {
-            Phase::MayThink { open, close } if token == open => self.phase = Phase::Thinking { close },
+            Phase::MayThink { lead, open, close } if Some(token) == lead => self.phase = Phase::Opening { open, close },
+            Phase::MayThink { open, close, .. } if token == open => self.phase = Phase::Thinking { close },
+            Phase::Opening { close, .. } => self.phase = Phase::Thinking { close },
             Phase::Thinking { close } if token == close => self.phase = Phase::Answering,
             Phase::Thinking { .. } => {}
             Phase::MayThink { .. } | Phase::Answering => {

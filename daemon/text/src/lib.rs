@@ -2,20 +2,26 @@
 
 mod answer;
 mod calls;
+mod channels;
 mod constraint;
 mod conversation;
+mod events;
 mod files;
 mod grammar;
 mod json;
 mod memo;
 mod messages;
+mod notation;
 mod parser;
 mod probe;
 mod processor;
 mod python;
+mod reasoning;
 mod schema;
 mod stops;
 mod style;
+mod syntax;
+mod syntaxes;
 mod template;
 mod tokenizer;
 mod tool_syntax;
@@ -25,8 +31,9 @@ mod vocabulary;
 
 use std::path::{Path, PathBuf};
 
-pub use answer::{Answer, Event, Reader};
+pub use answer::{Answer, Reader};
 pub use conversation::{Conversation, Ending, Message, Part, ResponseFormat, Role, Tool, ToolCall, ToolChoice};
+pub use events::Event;
 pub use files::processor_files;
 pub use json::{parse_json, replace_lone_surrogates};
 pub use processor::{Decoded, Processor, Prompt};

@@ -4,7 +4,9 @@ use serde_json::{Value, json};
 
 use crate::json::parse_json;
 use crate::python::dumps;
-use crate::style::{CallFormat, Style, TAG_CLOSE, TAG_OPEN};
+use crate::reasoning::Place;
+use crate::style::Style;
+use crate::syntax::{Call, SAMPLE_ID};
 use crate::{Conversation, Message, Part, Role, Tool, ToolCall};
 
 pub struct Variables {
@@ -14,12 +16,12 @@ pub struct Variables {
 
 impl Variables {
     pub fn new(conversation: &Conversation, style: &Style) -> Self {
-        let tools: Vec<_> = conversation.tools.iter().map(tool).collect();
+        let tools: Vec<_> = conversation.tools.iter().map(|each| tool(each, style)).collect();
         let uses_tools = |message: &Message| message.role == Role::Tool || !message.tool_calls.is_empty();
         let messages = style.turns.arrange(&conversation.messages);
         let (messages, tools) = match style.calls {
             None if !tools.is_empty() || messages.iter().any(uses_tools) => {
-                (with_tools_as_text(&messages, &tools), None)
+                (with_tools_as_text(&messages, &tools, style), None)
             }
             _ => (messages, Some(tools).filter(|tools| !tools.is_empty())),
         };
@@ -28,22 +30,17 @@ impl Variables {
 
     /// Adds text to the end of the last message.
     pub fn append(&mut self, text: &str) {
-        let Some(last) = self.messages.last_mut() else { return };
-        match &mut last["content"] {
-            Value::Array(parts) => match parts.last_mut().and_then(|part| part.get_mut("text")) {
-                Some(Value::String(own)) => own.push_str(text),
-                _ => parts.push(json!({"type": "text", "text": text})),
-            },
-            Value::String(own) => own.push_str(text),
-            _ => {}
+        if let Some(last) = self.messages.last_mut() {
+            append(last, text);
         }
     }
 }
 
-fn tool(tool: &Tool) -> Value {
+fn tool(tool: &Tool, style: &Style) -> Value {
     let mut function = json!({"name": tool.name});
-    if let Some(description) = &tool.description {
-        function["description"] = description.as_str().into();
+    let is_needed = style.calls.is_some() && style.needs_description;
+    if let Some(description) = tool.description.as_deref().or(is_needed.then_some("")) {
+        function["description"] = description.into();
     }
     if let Some(parameters) = &tool.parameters {
         function["parameters"] = parameters.clone();
@@ -63,7 +60,6 @@ fn message(message: &Message, style: &Style) -> Value {
     value["content"] = content(&message.content, style);
     let optional = [
         ("name", message.name.clone()),
-        ("reasoning_content", message.reasoning.clone()),
         ("tool_call_id", message.tool_call_id.as_deref().map(|id| call_id(id, style))),
     ];
     for (key, text) in optional {
@@ -71,12 +67,54 @@ fn message(message: &Message, style: &Style) -> Value {
             value[key] = text.into();
         }
     }
-    if !message.tool_calls.is_empty() {
-        let call =
-            |call: &ToolCall| json!({"id": call_id(&call.id, style), "type": "function", "function": function(call)});
+    let has_calls = !message.tool_calls.is_empty();
+    if has_calls && style.call_syntax().is_written_by_template {
+        let call = |call: &ToolCall| {
+            let function = json!({"name": call.name, "arguments": arguments(call, style)});
+            json!({"id": call_id(&call.id, style), "type": "function", "function": function})
+        };
         value["tool_calls"] = message.tool_calls.iter().map(call).collect();
+    } else if has_calls {
+        append(&mut value, &calls_as_text(message, style));
+    }
+    if let Some(reasoning) = &message.reasoning {
+        let mut reasoning = reasoning.clone();
+        if let Value::String(text) = &mut value["content"]
+            && has_calls
+            && style.has_one_text_before_calls
+            && !(text.is_empty() || reasoning.is_empty())
+        {
+            reasoning.extend(["\n\n", &std::mem::take(text)]);
+        }
+        add_reasoning(&mut value, &reasoning, style.reasoning_place);
     }
     value
+}
+
+pub fn add_reasoning(message: &mut Value, reasoning: &str, place: Place) {
+    match place {
+        Place::Field(key) => message[key] = reasoning.into(),
+        Place::Part if reasoning.is_empty() || message["role"] != "assistant" => {}
+        Place::Part => {
+            let mut parts = match message["content"].take() {
+                Value::Array(parts) => parts,
+                text => vec![json!({"type": "text", "text": text})],
+            };
+            parts.insert(0, json!({"type": "thinking", "thinking": reasoning}));
+            message["content"] = parts.into();
+        }
+    }
+}
+
+fn append(message: &mut Value, text: &str) {
+    match &mut message["content"] {
+        Value::Array(parts) => match parts.last_mut().and_then(|part| part.get_mut("text")) {
+            Some(Value::String(own)) => own.push_str(text),
+            _ => parts.push(json!({"type": "text", "text": text})),
+        },
+        Value::String(own) => own.push_str(text),
+        _ => {}
+    }
 }
 
 fn content(parts: &[Part], style: &Style) -> Value {
@@ -92,37 +130,40 @@ fn content(parts: &[Part], style: &Style) -> Value {
     }
 }
 
-fn function(call: &ToolCall) -> Value {
-    // A call that was cut short comes back as the text that it is.
+/// A call that was cut short comes back as the text that it is, unless the template goes through its keys.
+fn arguments(call: &ToolCall, style: &Style) -> Value {
     let arguments = match call.arguments.trim() {
         "" => json!({}),
         text => parse_json(text).unwrap_or_else(|| text.into()),
     };
-    json!({"name": call.name, "arguments": arguments})
+    let needs_object = matches!(style.call_syntax().call, Call::Pairs(_));
+    if needs_object && !arguments.is_object() { json!({}) } else { arguments }
 }
 
-/// Mistral's templates raise unless an id is nine letters or digits.
+fn calls_as_text(message: &Message, style: &Style) -> String {
+    let calls: Vec<_> = message.tool_calls.iter().map(|call| (call.name.as_str(), arguments(call, style))).collect();
+    style.call_syntax().write(&style.marked_opener, &calls)
+}
+
 fn call_id(id: &str, style: &Style) -> String {
-    const LENGTH: usize = 9;
-    let fits = id.len() == LENGTH && id.bytes().all(|byte| byte.is_ascii_alphanumeric());
-    match style.calls {
-        Some(CallFormat::Listed | CallFormat::Named { .. }) if !fits => {
-            blake3::hash(id.as_bytes()).to_hex()[..LENGTH].to_owned()
-        }
-        _ => id.to_owned(),
+    let fits = id.len() == SAMPLE_ID.len() && id.bytes().all(|byte| byte.is_ascii_alphanumeric());
+    if style.call_syntax().needs_short_ids && !fits {
+        blake3::hash(id.as_bytes()).to_hex()[..SAMPLE_ID.len()].to_owned()
+    } else {
+        id.to_owned()
     }
 }
 
 /// For a template that knows no tools: they go into the system message, and calls and results into ordinary turns.
-fn with_tools_as_text(messages: &[Message], tools: &[Value]) -> Vec<Message> {
+fn with_tools_as_text(messages: &[Message], tools: &[Value], style: &Style) -> Vec<Message> {
     let mut plain: Vec<Message> = Vec::new();
     let mut after_result = false;
     for original in messages {
         let mut message = Message { tool_calls: Vec::new(), tool_call_id: None, ..original.clone() };
         message.content.retain(|part| !matches!(part, Part::Text(text) if text.is_empty()));
-        let calls =
-            original.tool_calls.iter().map(|call| format!("{TAG_OPEN}\n{}\n{TAG_CLOSE}", dumps(&function(call))));
-        message.content.extend(calls.map(Part::Text));
+        if !original.tool_calls.is_empty() {
+            message.content.push(Part::Text(calls_as_text(original, style)));
+        }
         if original.role == Role::Tool {
             message.role = Role::User;
             message.content.insert(0, Part::Text("<tool_response>".into()));
@@ -140,9 +181,9 @@ fn with_tools_as_text(messages: &[Message], tools: &[Value]) -> Vec<Message> {
             plain.insert(0, Message { role: Role::System, ..Message::default() });
         }
         let list: String = tools.iter().map(|tool| dumps(&tool["function"]) + "\n").collect();
+        let form = style.call_syntax().write(&style.marked_opener, &[("tool name", json!({"argument name": "value"}))]);
         plain[0].content.push(Part::Text(format!(
-            "You can use these tools:\n{list}To use one, reply with its name and arguments in this form:\n\
-             {TAG_OPEN}\n{{\"name\": \"tool name\", \"arguments\": {{\"argument name\": \"value\"}}}}\n{TAG_CLOSE}"
+            "You can use these tools:\n{list}To use one, reply with its name and arguments in this form:\n{form}"
         )));
     }
     plain

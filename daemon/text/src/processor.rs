@@ -6,11 +6,13 @@ use std::sync::Arc;
 use kvlodge_backend::{Image, ImageOpener, Media, Token};
 use serde_json::Value;
 
+use crate::calls::CallRules;
 use crate::files::{Settings, TemplateFile};
 use crate::grammar::{Demand, Grammars};
 use crate::memo::{Memo, Work};
 use crate::messages::Variables;
-use crate::parser::{CallRules, Rules, Thinking};
+use crate::parser::Rules;
+use crate::reasoning::{Spacing, Stage, Tags, Thinking};
 use crate::style::Style;
 use crate::template::Template;
 use crate::tokenizer::{Controls, Tokenizer};
@@ -53,13 +55,13 @@ impl Processor {
         let mut tokenizer = Tokenizer::load(folder, &settings, end_tokens)?;
         let compile = |source: TemplateFile| {
             let template = Template::new(&source, &settings, &tokenizer)?;
-            let style = Style::of(&template, &source.text, &tokenizer.vocabulary);
+            let style = Style::of(&template, &source.text, &tokenizer);
             Ok::<_, Error>((template, style))
         };
         let [default, tool] = settings.templates(image_opener.is_some())?.map(|source| source.map(compile).transpose());
         let default_template = default?;
         let tool_template = tool?;
-        for token in default_template.iter().chain(&tool_template).filter_map(|(_, style)| style.end_of_turn) {
+        for &token in default_template.iter().chain(&tool_template).flat_map(|(_, style)| &style.end_tokens) {
             Arc::make_mut(&mut tokenizer.vocabulary).add_end_token(token);
         }
         Ok(Self {
@@ -110,7 +112,15 @@ impl Processor {
 
     /// How to generate and read the continuation of a raw prompt.
     pub fn completion(&self, format: &ResponseFormat) -> Result<Answer, Error> {
-        let grammar = self.grammars.compile(&Demand { format, calls: None, may_answer: true, thinking: None })?;
+        let grammar = self.grammars.compile(&Demand {
+            format,
+            calls: None,
+            may_answer: true,
+            thinking: None,
+            has_header: false,
+            spacing: &Spacing::default(),
+            before_call: "",
+        })?;
         Ok(Answer::new(self.tokenizer.vocabulary.clone(), Rules::default(), grammar))
     }
 
@@ -177,7 +187,19 @@ impl Processor {
         let mut variables = Variables::new(conversation, style);
         let render = |variables: &Variables| {
             let opens_turn = conversation.ending == Ending::GenerationPrompt;
-            template.render(&variables.messages, variables.tools.as_deref(), opens_turn, &conversation.template_kwargs)
+            let text = template.render(
+                &variables.messages,
+                variables.tools.as_deref(),
+                opens_turn,
+                &conversation.template_kwargs,
+            );
+            text.map_err(|error| match error {
+                // Such a template may only say that roles must take turns.
+                Error::Template(cause) if !style.takes_system_message && variables.messages[0]["role"] == "system" => {
+                    Error::Template(format!("it takes no system message, which tools need too: {cause}"))
+                }
+                other => other,
+            })
         };
         if conversation.ending != Ending::ContinueFinal {
             return render(&variables);
@@ -257,25 +279,32 @@ impl Processor {
         let single = conversation.single_tool_call
             || matches!(tool_choice, ToolChoice::Named(_))
             || (!may_answer && style.calls.is_none());
-        let calls = (!offered.is_empty()).then(|| CallRules {
-            format: style.call_format(),
-            names: offered.iter().map(|tool| tool.name.clone()).collect(),
-            single,
-            // Under a grammar, an opener anywhere else is inside a JSON string.
-            only_at_start: *response_format != ResponseFormat::Text,
-        });
+        let syntax = style.call_syntax();
+        // Under a grammar, an opener anywhere else is inside a JSON string.
+        let only_at_start = *response_format != ResponseFormat::Text;
+        let calls = (!offered.is_empty()).then(|| CallRules::new(syntax, &offered, single, only_at_start));
+
         let continues = conversation.ending == Ending::ContinueFinal;
-        let mut thinking = Thinking::after(prompt, continues, vocabulary);
+        let stage = style.tags.stage(prompt, continues);
+        let channels = style.has_channels().then_some(stage);
+        let mut thinking = channels.is_none().then_some(Thinking { tags: style.tags, stage });
+        let written_gap = prompt.trim_end().ends_with(style.tags.close).then(|| &prompt[prompt.trim_end().len()..]);
         let grammar = self.grammars.compile(&Demand {
             format: response_format,
             calls: calls.as_ref().map(|rules| (rules, &offered[..])),
             may_answer,
             thinking,
+            has_header: channels == Some(Stage::Before),
+            spacing: &style.spacing,
+            before_call: written_gap.and_then(|gap| style.spacing.gap.as_ref()?.strip_prefix(gap)).unwrap_or_default(),
         })?;
-        if grammar.as_ref().is_some_and(|grammar| !grammar.allows_thinking()) {
-            thinking = None;
+        if let Some(grammar) = &grammar {
+            // Only the reasoning at the start is free of the grammar, and only its closing tag ends that.
+            let tags = Tags { interleaves: false, ..style.tags };
+            thinking = thinking.filter(|_| grammar.allows_thinking()).map(|_| Thinking { tags, stage });
         }
-        let rules = Rules { drop_space: style.space_before_answer && !continues, thinking, calls };
+        let drop_space = style.space_before_answer && !continues;
+        let rules = Rules { drop_space, thinking, channels, spacing: style.spacing.clone(), calls };
         Ok(Answer::new(vocabulary.clone(), rules, grammar))
     }
 }

@@ -4,7 +4,7 @@ use std::fmt::Write;
 
 use minijinja::syntax::SyntaxConfig;
 use minijinja::value::{Kwargs, ValueKind};
-use minijinja::{AutoEscape, Environment, Error, ErrorKind, Value};
+use minijinja::{AutoEscape, Environment, Error, ErrorKind, Value, escape_formatter};
 use serde_json::Value as Json;
 
 /// Bounds a rendering's time and memory. A message takes some hundreds, and each 64 bytes that are copied take one.
@@ -23,6 +23,8 @@ pub fn environment() -> Result<Environment<'static>, Error> {
     environment.set_debug(false);
     environment.set_fuel(Some(FUEL));
     environment.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
+    environment.set_formatter(|output, state, value| escape_formatter(output, state, &float_as_text(value)));
+    environment.add_filter("string", |value: &Value| float_as_text(value).to_string());
     environment.add_filter("tojson", tojson);
     environment.add_test("iterable", |value: &Value| !value.is_none() && value.try_iter().is_ok());
     environment.add_test("sequence", |value: &Value| {
@@ -37,6 +39,13 @@ pub fn environment() -> Result<Environment<'static>, Error> {
 
 fn failure(cause: impl ToString) -> Error {
     Error::new(ErrorKind::InvalidOperation, cause.to_string())
+}
+
+/// minijinja prints a float without an exponent, however large or small it is.
+fn float_as_text(value: &Value) -> Value {
+    let is_float = value.is_number() && !value.is_integer();
+    let number = is_float.then(|| f64::try_from(value.clone()).ok()).flatten();
+    number.map_or_else(|| value.clone(), |number| float(number).into())
 }
 
 /// `json.dumps`, with transformers' defaults.

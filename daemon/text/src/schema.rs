@@ -26,6 +26,18 @@ pub enum Enforcement {
     WithoutPatterns,
 }
 
+impl Enforcement {
+    /// For a keyword that cannot be enforced where arguments are not JSON.
+    pub fn pass_over(self, keyword: &str) -> Result<(), Error> {
+        match self {
+            Self::Strict => {
+                Err(Error::Schema(format!("this `{keyword}` cannot be enforced in this model's call syntax")))
+            }
+            Self::Lenient | Self::WithoutPatterns => Ok(()),
+        }
+    }
+}
+
 /// All the schemas that one request enforces.
 #[derive(Default)]
 pub struct Schemas {
@@ -36,7 +48,12 @@ pub struct Schemas {
 }
 
 impl Schemas {
-    pub fn rule(&mut self, mut schema: Value, enforcement: Enforcement) -> Result<String, Error> {
+    pub fn rule(&mut self, schema: Value, enforcement: Enforcement) -> Result<String, Error> {
+        json_rule(self.prepare(schema, enforcement)?, enforcement)
+    }
+
+    /// Counts the schema against the limits, and leaves out what is not to be enforced.
+    pub fn prepare(&mut self, mut schema: Value, enforcement: Enforcement) -> Result<Value, Error> {
         self.admit(&schema)?;
         for_each_schema(&mut schema, &|keywords| {
             drop_idle_keywords(keywords);
@@ -46,18 +63,7 @@ impl Schemas {
                 Enforcement::WithoutPatterns => keep_patterns(keywords, |_| false),
             }
         });
-        let strict = enforcement == Enforcement::Strict;
-        // Free white space lets a small model write nothing else until it runs out of tokens.
-        let options = json!({
-            "whitespace_flexible": false,
-            "item_separator": ", ",
-            "key_separator": ": ",
-            "lenient": !strict,
-            "coerce_one_of": !strict,
-        });
-        let keywords = schema.as_object_mut().ok_or_else(|| Error::Schema("it must be an object".into()))?;
-        keywords.insert("x-guidance".into(), options);
-        Ok(format!("%json {schema}"))
+        Ok(schema)
     }
 
     fn admit(&mut self, schema: &Value) -> Result<(), Error> {
@@ -76,20 +82,6 @@ impl Schemas {
         }
     }
 
-    /// Arguments are an object, and have no key that the tool does not name unless its schema says so.
-    pub fn arguments_rule(&mut self, tool: &Tool, enforcement: Enforcement) -> Result<String, Error> {
-        let mut schema = tool.parameters.clone().unwrap_or_else(|| json!({"properties": {}}));
-        let is_listed = schema["properties"].is_object() && unlisted_required(&schema) == 0;
-        if let Some(keywords) = schema.as_object_mut() {
-            keywords.insert("type".into(), "object".into());
-            let is_combined = ["allOf", "anyOf", "oneOf", "$ref"].iter().any(|keyword| keywords.contains_key(*keyword));
-            if is_listed && !is_combined {
-                keywords.entry("additionalProperties").or_insert(false.into());
-            }
-        }
-        self.rule(schema, enforcement)
-    }
-
     /// Looks at every value, since a `$ref` can make a schema of any.
     fn count(&mut self, value: &Value) {
         match value {
@@ -103,6 +95,52 @@ impl Schemas {
             }
             _ => {}
         }
+    }
+}
+
+/// For a schema that is prepared, or a part of one.
+pub fn json_rule(mut schema: Value, enforcement: Enforcement) -> Result<String, Error> {
+    let strict = enforcement == Enforcement::Strict;
+    // Free white space lets a small model write nothing else until it runs out of tokens.
+    let options = json!({
+        "whitespace_flexible": false,
+        "item_separator": ", ",
+        "key_separator": ": ",
+        "lenient": !strict,
+        "coerce_one_of": !strict,
+    });
+    let keywords = schema.as_object_mut().ok_or_else(|| Error::Schema("it must be an object".into()))?;
+    keywords.insert("x-guidance".into(), options);
+    Ok(format!("%json {schema}"))
+}
+
+/// Arguments are an object, and have no key that the tool does not name unless its schema says so.
+pub fn arguments_schema(tool: &Tool) -> Value {
+    let mut schema = tool.parameters.clone().unwrap_or_else(|| json!({"properties": {}}));
+    let is_listed = schema["properties"].is_object() && unlisted_required(&schema) == 0;
+    if let Some(keywords) = schema.as_object_mut() {
+        keywords.insert("type".into(), "object".into());
+        let is_combined = ["allOf", "anyOf", "oneOf", "$ref"].iter().any(|keyword| keywords.contains_key(*keyword));
+        if is_listed && !is_combined {
+            keywords.entry("additionalProperties").or_insert(false.into());
+        }
+    }
+    schema
+}
+
+/// What a `$ref` points to, if that is in the same schema.
+pub fn referred<'a>(reference: &str, root: &'a Value) -> Option<&'a Value> {
+    root.pointer(reference.strip_prefix('#')?)
+}
+
+pub fn type_name(value: &Value) -> &'static str {
+    match value {
+        Value::Null => "null",
+        Value::Bool(_) => "boolean",
+        Value::Number(_) => "number",
+        Value::String(_) => "string",
+        Value::Array(_) => "array",
+        Value::Object(_) => "object",
     }
 }
 

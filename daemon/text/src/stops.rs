@@ -76,6 +76,11 @@ impl StopFinder {
         self.held.drain(..free).collect()
     }
 
+    /// A control token is a stop string only as a whole.
+    pub fn push_control(&mut self, text: &str) {
+        self.found = self.stops.0.binary_search_by(|stop| stop.as_str().cmp(text)).ok();
+    }
+
     pub fn finish(&mut self) -> String {
         self.candidates.clear();
         std::mem::take(&mut self.held)

@@ -3,80 +3,67 @@
 use kvlodge_backend::Token;
 
 use crate::probe::Probe;
+use crate::reasoning::{Place, Spacing, Tags};
+use crate::syntax::{CallSyntax, Layout};
+use crate::syntaxes::TAGGED;
 use crate::template::Template;
+use crate::tokenizer::Tokenizer;
 use crate::turns::TurnRules;
-use crate::vocabulary::Vocabulary;
-
-/// The ways of writing a tool call.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum CallFormat {
-    /// Qwen: `<tool_call>{"name": "f", "arguments": {}}</tool_call>`
-    Tagged,
-    /// Llama: `{"name": "f", "parameters": {}}` as the whole answer
-    Bare,
-    /// Mistral 7B and Nemo: `[TOOL_CALLS][{"name": "f", "arguments": {}}]`
-    Listed,
-    /// Later Mistral models: `[TOOL_CALLS]f[ARGS]{}`, in some with `[CALL_ID]id` after the name
-    Named { with_id: bool },
-}
-
-pub const TAG_OPEN: &str = "<tool_call>";
-pub const TAG_CLOSE: &str = "</tool_call>";
-pub const PYTHON_TAG: &str = "<|python_tag|>";
-pub const TOOL_CALLS: &str = "[TOOL_CALLS]";
-pub const CALL_ID: &str = "[CALL_ID]";
-pub const ARGS: &str = "[ARGS]";
-
-impl CallFormat {
-    /// What starts a call. In the bare format it is optional.
-    pub fn opener(self) -> &'static str {
-        match self {
-            Self::Tagged => TAG_OPEN,
-            Self::Bare => PYTHON_TAG,
-            Self::Listed | Self::Named { .. } => TOOL_CALLS,
-        }
-    }
-
-    /// The format's texts that a tokenizer may have as control tokens.
-    pub fn markers(self) -> &'static [&'static str] {
-        match self {
-            Self::Tagged => &[TAG_OPEN, TAG_CLOSE],
-            Self::Bare => &[PYTHON_TAG],
-            Self::Listed => &[TOOL_CALLS],
-            Self::Named { .. } => &[TOOL_CALLS, CALL_ID, ARGS],
-        }
-    }
-}
 
 pub struct Style {
     /// `None` where the template shows no tools, or writes calls in an unknown way.
-    pub calls: Option<CallFormat>,
+    pub calls: Option<&'static CallSyntax>,
+    /// The opener of a call that kvlodge writes into a message itself, where it may be a control token.
+    pub marked_opener: String,
+    /// A tool must have a description, if only an empty one.
+    pub needs_description: bool,
     /// Content must be a list of parts.
     pub needs_parts: bool,
     pub has_developer_role: bool,
+    pub takes_system_message: bool,
     /// The template puts a space before an answer, so the one that the model writes there is no part of it.
     pub space_before_answer: bool,
+    pub tags: Tags,
+    pub reasoning_place: Place,
+    /// A turn with calls may not have both reasoning and content.
+    pub has_one_text_before_calls: bool,
+    pub spacing: Spacing,
     pub turns: TurnRules,
-    /// What the template ends an answer with, where that is none of the model's end tokens.
-    pub end_of_turn: Option<Token>,
+    /// What the template ends an answer or a call with, where that may be none of the model's end tokens.
+    pub end_tokens: Vec<Token>,
 }
 
 impl Style {
-    pub fn of(template: &Template, source: &str, vocabulary: &Vocabulary) -> Self {
+    pub fn of(template: &Template, source: &str, tokenizer: &Tokenizer) -> Self {
+        let vocabulary = &tokenizer.vocabulary;
         let probe = Probe::new(template);
-        let calls = probe.call_format();
+        let calls = probe.call_syntax();
+        let tags = Tags::of(source, vocabulary);
+        let reasoning_place = probe.reasoning_place(tags);
+        let end_of_calls = calls.and_then(|syntax| vocabulary.added(syntax.end_token?));
         Self {
             calls,
+            marked_opener: calls.map_or_else(|| TAGGED.opener.to_owned(), |syntax| tokenizer.marked(syntax.opener)),
+            needs_description: probe.needs_description(),
             needs_parts: probe.needs_parts,
             has_developer_role: source.contains("'developer'") || source.contains("\"developer\""),
+            takes_system_message: probe.takes_system_message(),
             space_before_answer: probe.has_space_before_answer(),
-            turns: probe.turn_rules(calls.is_some()),
-            end_of_turn: probe.unnamed_end_of_turn(vocabulary),
+            tags,
+            reasoning_place,
+            has_one_text_before_calls: probe.has_one_text_before_calls(reasoning_place),
+            spacing: probe.spacing(tags, reasoning_place, calls, vocabulary),
+            turns: probe.turn_rules(calls),
+            end_tokens: probe.unnamed_end_of_turn(vocabulary).into_iter().chain(end_of_calls).collect(),
         }
     }
 
-    /// A template with no format of its own is taught the tagged one in the system message.
-    pub fn call_format(&self) -> CallFormat {
-        self.calls.unwrap_or(CallFormat::Tagged)
+    /// A template with no syntax of its own is taught the tagged one in the system message.
+    pub fn call_syntax(&self) -> &'static CallSyntax {
+        self.calls.unwrap_or(&TAGGED)
+    }
+
+    pub fn has_channels(&self) -> bool {
+        self.call_syntax().layout == Layout::Message
     }
 }

@@ -8,6 +8,8 @@ use crate::{Message, Part, Role};
 pub struct TurnRules {
     /// The roles after which a system message stays where it is.
     pub system_after: Vec<Role>,
+    /// One may also stand between a call and its result.
+    pub system_after_call: bool,
     pub user_after_result: bool,
     pub several_calls: bool,
     pub empty_answer: bool,
@@ -46,8 +48,9 @@ impl TurnRules {
                 continue;
             };
             let last_role = if last.role.is_system() { Role::System } else { last.role };
-            let is_misplaced_system =
-                message.role.is_system() && (ends_in_system || !self.system_after.contains(&last_role));
+            let may_stay =
+                self.system_after.contains(&last_role) && (self.system_after_call || last.tool_calls.is_empty());
+            let is_misplaced_system = message.role.is_system() && (ends_in_system || !may_stay);
             match (last.role, message.role) {
                 (Role::Assistant, _) if is_misplaced_system => joined.push(Message { role: Role::User, ..message }),
                 _ if is_misplaced_system => append(&mut last.content, message.content),

@@ -21,6 +21,7 @@ impl Utf8 {
 
     pub fn finish(&mut self) -> &'static str {
         let unfinished = std::mem::take(&mut self.held);
+        self.characters += usize::from(!unfinished.is_empty());
         if unfinished.is_empty() { "" } else { "\u{fffd}" }
     }
 

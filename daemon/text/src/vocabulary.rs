@@ -3,8 +3,14 @@
 use std::collections::HashMap;
 
 use kvlodge_backend::Token;
+use tokenizers::ModelWrapper;
 
 const MAX_TOKENS: Token = 1 << 24;
+
+pub enum Piece<'a> {
+    Text(&'a str),
+    Control(Token),
+}
 
 #[derive(Clone)]
 pub struct Vocabulary {
@@ -28,8 +34,12 @@ impl Vocabulary {
         let size = added.keys().chain(&end_tokens).map(|&id| id as usize + 1).fold(bytes.len(), usize::max);
         bytes.resize(size, Box::default());
         let mut control = vec![false; size];
+        let is_sentencepiece = matches!(tokenizer.get_model(), ModelWrapper::BPE(model) if model.byte_fallback);
         for (&id, token) in &added {
-            bytes[id as usize] = token.content.as_bytes().into();
+            // Gemma's runs of spaces are added tokens, written with SentencePiece's sign for a space.
+            let has_space_signs = is_sentencepiece && !token.special;
+            let text = if has_space_signs { token.content.replace('▁', " ") } else { token.content.clone() };
+            bytes[id as usize] = text.into_bytes().into();
             control[id as usize] = token.special;
         }
         let added = added.into_iter().map(|(id, token)| (token.content, id)).collect();
@@ -59,6 +69,28 @@ impl Vocabulary {
     pub fn added_at_start(&self, text: &str) -> Option<Token> {
         let found = self.added.iter().filter(|(added, _)| text.starts_with(*added));
         found.max_by_key(|(added, _)| added.len()).map(|(_, &token)| token)
+    }
+
+    /// Finds the control tokens in a call syntax's own text. Each is in angle or square brackets.
+    pub fn pieces<'a>(&self, text: &'a str) -> Vec<Piece<'a>> {
+        let mut pieces = Vec::new();
+        let mut from = 0;
+        for (start, _) in text.match_indices(['<', '[']) {
+            let Some(end) = text[start..].find(['>', ']']).map(|length| start + length + 1) else { break };
+            if let Some(token) = self.added(&text[start..end]).filter(|&token| start >= from && self.is_control(token))
+            {
+                pieces.extend([Piece::Text(&text[from..start]), Piece::Control(token)]);
+                from = end;
+            }
+        }
+        pieces.push(Piece::Text(&text[from..]));
+        pieces.retain(|piece| !matches!(piece, Piece::Text("")));
+        pieces
+    }
+
+    /// A token that is exactly this text.
+    pub fn spelled(&self, text: &str) -> Option<Token> {
+        self.iter().find(|(_, bytes)| *bytes == text.as_bytes()).map(|(token, _)| token)
     }
 
     pub fn add_end_token(&mut self, token: Token) {

@@ -128,3 +128,34 @@ fn system_blocks_and_tool_references_are_read_in_order() {
         json!([said("tool", json!("The tool `open` is available."))]),
     );
 }
+
+#[test]
+fn a_forced_call_in_tags_has_typed_arguments_and_comes_back_alike_through_both_apis() {
+    let model = Path::new(env!("CARGO_TARGET_TMPDIR")).join("function-tags");
+    write_small_model(&model);
+    fs::write(model.join("chat_template.jinja"), include_str!("../../../text/tests/fixtures/function-tags.jinja"))
+        .unwrap();
+    let daemon = Daemon::start(PROGRAM, &Manifests::of_model(&model, 200, json!({"acme": {}})));
+    let post = |route, body: &Value, more| daemon.tenant("acme").post(route, merged(body.clone(), more)).ok();
+
+    let schema = json!({"properties": {"code": {"const": "7"}, "times": {"const": 7}}, "required": ["code", "times"]});
+    let question = json!({"role": "user", "content": "Ring."});
+    let common = json!({"messages": [question], "max_tokens": 150, "temperature": 0, "reasoning_effort": "none"});
+    let openai = merged(common.clone(), json!({"tools": [{"function": {"name": "ring", "parameters": schema}}]}));
+    let anthropic = merged(common, json!({"tools": [{"name": "ring", "input_schema": schema}]}));
+    let chat = post(CHAT, &openai, json!({"tool_choice": {"function": {"name": "ring"}}}));
+    let called = &chat["choices"][0]["message"];
+    assert_eq!(called["tool_calls"][0]["function"]["arguments"], r#"{"code": "7", "times": 7}"#);
+    let message = post(MESSAGES, &anthropic, json!({"tool_choice": {"type": "tool", "name": "ring"}}));
+    assert_eq!(message["content"][0]["input"], json!({"code": "7", "times": 7}));
+
+    let result = json!({"role": "tool", "tool_call_id": called["tool_calls"][0]["id"], "content": "Rung."});
+    let first = post(CHAT, &openai, json!({"messages": [question, called, result], "max_tokens": 1}));
+    // This tokenizer joins the two line ends that end the prompt only while nothing follows them.
+    assert!(reuse(&first).0 >= prompt_tokens(&chat) - 1);
+    let result = json!({"type": "tool_result", "tool_use_id": message["content"][0]["id"], "content": "Rung."});
+    let turns =
+        json!([question, {"role": "assistant", "content": message["content"]}, {"role": "user", "content": [result]}]);
+    let second = post(MESSAGES, &anthropic, json!({"messages": turns, "max_tokens": 1}));
+    assert_eq!(reuse(&second), (prompt_tokens(&first) - 1, "none"));
+}

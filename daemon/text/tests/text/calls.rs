@@ -1,6 +1,6 @@
 use kvlodge_text::{Conversation, Message, Role, Stops, ToolCall, ToolChoice};
 
-use crate::families::{Reply, SCOPE, ask, ask_with_tools, load, refusal, spell};
+use crate::families::{Reply, SCOPE, ask, ask_with_tools, load, read, refusal, spell};
 
 const WEATHER: (&str, &str) = ("weather", r#"{"city": "Bern }"}"#);
 const TIME: (&str, &str) = ("time", "{}");
@@ -10,11 +10,6 @@ const BARE: &str = r#"{"name": "weather", "parameters": {"city": "Bern }"}}"#;
 const LISTED: &str =
     r#"[TOOL_CALLS] [{"name": "weather", "arguments": {"city": "Bern }"}}, {"name": "time", "arguments": {}}]"#;
 const NAMED: &str = r#"[TOOL_CALLS]weather[ARGS]{"city": "Bern }"}[TOOL_CALLS]time[ARGS]{}"#;
-
-fn read(family: &str, conversation: &Conversation, generated: &str) -> Reply {
-    let processor = load(family);
-    Reply::to(&processor.chat(conversation, SCOPE).unwrap(), &spell(&processor, generated))
-}
 
 #[test]
 fn each_family_s_calls_are_read() {
@@ -28,6 +23,12 @@ fn each_family_s_calls_are_read() {
             Reply::new("", "", &[("f", r#"{"a": 1}"#)]),
         ),
         ("plain", TAGGED.into(), both()),
+        // As granite-3.1-1b-a400m-instruct writes it.
+        (
+            "granite3",
+            r#"<tool_call>[{"arguments": {"city": "Bern }"}, "name": "weather"}]"#.into(),
+            Reply::new("", "", &[WEATHER]),
+        ),
         ("llama3", format!("{BARE}<|eot_id|>"), Reply::new("", "", &[WEATHER])),
         ("llama3", format!(r#"<|python_tag|>{BARE}; {{"name": "time"}}"#), both()),
         ("mistral-listed", LISTED.into(), both()),

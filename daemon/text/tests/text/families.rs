@@ -5,11 +5,24 @@ use std::path::Path;
 use std::sync::LazyLock;
 
 use kvlodge_backend::Token;
-use kvlodge_text::{Conversation, Event, Message, Processor, Prompt, Reader, Role, Scope, Stops, Tool};
+use kvlodge_text::{Conversation, Event, Message, Processor, Prompt, Reader, ResponseFormat, Role, Scope, Stops, Tool};
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
-pub const FAMILIES: [&str; 6] = ["llama3", "qwen2.5", "qwen3", "mistral-listed", "mistral-named", "plain"];
+pub const FAMILIES: [&str; 12] = [
+    "llama3",
+    "qwen2.5",
+    "qwen3",
+    "mistral-listed",
+    "mistral-named",
+    "plain",
+    "granite3",
+    "function-tags",
+    "glm",
+    "gemma4",
+    "harmony",
+    "python-calls",
+];
 pub const SCOPE: Scope = Scope { owner: &[], context: 8192 };
 
 pub static SMOLLM: LazyLock<Processor> =
@@ -87,6 +100,11 @@ pub fn spell(processor: &Processor, text: &str) -> Vec<Token> {
     tokens
 }
 
+pub fn read(family: &str, conversation: &Conversation, generated: &str) -> Reply {
+    let processor = load(family);
+    Reply::to(&processor.chat(conversation, SCOPE).unwrap(), &spell(&processor, generated))
+}
+
 /// The sum of a stream.
 #[derive(Debug, Default, PartialEq)]
 pub struct Reply {
@@ -125,6 +143,10 @@ impl Reply {
 
     pub fn to(prompt: &Prompt, tokens: &[Token]) -> Self {
         Self::read(&mut prompt.answer.reader(&Stops::default()), tokens, false)
+    }
+
+    pub fn to_raw_prompt(processor: &Processor, tokens: &[Token]) -> Self {
+        Self::read(&mut processor.completion(&ResponseFormat::Text).unwrap().reader(&Stops::default()), tokens, false)
     }
 
     /// An answer that `max_tokens` ended.

@@ -16,7 +16,7 @@ fn allowed(constraint: &mut dyn Constraint, vocabulary: usize) -> Vec<Token> {
 }
 
 /// A model that knows nothing: it writes `opening`, and then any token that is allowed.
-fn babble(processor: &Processor, prompt: &Prompt, opening: &str, rng: &mut StdRng) -> Reply {
+pub fn babble(processor: &Processor, prompt: &Prompt, opening: &str, rng: &mut StdRng) -> Reply {
     let mut constraint = prompt.answer.constraint().unwrap();
     let size = vocabulary(processor).len();
     let mut opening = spell(processor, opening).into_iter();

@@ -2,25 +2,33 @@
 
 use std::collections::BTreeSet;
 use std::fs;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::Path;
 
 use kvlodge_text::{Conversation, Message, Processor, Role, ToolCall};
 use regex::Regex;
-use serde_json::json;
+use serde_json::{Value, json};
 
-use crate::families::{Reply, SCOPE, ask, fixture, folder, load_with, rendered, spell};
+use crate::families::{Reply, SCOPE, ask, fixture, folder, load_with, refusal, rendered, spell};
+use crate::syntaxes::{assert_forced_calls_fit_their_schema, assert_speaks_its_template_s_syntax};
+use crate::templates::conversation;
 use crate::turns::{assert_in_order, assert_serves_agents, talk};
 
 const NEMO: &str = "llama.cpp/mistralai-Mistral-Nemo-Instruct-2407";
 
+fn downloaded(name: &str) -> String {
+    let path = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../target/templates").join(name);
+    fs::read_to_string(&path).unwrap_or_else(|cause| panic!("{}: {cause}", path.display()))
+}
+
 /// `name` is such as `trl/qwen3`. The tokenizer has a control token for whatever looks like one in the template, and
 /// its end token is `</s>`.
 pub fn published(name: &str) -> Processor {
-    let path = Path::new(env!("CARGO_MANIFEST_DIR")).join(format!("../../target/templates/{name}.jinja"));
-    let template = fs::read_to_string(&path).unwrap_or_else(|cause| panic!("{}: {cause}", path.display()));
-    let control = Regex::new(r"<[|｜][\w▁/]+[|｜]>|<\w+_of_turn>|\[/?[A-Z_]{4,}\]").unwrap();
+    let template = downloaded(&format!("{name}.jinja"));
+    let control = Regex::new(r#"<[|｜][\w▁/]+[|｜]>|<\|\w+>|<\w+\|>|<\|"\|>|<\w+_of_turn>|\[/?[A-Z_]{4,}\]"#).unwrap();
     let controls: BTreeSet<_> = control.find_iter(&template).map(|found| found.as_str()).collect();
     let mut tokenizer: tokenizers::Tokenizer = fixture("qwen3")["tokenizer"].to_string().parse().unwrap();
+    tokenizer.with_normalizer(None::<tokenizers::NormalizerWrapper>).unwrap();
     let special = controls.into_iter().chain(["<s>", "</s>"]).map(|text| tokenizers::AddedToken::from(text, true));
     tokenizer.add_special_tokens(special).unwrap();
 
@@ -29,6 +37,81 @@ pub fn published(name: &str) -> Processor {
     let config = json!({"bos_token": "<s>", "eos_token": "</s>"});
     fs::write(folder.path().join("tokenizer_config.json"), config.to_string()).unwrap();
     load_with(&folder, &template)
+}
+
+/// Checks all before it fails. What transformers renders comes from `render.py`.
+fn for_each_template(is_wanted: fn(&str, &Value) -> bool, check: impl Fn(&str, &Value, &Value)) -> usize {
+    let expected: Value = downloaded("expected.json").parse().unwrap();
+    let templates = expected["templates"].as_object().unwrap().iter();
+    let templates: Vec<_> = templates.filter(|(name, texts)| is_wanted(name, texts)).collect();
+    let fails = |name, texts| catch_unwind(AssertUnwindSafe(|| check(name, texts, &expected["cases"]))).is_err();
+    let failed: Vec<_> = templates.iter().filter(|(name, texts)| fails(name, texts)).map(|(name, _)| name).collect();
+    assert!(failed.is_empty(), "{failed:?}");
+    println!("{} templates", templates.len());
+    templates.len()
+}
+
+/// TRL's own variants for training rewrite the turn that was generated.
+fn has_calls(name: &str, texts: &Value) -> bool {
+    texts["called"].is_string() && !name.contains("training")
+}
+
+#[test]
+#[ignore = "needs .ci/templates"]
+fn each_renders_as_in_transformers_and_refuses_what_it_refuses() {
+    // The day may have changed since transformers ran.
+    let date = Regex::new(r"\d{4}-\d{2}-\d{2}").unwrap();
+    let check = |name: &str, texts: &Value, cases: &Value| {
+        let processor = published(name);
+        for (case, text) in texts.as_object().unwrap() {
+            let conversation = conversation(&cases[case]);
+            match text.as_str() {
+                Some(text) => {
+                    let own = rendered(&processor, &conversation);
+                    assert_eq!(date.replace_all(&own, ""), date.replace_all(text, ""), "{name}, {case}");
+                }
+                None => assert!(refusal(&processor, &conversation).contains("template refused"), "{name}, {case}"),
+            }
+        }
+    };
+    assert!(for_each_template(|_, _| true, check) > 100);
+}
+
+#[test]
+#[ignore = "needs .ci/templates"]
+fn each_speaks_its_own_call_syntax() {
+    let check = |name: &str, _: &Value, _: &Value| {
+        let processor = published(name);
+        assert_speaks_its_template_s_syntax(&processor);
+        assert_forced_calls_fit_their_schema(&processor);
+        assert_serves_agents(name, &processor);
+    };
+    assert!(for_each_template(has_calls, check) > 50);
+    for name in
+        [NEMO, "llama.cpp/mistralai-Ministral-3-14B-Reasoning-2512", "llama.cpp/ibm-granite-granite-3.3-2B-Instruct"]
+    {
+        assert_speaks_its_template_s_syntax(&published(name));
+    }
+}
+
+#[test]
+#[ignore = "needs .ci/templates"]
+fn a_string_in_which_nothing_is_escaped_ends_only_where_its_call_goes_on() {
+    let processor = published("trl/lfm2_2_5");
+    let generated = r"<|tool_call_start|>[weather(city='[f('a', 'b')]\n'', days=2), time(zone='')]<|tool_call_end|>";
+    let reply = Reply::to(&processor.chat(&talk("user1"), SCOPE).unwrap(), &spell(&processor, generated));
+    let calls = [("weather", r#"{"city": "[f('a', 'b')]\\n'", "days": 2}"#), ("time", r#"{"zone": ""}"#)];
+    assert_eq!(reply, Reply::new("", "", &calls));
+}
+
+#[test]
+#[ignore = "needs .ci/templates"]
+fn a_template_that_takes_no_system_message_says_so() {
+    let conversation = Conversation { tools: Vec::new(), ..talk("system1 user1") };
+    for name in ["trl/gemma", "trl/mistral_v3"] {
+        let message = refusal(&published(name), &conversation);
+        assert!(message.contains("takes no system message"), "{message}");
+    }
 }
 
 #[test]
@@ -109,8 +192,9 @@ fn each_ends_an_answer_at_its_own_token() {
         ("trl/qwen3", "<|im_end|>"),
         ("trl/gemma", "<end_of_turn>"),
         ("trl/phi3", "<|end|>"),
-        ("trl/glm4moe", "<|user|>"),
-        ("trl/gptoss", "<|return|>"),
+        ("trl/glm4moe", "<|user|><|observation|>"),
+        ("trl/gptoss", "<|return|><|call|>"),
+        ("trl/gemma4", "<turn|><|tool_response>"),
         (NEMO, ""),
     ] {
         let processor = published(name);

@@ -5,7 +5,7 @@ use rand::prelude::*;
 use crate::families::{FAMILIES, Reply, SCOPE, ask_with_tools, load, spell, vocabulary};
 
 /// One of the many ways to write these bytes.
-fn spell_at_random(vocabulary: &[(Token, &[u8])], mut bytes: &[u8], rng: &mut StdRng) -> Vec<Token> {
+pub fn spell_at_random(vocabulary: &[(Token, &[u8])], mut bytes: &[u8], rng: &mut StdRng) -> Vec<Token> {
     let mut tokens = Vec::new();
     while let Some((token, taken)) = vocabulary.iter().filter(|(_, token)| bytes.starts_with(token)).choose(rng) {
         tokens.push(*token);
@@ -70,7 +70,8 @@ fn reasoning_and_calls_do_not_depend_on_how_the_text_is_cut_into_tokens() {
         r#"{"arguments": {"a": {}}, "name": "time"}"#,
     ];
     let mut rng = StdRng::seed_from_u64(3);
-    for family in FAMILIES {
+    // These are the families that the pieces above make calls in.
+    for &family in &FAMILIES[..6] {
         let processor = load(family);
         let (prompt, vocabulary) = (processor.chat(&ask_with_tools(), SCOPE).unwrap(), vocabulary(&processor));
         let control = |text: &str| vocabulary.iter().find(|(_, bytes)| *bytes == text.as_bytes()).map(|(id, _)| *id);

@@ -8,10 +8,26 @@ use crate::families::{
     FAMILIES, SCOPE, SMOLLM, ask, ask_with_tools, fixture, folder, load, load_with, refusal, rendered,
 };
 
+fn text(value: &Value) -> Option<String> {
+    value.as_str().map(str::to_owned)
+}
+
+fn list(value: &Value) -> impl Iterator<Item = Value> {
+    value.as_array().cloned().unwrap_or_default().into_iter()
+}
+
+pub fn tools(sent: &Value) -> Vec<Tool> {
+    let tool = |tool: Value| Tool {
+        name: text(&tool["function"]["name"]).unwrap(),
+        description: text(&tool["function"]["description"]),
+        parameters: tool["function"].get("parameters").cloned(),
+        strict: false,
+    };
+    list(sent).map(tool).collect()
+}
+
 /// From the form that transformers takes.
-fn conversation(case: &Value) -> Conversation {
-    let text = |value: &Value| value.as_str().map(str::to_owned);
-    let list = |value: &Value| value.as_array().cloned().unwrap_or_default().into_iter();
+pub fn conversation(case: &Value) -> Conversation {
     let call = |call: Value| ToolCall {
         id: text(&call["id"]).unwrap(),
         name: text(&call["function"]["name"]).unwrap(),
@@ -31,17 +47,11 @@ fn conversation(case: &Value) -> Conversation {
             ..Message::text(role, text(&message["content"]).unwrap())
         }
     };
-    let tool = |tool: Value| Tool {
-        name: text(&tool["function"]["name"]).unwrap(),
-        description: text(&tool["function"]["description"]),
-        parameters: tool["function"].get("parameters").cloned(),
-        strict: false,
-    };
     let mut template_kwargs = case["kwargs"].as_object().cloned().unwrap_or_default();
     template_kwargs.insert("date_string".into(), "1 May 2031".into());
     Conversation {
         messages: list(&case["messages"]).map(message).collect(),
-        tools: list(&case["tools"]).map(tool).collect(),
+        tools: tools(&case["tools"]),
         ending: match case["ending"].as_str() {
             None => Ending::GenerationPrompt,
             Some("closed") => Ending::Closed,

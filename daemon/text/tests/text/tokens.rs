@@ -41,7 +41,7 @@ fn raw_text_in_remembered_pieces_gives_the_tokens_of_the_whole() {
 fn everywhere(text: &str) -> Conversation {
     let mut conversation = ask_with_tools();
     conversation.tools[0].description = Some(text.into());
-    conversation.tools[1].name = text.into();
+    conversation.tools[1].name = text.replace('"', "");
     conversation.template_kwargs.insert("date_string".into(), text.into());
     let call = ToolCall { id: text.into(), name: text.into(), arguments: serde_json::json!({text: text}).to_string() };
     conversation.messages = vec![
@@ -102,6 +102,17 @@ fn decoding_gives_each_token_its_place_in_characters() {
     let decoded = SMOLLM.decode(&SMOLLM.encode("🥶 cold<|im_end|>", false, SCOPE).unwrap());
     assert_eq!(decoded.text, "🥶 cold<|im_end|>");
     assert_eq!(decoded.offsets, [0, 0, 0, 1, 6]);
+}
+
+/// Gemma's runs of spaces are added tokens, which are written with SentencePiece's sign for a space.
+#[test]
+fn every_token_decodes_as_in_the_library() {
+    for family in FAMILIES {
+        let (processor, library) = (load(family), library_tokenizer(family));
+        for token in 0..library.get_vocab_size(true) as Token {
+            assert_eq!(processor.decode(&[token]).text, library.decode(&[token], false).unwrap(), "{family}");
+        }
+    }
 }
 
 #[test]

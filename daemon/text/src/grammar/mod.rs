@@ -1,6 +1,10 @@
 //! Compiles what an answer must be, a JSON schema or a tool call, with llguidance.
 
-use std::fmt::Write;
+mod calls;
+mod lark;
+mod strings;
+mod values;
+
 use std::sync::{Arc, OnceLock};
 use std::thread;
 
@@ -10,10 +14,13 @@ use llguidance::toktrie::{ApproximateTokEnv, TokEnv, TokRxInfo, TokTrie};
 use llguidance::{Matcher, ParserFactory};
 use serde_json::json;
 
+use self::calls::calls_rule;
+use self::lark::{ANY_TEXT, Lark, literal};
+use crate::calls::CallRules;
+use crate::channels::{ANSWER_CHANNEL, CHANNEL, END, MESSAGE, REASONING_CHANNEL, START};
 use crate::constraint::{Grammar, Lookahead, Phase};
-use crate::parser::{CallRules, Thinking};
+use crate::reasoning::{Spacing, Stage, Thinking};
 use crate::schema::{Enforcement, MAX_PROPERTIES, Schemas};
-use crate::style::{ARGS, CALL_ID, CallFormat, TAG_CLOSE};
 use crate::vocabulary::Vocabulary;
 use crate::{Error, ResponseFormat, Tool};
 
@@ -32,6 +39,11 @@ pub struct Demand<'a> {
     /// It need not be a call.
     pub may_answer: bool,
     pub thinking: Option<Thinking>,
+    /// The answer starts inside the header of a message that has a channel.
+    pub has_header: bool,
+    pub spacing: &'a Spacing,
+    /// White space that the template writes between the prompt and a call.
+    pub before_call: &'a str,
 }
 
 pub struct Grammars {
@@ -80,25 +92,38 @@ impl Grammars {
             ResponseFormat::JsonObject => Some(schemas.rule(json!({"type": "object"}), Enforcement::Strict)?),
             ResponseFormat::JsonSchema(schema) => Some(schemas.rule(schema.clone(), Enforcement::Strict)?),
         };
-        let tags = demand.thinking.and_then(|thinking| {
-            let open = self.vocabulary.added(thinking.open)?;
-            let close = self.vocabulary.added(thinking.close)?;
-            Some(if thinking.begun { Phase::Thinking { close } } else { Phase::MayThink { open, close } })
-        });
-
-        let mut rules = String::new();
+        let mut lark = Lark::new(&self.vocabulary);
         let mut choices = Vec::new();
         if let Some(answer) = answer {
-            _ = writeln!(rules, "answer: {answer}");
-            choices.push("answer");
+            let header = if demand.has_header { format!("{CHANNEL}{ANSWER_CHANNEL}{MESSAGE}") } else { String::new() };
+            choices.push(format!("{} {}", lark.markup(&header), lark.rule(answer)));
         }
         if let Some((calls, _)) = demand.calls {
-            rules += &self.call_rules(calls, tools, unless_strict, &mut schemas)?;
-            choices.push("calls");
+            let calls = calls_rule(&mut lark, &mut schemas, calls, tools, unless_strict)?;
+            choices.push(format!("{} {calls}", literal(demand.before_call)));
         }
-        let gap = if tags.is_some() { r#""\n\n"? "# } else { "" };
-        let lark = format!("start: {gap}({})\n{rules}", choices.join(" | "));
-        self.compile_lark(lark, tags.unwrap_or(Phase::Answering))
+        let phase = self.first_phase(demand);
+        let opening = if demand.has_header {
+            let header = lark.markup(&format!("{CHANNEL}{REASONING_CHANNEL}{MESSAGE}"));
+            let thought = lark.until(ANY_TEXT, END);
+            format!("({header} {thought} {})?", lark.markup(&format!("{START}assistant")))
+        } else {
+            match (phase, demand.spacing.gap.as_deref().unwrap_or("\n\n")) {
+                (Phase::Answering, _) | (_, "") => String::new(),
+                (_, gap) => format!("{}?", literal(gap)),
+            }
+        };
+        self.compile_lark(lark.finish(&format!("{opening} ({})", choices.join(" | "))), phase)
+    }
+
+    /// Reasoning is free only where its tags are single tokens.
+    fn first_phase(&self, demand: &Demand) -> Phase {
+        let Some(Thinking { tags, stage }) = demand.thinking else { return Phase::Answering };
+        match (stage, self.vocabulary.added(tags.open), self.vocabulary.added(tags.close)) {
+            (Stage::Before, Some(open), Some(close)) => Phase::MayThink { lead: demand.spacing.lead, open, close },
+            (Stage::Within, Some(_), Some(close)) => Phase::Thinking { close },
+            _ => Phase::Answering,
+        }
     }
 
     fn compile_lark(&self, lark: String, phase: Phase) -> Result<Grammar, Error> {
@@ -113,55 +138,6 @@ impl Grammars {
         let bytes = LEXER_WEIGHT * lexer_bytes + SOURCE_WEIGHT * source_bytes;
         Grammar::new(Matcher::new(parser), bytes, phase, self.vocabulary.clone(), lookahead.clone())
             .map_err(Error::Schema)
-    }
-
-    /// Calls are spelled as the templates spell them, so that they stay cached when they are sent back.
-    fn call_rules(
-        &self,
-        calls: &CallRules,
-        tools: &[&Tool],
-        unless_strict: Enforcement,
-        schemas: &mut Schemas,
-    ) -> Result<String, Error> {
-        let opener = self.literal(calls.format.opener());
-        let mut rules = String::new();
-        let mut each = Vec::new();
-        for (index, tool) in tools.iter().enumerate() {
-            let enforcement = if tool.strict { Enforcement::Strict } else { unless_strict };
-            _ = writeln!(rules, "arguments_{index}: {}", schemas.arguments_rule(tool, enforcement)?);
-            let name = &tool.name;
-            let head = |key: &str| json!(format!(r#"{{"name": "{name}", "{key}": "#));
-            each.push(match calls.format {
-                CallFormat::Tagged | CallFormat::Listed => format!(r#"{} arguments_{index} "}}""#, head("arguments")),
-                CallFormat::Bare => format!(r#"{} arguments_{index} "}}""#, head("parameters")),
-                CallFormat::Named { with_id } => {
-                    let id =
-                        if with_id { format!("{} /[a-zA-Z0-9]{{9}}/", self.literal(CALL_ID)) } else { String::new() };
-                    format!("{} {id} {} arguments_{index}", json!(name), self.literal(ARGS))
-                }
-            });
-        }
-        let more =
-            |separator: &str, item: &str| if calls.single { String::new() } else { format!("({separator} {item})*") };
-        let all = match calls.format {
-            CallFormat::Tagged => {
-                let one = format!(r#"{opener} "\n" call "\n" {}"#, self.literal(TAG_CLOSE));
-                format!("{one} {}", more(r#""\n""#, &one))
-            }
-            // Llama's templates raise on a turn with several calls.
-            CallFormat::Bare => "call".to_owned(),
-            CallFormat::Listed => format!(r#"{opener} " "? "[" call {} "]""#, more(r#"", ""#, "call")),
-            CallFormat::Named { .. } => format!("{opener} call {}", more(&opener, "call")),
-        };
-        Ok(format!("calls: {all}\ncall: {}\n{rules}", each.join(" | ")))
-    }
-
-    /// Text of a grammar never matches a control token, which is named by its id.
-    fn literal(&self, marker: &str) -> String {
-        match self.vocabulary.added(marker).filter(|&token| self.vocabulary.is_control(token)) {
-            Some(token) => format!("<[{token}]>"),
-            None => json!(marker).to_string(),
-        }
     }
 
     fn factory(&self) -> Result<(ParserFactory, Lookahead), String> {

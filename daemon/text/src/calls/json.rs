@@ -1,23 +1,13 @@
-//! Reads one tool call. Its arguments are passed on as they come, once its name is known.
+//! Reads a call whose arguments are JSON. They are passed on as they come, once its name is known.
 
 use serde_json::{Map, Value};
 
+use super::{CallRules, Scanned};
 use crate::json::parse_json;
-use crate::parser::CallRules;
 use crate::python::dumps;
-use crate::style::{ARGS, CALL_ID, CallFormat};
+use crate::syntax::{CALL_ID, Call, Layout};
 
 const ARGUMENT_KEYS: [&str; 2] = ["arguments", "parameters"];
-
-/// What one character brought.
-#[derive(Default)]
-pub struct Scanned {
-    pub name: Option<String>,
-    pub arguments: String,
-    pub ended: bool,
-    /// All that was read, which has turned out to be content.
-    pub not_a_call: Option<String>,
-}
 
 #[derive(Clone, Copy)]
 enum Place {
@@ -37,17 +27,19 @@ enum Place {
     AfterArguments,
 }
 
-pub struct CallScanner {
+pub struct JsonCall {
     /// All that was read, until the name is known.
     text: String,
     opener_bytes: usize,
+    /// Where the name came before all of this.
+    name: Option<String>,
     place: Place,
     nesting: Nesting,
 }
 
-impl CallScanner {
-    pub fn new(opener: String) -> Self {
-        Self { opener_bytes: opener.len(), text: opener, place: Place::BeforeObject, nesting: Nesting::default() }
+impl JsonCall {
+    pub fn new(opener: String, name: Option<String>) -> Self {
+        Self { opener_bytes: opener.len(), text: opener, name, place: Place::BeforeObject, nesting: Nesting::default() }
     }
 
     /// The text of a call that ends before its name is known.
@@ -63,7 +55,7 @@ impl CallScanner {
             let entry = compact(&format!(r#""name":"{name}""#));
             read.strip_prefix('{').is_none_or(|entries| entry.starts_with(entries) || entries.contains(&entry))
         };
-        rules.format != CallFormat::Bare || rules.names.iter().any(may_call)
+        rules.syntax.layout != Layout::Alone || rules.tools.keys().any(may_call)
     }
 
     pub fn take(&mut self, character: char, rules: &CallRules) -> Scanned {
@@ -91,22 +83,22 @@ impl CallScanner {
     fn take_before_object(&mut self, character: char, rules: &CallRules) -> Scanned {
         let start = self.text.len();
         self.text.push(character);
-        let is_named = matches!(rules.format, CallFormat::Named { .. });
         if character != '{' {
-            let may_precede =
-                is_named || character.is_whitespace() || (character == '[' && rules.format == CallFormat::Listed);
+            let is_in_name = self.name.is_none() && matches!(rules.syntax.call, Call::Named { .. });
+            let opens_list = character == '[' && rules.syntax.layout == Layout::List;
+            let may_precede = is_in_name || opens_list || character.is_whitespace();
             return if may_precede { Scanned::default() } else { self.give_up() };
         }
         self.nesting.take(character);
-        if !is_named {
+        let Call::Named { before_arguments, .. } = rules.syntax.call else {
             self.place = Place::Head { start };
             return Scanned::default();
-        }
+        };
         let head = self.text[self.opener_bytes..start].trim();
-        match head.strip_suffix(ARGS).unwrap_or(head).split(CALL_ID).next() {
-            Some(name) if !name.is_empty() => self.begin(name.to_owned()),
-            _ => self.give_up(),
-        }
+        let head = head.strip_suffix(before_arguments).unwrap_or(head);
+        let written = head.split(CALL_ID).next().unwrap_or(head);
+        let name = self.name.take().unwrap_or_else(|| written.to_owned());
+        if name.is_empty() { self.give_up() } else { self.begin(name) }
     }
 
     fn take_in_object(&mut self, start: usize, character: char, rules: &CallRules) -> Scanned {
@@ -118,7 +110,7 @@ impl CallScanner {
                 Some(Value::String(text)) => text.clone(),
                 Some(other) => dumps(other),
             };
-            return Scanned { name: Some(name), arguments, ended: true, not_a_call: None };
+            return Scanned { name: Some(name), arguments, ended: true, ..Scanned::default() };
         }
         if character == '{' && !self.nesting.in_string && matches!(self.place, Place::Head { .. }) {
             let head: Map<_, _> = parse_json(&format!("{}}}}}", &self.text[start..])).unwrap_or_default();
@@ -146,7 +138,7 @@ impl CallScanner {
 /// With no opener to go by, only a tool's name tells a call from an answer in JSON.
 fn name(object: &Map<String, Value>, rules: &CallRules) -> Option<String> {
     let name = object.get("name")?.as_str().filter(|name| !name.is_empty())?;
-    (rules.format != CallFormat::Bare || rules.names.iter().any(|known| known == name)).then(|| name.to_owned())
+    (rules.syntax.layout != Layout::Alone || rules.tools.contains_key(name)).then(|| name.to_owned())
 }
 
 /// How many JSON objects are open.

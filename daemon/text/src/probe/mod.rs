@@ -1,10 +1,13 @@
 //! Learns how a template behaves, by rendering small conversations.
 
+mod reasoning;
+
 use kvlodge_backend::Token;
 use serde_json::{Value, json};
 
 use crate::Role;
-use crate::style::CallFormat;
+use crate::syntax::{CallSyntax, SAMPLE_ID as ID};
+use crate::syntaxes::SYNTAXES;
 use crate::template::Template;
 use crate::turns::TurnRules;
 use crate::vocabulary::Vocabulary;
@@ -18,6 +21,8 @@ const REMINDER: &str = "Xreminder";
 const NEXT_QUESTION: &str = "Xnext";
 const NEXT_ANSWER: &str = "Xdone";
 const LAST_QUESTION: &str = "Xlast";
+const DESCRIPTION: &str = "Described";
+const SECOND_ID: &str = "987654321";
 
 pub struct Probe<'a> {
     template: &'a Template,
@@ -30,7 +35,7 @@ impl<'a> Probe<'a> {
         let plain = template.probe(&[json!({"role": "user", "content": QUESTION})], None, true);
         let parameters =
             json!({"type": "object", "properties": {"x": {"type": "integer", "description": "X"}}, "required": ["x"]});
-        let function = json!({"name": "probe", "description": "Described", "parameters": parameters});
+        let function = json!({"name": "probe", "description": DESCRIPTION, "parameters": parameters});
         Self {
             template,
             needs_parts: !plain.contains(QUESTION),
@@ -38,18 +43,43 @@ impl<'a> Probe<'a> {
         }
     }
 
-    pub fn call_format(&self) -> Option<CallFormat> {
-        let called = self.render(&[self.say("user", QUESTION), self.call(&["123456789"])], true);
-        let called: String = called.split_whitespace().collect();
-        let formats = [
-            (r#"<tool_call>{"name":"probe","arguments":{"x""#, CallFormat::Tagged),
-            (r#"[TOOL_CALLS][{"name":"probe","arguments":{"x""#, CallFormat::Listed),
-            (r#"[TOOL_CALLS]probe[ARGS]{"x""#, CallFormat::Named { with_id: false }),
-            (r#"[TOOL_CALLS]probe[CALL_ID]123456789[ARGS]{"x""#, CallFormat::Named { with_id: true }),
-            (r#"{"name":"probe","parameters":{"x""#, CallFormat::Bare),
-        ];
-        let known = formats.into_iter().find(|(text, _)| called.contains(text) && called.contains("Described"));
-        known.map(|(_, format)| format)
+    /// The syntax in which the template writes a call exactly, or else one in which it begins it.
+    pub fn call_syntax(&self) -> Option<&'static CallSyntax> {
+        let called = |arguments: &Value| {
+            let mut call = self.call(&[ID]);
+            call["tool_calls"][0]["function"]["arguments"] = arguments.clone();
+            self.render(&[self.say("user", QUESTION), call], true)
+        };
+        let written =
+            |syntax: &CallSyntax, arguments: &Value| syntax.write(syntax.opener, &[("probe", arguments.clone())]);
+        let compact = |text: String| text.split_whitespace().collect::<String>();
+
+        let simple = json!({"x": 1});
+        let simple_call = compact(called(&simple));
+        let begins_call = |syntax: &&CallSyntax| {
+            let text = compact(written(syntax, &simple));
+            text.rfind('x').is_some_and(|key| simple_call.contains(&text[..=key]))
+        };
+        let varied = json!({"a": "it's", "b": true, "c": null, "d": ["x"], "e": {"k": 1}});
+        let varied_call = called(&varied);
+        let exact = SYNTAXES.iter().filter(begins_call).find(|syntax| varied_call.contains(&written(syntax, &varied)));
+        let is_asked_for = |syntax: &&CallSyntax| !syntax.is_written_by_template && simple_call.contains(syntax.opener);
+        let known = exact.or_else(|| SYNTAXES.iter().find(begins_call)).or_else(|| SYNTAXES.iter().find(is_asked_for));
+        known.filter(|_| simple_call.contains(DESCRIPTION))
+    }
+
+    pub fn takes_system_message(&self) -> bool {
+        let question = self.say("user", QUESTION);
+        let with_system = self.render(&[self.say("system", RULES), question.clone()], false);
+        !with_system.is_empty() || self.render(&[question], false).is_empty()
+    }
+
+    pub fn needs_description(&self) -> bool {
+        let mut tools = self.tools.clone();
+        if let Some(function) = tools[0]["function"].as_object_mut() {
+            function.shift_remove("description");
+        }
+        self.template.probe(&[self.say("user", QUESTION)], Some(&tools), true).is_empty()
     }
 
     pub fn has_space_before_answer(&self) -> bool {
@@ -59,7 +89,9 @@ impl<'a> Probe<'a> {
     }
 
     /// A template that does not know tools gets calls as text, and results as a user's messages.
-    pub fn turn_rules(&self, knows_tools: bool) -> TurnRules {
+    pub fn turn_rules(&self, calls: Option<&CallSyntax>) -> TurnRules {
+        let knows_tools = calls.is_some();
+        let writes_calls = calls.is_some_and(|syntax| syntax.is_written_by_template);
         let [rules, question, answer, next] =
             [("system", RULES), ("user", QUESTION), ("assistant", ANSWER), ("user", NEXT_QUESTION)]
                 .map(|(role, text)| self.say(role, text));
@@ -72,7 +104,7 @@ impl<'a> Probe<'a> {
 
         let asked = [rules.clone(), question.clone()];
         let answered = [rules.clone(), question.clone(), answer];
-        let called = [rules, question.clone(), self.call(&["123456789"]), result("123456789")];
+        let called = [rules, question.clone(), self.call(&[ID]), result(ID)];
         let before_system = [
             (Role::System, &asked[..1], RULES),
             (Role::User, &asked[..], QUESTION),
@@ -82,12 +114,14 @@ impl<'a> Probe<'a> {
         let kept = before_system.into_iter().filter(|(_, before, text)| self.keeps_system(before, text, knows_tools));
 
         let interrupted = [&called[1..], std::slice::from_ref(&next)].concat();
-        let called_twice =
-            [question.clone(), self.call(&["123456789", "987654321"]), result("123456789"), result("987654321")];
+        let reminded = [&called[..3], &[self.say("system", REMINDER)], &called[3..]].concat();
+        let mut called_twice = [question.clone(), self.call(&[ID, SECOND_ID]), result(ID), result(SECOND_ID)];
+        called_twice[1]["tool_calls"][1]["function"]["arguments"]["x"] = NEXT_ANSWER.into();
         TurnRules {
+            system_after_call: !knows_tools || shows(&reminded, RESULT),
             system_after: kept.map(|(role, ..)| role).collect(),
             user_after_result: !knows_tools || shows(&interrupted, NEXT_QUESTION),
-            several_calls: !knows_tools || shows(&called_twice, RESULT),
+            several_calls: !writes_calls || shows(&called_twice, NEXT_ANSWER),
             empty_answer: shows(&[question, self.say("assistant", ""), next], NEXT_QUESTION),
             system_needs_user_last: shows(&asked, RULES) && shows(&answered, ANSWER) && !shows(&answered, RULES),
         }
