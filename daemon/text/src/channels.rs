@@ -4,10 +4,12 @@ use crate::Event;
 use crate::calls::{CallRules, CallScanner, Finder, Symbol};
 use crate::events::Events;
 
-pub const START: &str = "<|start|>";
+const START: &str = "<|start|>";
 pub const CHANNEL: &str = "<|channel|>";
 pub const MESSAGE: &str = "<|message|>";
 pub const END: &str = "<|end|>";
+/// Ends a message, and begins the header of the next.
+pub const NEXT_MESSAGE: &str = "<|end|><|start|>assistant";
 pub const MARKERS: [&str; 5] = [START, CHANNEL, MESSAGE, END, "<|constrain|>"];
 pub const REASONING_CHANNEL: &str = "analysis";
 pub const ANSWER_CHANNEL: &str = "final";

@@ -7,6 +7,7 @@ use kvlodge_backend::{Image, ImageOpener, Media, Token};
 use serde_json::Value;
 
 use crate::calls::CallRules;
+use crate::channels::NEXT_MESSAGE;
 use crate::files::{Settings, TemplateFile};
 use crate::grammar::{Demand, Grammars};
 use crate::memo::{Memo, Work};
@@ -286,9 +287,8 @@ impl Processor {
 
         let continues = conversation.ending == Ending::ContinueFinal;
         let stage = style.tags.stage(prompt, continues);
-        let channels = style.has_channels().then_some(stage);
+        let channels = style.has_channels().then_some(if continues { Stage::After } else { Stage::Before });
         let mut thinking = channels.is_none().then_some(Thinking { tags: style.tags, stage });
-        let written_gap = prompt.trim_end().ends_with(style.tags.close).then(|| &prompt[prompt.trim_end().len()..]);
         let grammar = self.grammars.compile(&Demand {
             format: response_format,
             calls: calls.as_ref().map(|rules| (rules, &offered[..])),
@@ -296,7 +296,7 @@ impl Processor {
             thinking,
             has_header: channels == Some(Stage::Before),
             spacing: &style.spacing,
-            before_call: written_gap.and_then(|gap| style.spacing.gap.as_ref()?.strip_prefix(gap)).unwrap_or_default(),
+            before_call: if channels == Some(Stage::After) { NEXT_MESSAGE } else { style.gap_after(prompt) },
         })?;
         if let Some(grammar) = &grammar {
             // Only the reasoning at the start is free of the grammar, and only its closing tag ends that.

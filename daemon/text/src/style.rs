@@ -63,6 +63,13 @@ impl Style {
         self.calls.unwrap_or(&TAGGED)
     }
 
+    /// The white space that a call still needs before it, where the prompt has closed the reasoning.
+    pub fn gap_after(&self, prompt: &str) -> &str {
+        let (text, written) = prompt.split_at(prompt.trim_end().len());
+        let gap = self.spacing.gap.as_deref().filter(|_| text.ends_with(self.tags.close));
+        gap.and_then(|gap| gap.strip_prefix(written)).unwrap_or_default()
+    }
+
     pub fn has_channels(&self) -> bool {
         self.call_syntax().layout == Layout::Message
     }

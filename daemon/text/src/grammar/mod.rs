@@ -17,7 +17,7 @@ use serde_json::json;
 use self::calls::calls_rule;
 use self::lark::{ANY_TEXT, Lark, literal};
 use crate::calls::CallRules;
-use crate::channels::{ANSWER_CHANNEL, CHANNEL, END, MESSAGE, REASONING_CHANNEL, START};
+use crate::channels::{ANSWER_CHANNEL, CHANNEL, END, MESSAGE, NEXT_MESSAGE, REASONING_CHANNEL};
 use crate::constraint::{Grammar, Lookahead, Phase};
 use crate::reasoning::{Spacing, Stage, Thinking};
 use crate::schema::{Enforcement, MAX_PROPERTIES, Schemas};
@@ -42,7 +42,7 @@ pub struct Demand<'a> {
     /// The answer starts inside the header of a message that has a channel.
     pub has_header: bool,
     pub spacing: &'a Spacing,
-    /// White space that the template writes between the prompt and a call.
+    /// What the template writes between the prompt and a call.
     pub before_call: &'a str,
 }
 
@@ -100,13 +100,13 @@ impl Grammars {
         }
         if let Some((calls, _)) = demand.calls {
             let calls = calls_rule(&mut lark, &mut schemas, calls, tools, unless_strict)?;
-            choices.push(format!("{} {calls}", literal(demand.before_call)));
+            choices.push(format!("{} {calls}", lark.markup(demand.before_call)));
         }
         let phase = self.first_phase(demand);
         let opening = if demand.has_header {
             let header = lark.markup(&format!("{CHANNEL}{REASONING_CHANNEL}{MESSAGE}"));
             let thought = lark.until(ANY_TEXT, END);
-            format!("({header} {thought} {})?", lark.markup(&format!("{START}assistant")))
+            format!("({header} {thought} {})?", lark.markup(&NEXT_MESSAGE[END.len()..]))
         } else {
             match (phase, demand.spacing.gap.as_deref().unwrap_or("\n\n")) {
                 (Phase::Answering, _) | (_, "") => String::new(),

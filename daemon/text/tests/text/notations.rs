@@ -1,10 +1,10 @@
 //! What models write in the syntaxes that are not JSON, where that is not just what their templates write.
 
-use kvlodge_text::{Conversation, Event, ResponseFormat, Stops, Tool, ToolChoice};
+use kvlodge_text::{Conversation, Ending, Event, Message, ResponseFormat, Role, Stops, Tool, ToolChoice};
 use rand::prelude::*;
 use serde_json::{Value, json};
 
-use crate::families::{Reply, SCOPE, ask, ask_with_tools, load, read, rendered, spell, vocabulary};
+use crate::families::{FAMILIES, Reply, SCOPE, ask, ask_with_tools, load, read, rendered, spell, vocabulary};
 use crate::grammars::babble;
 use crate::streams::spell_at_random;
 use crate::syntaxes::with_reply;
@@ -140,6 +140,18 @@ fn a_forced_call_after_closed_reasoning_has_the_template_s_white_space() {
     let prompt = processor.chat(&asked, SCOPE).unwrap();
     let reply = babble(&processor, &prompt, "\n<tool_call>", &mut StdRng::seed_from_u64(13));
     assert_eq!(reply, Reply::new("", "", &[("time", "{}")]));
+}
+
+#[test]
+fn a_forced_call_follows_a_message_that_the_client_began() {
+    let tool_choice = ToolChoice::Named("time".into());
+    let mut asked = Conversation { tool_choice, ending: Ending::ContinueFinal, ..ask_with_tools() };
+    asked.messages.push(Message::text(Role::Assistant, "Let me"));
+    for family in FAMILIES {
+        let processor = load(family);
+        let reply = babble(&processor, &processor.chat(&asked, SCOPE).unwrap(), "", &mut StdRng::seed_from_u64(15));
+        assert_eq!(reply, Reply::new("", "", &[("time", "{}")]), "{family}");
+    }
 }
 
 #[test]
