@@ -24,15 +24,17 @@ impl ConfigJson {
         Ok(Self { path: path.into(), parents: String::new(), values })
     }
 
+    /// A copy in which the keys that are left out have these values. A `null` stays.
+    pub fn with_defaults(&self, defaults: Value) -> Self {
+        let mut values = Self::from(defaults).values;
+        values.extend(self.values.clone());
+        Self { path: self.path.clone(), parents: self.parents.clone(), values }
+    }
+
     /// `null` counts as absent.
     pub fn get<T: DeserializeOwned>(&self, key: &str) -> Result<Option<T>> {
         let value = self.values.get(key).unwrap_or(&Value::Null);
         serde::Deserialize::deserialize(value).map_err(|error| self.error(key, &format!("is invalid: {error}")))
-    }
-
-    /// For the few keys where `null` differs from absent.
-    pub fn is_null(&self, key: &str) -> bool {
-        self.values.get(key).is_some_and(Value::is_null)
     }
 
     pub fn require<T: DeserializeOwned>(&self, key: &str) -> Result<T> {

@@ -111,7 +111,7 @@ fn attention_of_512_rows_after_1536(bencher: Bencher, (set, dtype): (Set, KvDtyp
     step.plan(&mut positions.clone().map(|position| (0, position)), tables);
     let queries = &Rows::new(positions.len(), HEADS.width()).unwrap();
     let mut output = Rows::new(positions.len(), HEADS.queries * HEADS.size).unwrap();
-    let context = Context { pool, layer: 0, tables, window: usize::MAX, queries };
+    let context = Context { pool, layer: 0, tables, window: usize::MAX, sinks: &[], queries };
     let multiply_adds = positions.sum::<usize>() * 2 * HEADS.queries * HEADS.size;
     bencher.counter(multiply_adds).bench_local(|| cpu.attend(&step, context, &mut output));
 }

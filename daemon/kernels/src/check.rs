@@ -1,5 +1,6 @@
 //! A quick proof, at start, that a kernel set works on the processor at hand.
 
+use crate::activation::Activation;
 use crate::attention::{Attention, Context};
 use crate::compressed::{Code, CodedRow, Compression};
 use crate::cpu::{Cpu, Error};
@@ -49,7 +50,7 @@ fn answer(cpu: &mut Cpu) -> Result<Vec<f32>, Error> {
     let (mut plain, mut gated) = (Operand::new(packing, ROWS, WIDTH)?, Operand::new(packing, ROWS, WIDTH)?);
     let product = |input| Product { input, rows: ROWS, matrix: &matrix, updates: None };
     cpu.pack(&rows, 0..ROWS, None, &mut plain);
-    cpu.multiply(product(&plain), Output::Gate(&mut gated));
+    cpu.multiply(product(&plain), Output::Gate(&mut gated, Activation::Silu));
 
     let mut step = Attention::new(cpu, HEADS, 16, ROWS)?;
     let mut answer = Vec::new();
@@ -59,7 +60,11 @@ fn answer(cpu: &mut Cpu) -> Result<Vec<f32>, Error> {
         let mut pool = KvPool::new(cpu, HEADS, dtype, 1, 32)?;
         cpu.multiply(product(&gated), Output::Replace(&mut qkv));
         cpu.store(&step, &mut qkv, Rotation::plain(&angles), &mut pool, 0);
-        cpu.attend(&step, Context { pool: &pool, layer: 0, tables, window: usize::MAX, queries: &qkv }, &mut rows);
+        cpu.attend(
+            &step,
+            Context { pool: &pool, layer: 0, tables, window: usize::MAX, sinks: &[], queries: &qkv },
+            &mut rows,
+        );
         answer.extend((0..ROWS).flat_map(|row| rows.row(row)));
     }
     Ok(answer)

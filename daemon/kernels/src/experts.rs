@@ -5,6 +5,7 @@
 use std::io;
 use std::ops::Range;
 
+use crate::activation::Activation;
 use crate::cpu::Cpu;
 use crate::matrix::Matrix;
 use crate::memory::Parts;
@@ -99,6 +100,7 @@ pub struct Routed<'a> {
     /// `top_k` for each row.
     pub choices: &'a [Choice],
     pub top_k: usize,
+    pub activation: Activation,
 }
 
 impl Cpu {
@@ -132,12 +134,12 @@ impl Cpu {
         mixture.group(routed.choices, experts.down.len(), self.packing.tile_rows());
         self.gather(mixture, routed);
         let Mixture { groups, used, inputs, gated, outputs, .. } = mixture;
-        self.multiply_groups(inputs, &experts.gate_up, groups, used, Output::Gate(gated));
+        self.multiply_groups(inputs, &experts.gate_up, groups, used, Output::Gate(gated, routed.activation));
         self.multiply_groups(gated, &experts.down, groups, used, Output::Replace(outputs));
         self.add_up(mixture, routed, scale, output);
     }
 
-    fn gather(&mut self, mixture: &mut Mixture, Routed { input, choices, top_k }: Routed) {
+    fn gather(&mut self, mixture: &mut Mixture, Routed { input, choices, top_k, .. }: Routed) {
         let (from, to) = (input.layout, mixture.inputs.layout);
         assert!(from.packing == to.packing && from.groups == to.groups);
         let (slots, words) = (&mixture.slots, Parts::new(&mut mixture.inputs.words));

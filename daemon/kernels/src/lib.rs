@@ -5,6 +5,7 @@
 
 #![expect(unsafe_code, reason = "vector instructions, mapped memory, and threads that fill parts of one buffer")]
 
+mod activation;
 mod attention;
 mod check;
 mod compressed;
@@ -25,12 +26,13 @@ mod tile;
 mod vector;
 mod widening;
 
+pub use activation::Activation;
 pub use attention::{Attention, Context, Tables};
 pub use compressed::{Code, CodedRow, Compression};
 pub use cpu::{Cpu, Error};
 pub use experts::{Choice, Experts, Mixture, MixtureSize, Routed};
 pub use joined::Selection;
-pub use kv::{Heads, KvDtype, KvPool, Rotation, hadamard_order};
+pub use kv::{Heads, KvDtype, KvPool, Projected, Rotation, hadamard_order};
 pub use matrix::Matrix;
 pub use memory::Arena;
 pub use multiply::{Output, Product, Update, Updates, gated_row};

@@ -1,8 +1,8 @@
 //! Rows times a matrix, with its bias, its low-rank updates and what follows it.
 
-use std::f32::consts::LOG2_E;
 use std::ops::Range;
 
+use crate::activation::{Activation, gelu_as_gate};
 use crate::cpu::Cpu;
 use crate::matrix::{Matrix, Storage};
 use crate::memory::Parts;
@@ -40,12 +40,13 @@ pub struct Product<'a> {
 }
 
 pub enum Output<'a> {
+    /// The start of each row.
     Replace(&'a mut Rows),
     /// Adds the product, times a scale.
     Add(&'a mut Rows, f32),
     Pack(&'a mut Operand),
-    /// `silu(gate) * up`, from a matrix whose rows are placed by [`gated_row`].
-    Gate(&'a mut Operand),
+    /// From a matrix whose rows are placed by [`gated_row`].
+    Gate(&'a mut Operand, Activation),
     /// GELU, in its approximation by `tanh`.
     Gelu(&'a mut Operand),
 }
@@ -57,13 +58,14 @@ pub fn gated_row(row: usize, up: bool) -> usize {
 
 enum Target<'a> {
     Rows { values: Parts<'a, f32>, stride: usize, added_scale: Option<f32> },
-    Operand { words: Parts<'a, u32>, layout: Layout, activation: Activation },
+    Operand { words: Parts<'a, u32>, layout: Layout, finish: Finish },
 }
 
-#[derive(Clone, Copy, PartialEq)]
-enum Activation {
+/// What is done to sums before they are packed.
+#[derive(Clone, Copy)]
+enum Finish {
     None,
-    Gate,
+    Gate(Activation),
     Gelu,
 }
 
@@ -213,26 +215,26 @@ impl Job<'_> {
 impl<'a> Target<'a> {
     fn new(output: Output<'a>, matrix: &Matrix) -> Self {
         let rows = |to: &'a mut Rows, added_scale| {
-            assert_eq!(to.stride, matrix.outputs);
+            assert!(to.stride >= matrix.outputs);
             Self::Rows { values: Parts::new(&mut to.values), stride: to.stride, added_scale }
         };
-        let operand = |to: &'a mut Operand, activation| {
+        let operand = |to: &'a mut Operand, finish| {
             assert_eq!(to.layout.packing, matrix.packing);
-            Self::Operand { words: Parts::new(&mut to.words), layout: to.layout, activation }
+            Self::Operand { words: Parts::new(&mut to.words), layout: to.layout, finish }
         };
         match output {
             Output::Replace(to) => rows(to, None),
             Output::Add(to, scale) => rows(to, Some(scale)),
-            Output::Pack(to) => operand(to, Activation::None),
-            Output::Gate(to) => operand(to, Activation::Gate),
-            Output::Gelu(to) => operand(to, Activation::Gelu),
+            Output::Pack(to) => operand(to, Finish::None),
+            Output::Gate(to, activation) => operand(to, Finish::Gate(activation)),
+            Output::Gelu(to) => operand(to, Finish::Gelu),
         }
     }
 
     /// A group of gates is written together with the group that it gates.
     #[inline(always)]
     fn groups_per_write(&self) -> usize {
-        if matches!(self, Self::Operand { activation: Activation::Gate, .. }) { 2 } else { 1 }
+        if matches!(self, Self::Operand { finish: Finish::Gate(_), .. }) { 2 } else { 1 }
     }
 
     /// # Safety
@@ -252,13 +254,13 @@ impl<'a> Target<'a> {
                     s.store(values, s.load(sums));
                 }
             }
-            Self::Operand { words, layout, activation } => {
+            Self::Operand { words, layout, finish } => {
                 let unit = self.groups_per_write();
                 for (group, sums) in (column / GROUP / unit..).zip(sums.as_chunks().0.chunks_exact(unit)) {
-                    let values = match activation {
-                        Activation::Gate => gate(s, &sums[0], &sums[1]),
-                        Activation::Gelu => gelu_as_gate(s, &sums[0]),
-                        Activation::None => sums[0],
+                    let values = match finish {
+                        Finish::Gate(activation) => activation.apply(s, &sums[0], &sums[1]),
+                        Finish::Gelu => gelu_as_gate(s, &sums[0]),
+                        Finish::None => sums[0],
                     };
                     // SAFETY: the caller has this group alone.
                     layout.packing.format.encode(s, &values, unsafe { words.part(layout.place(s, row, group)) });
@@ -266,32 +268,6 @@ impl<'a> Target<'a> {
             }
         }
     }
-}
-
-#[inline(always)]
-fn gate<S: Vector>(s: S, gates: &[f32; GROUP], ups: &[f32; GROUP]) -> [f32; GROUP] {
-    /// Keeps the exponential finite. The gate is shut long before.
-    const LEAST_GATE: f32 = -40.0;
-    let mut gated = [0.0; GROUP];
-    for at in (0..GROUP).step_by(S::LANES) {
-        let gate = s.max(s.splat(LEAST_GATE), s.load(&gates[at..]));
-        let divisor = s.add(s.splat(1.0), s.exp2(s.mul(gate, s.splat(-LOG2_E))));
-        s.store(&mut gated[at..], s.div(s.mul(gate, s.load(&ups[at..])), divisor));
-    }
-    gated
-}
-
-/// `gelu(x) = x · sigmoid(kx) = silu(kx) / k`, where `k = √(8/π) · (1 + 0.044715x²)`.
-#[inline(always)]
-fn gelu_as_gate<S: Vector>(s: S, values: &[f32; GROUP]) -> [f32; GROUP] {
-    let (mut gates, mut ups) = ([0.0; GROUP], [0.0; GROUP]);
-    for at in (0..GROUP).step_by(S::LANES) {
-        let x = s.load(&values[at..]);
-        let k = s.mul(s.splat(1.595_769), s.mul_add(s.mul(x, x), s.splat(0.044715), s.splat(1.0)));
-        s.store(&mut gates[at..], s.mul(k, x));
-        s.store(&mut ups[at..], s.div(s.splat(1.0), k));
-    }
-    gate(s, &gates, &ups)
 }
 
 /// Adds the product of `rows` of `input` and `columns` of `matrix` to `sums`.

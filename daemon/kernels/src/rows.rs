@@ -3,6 +3,7 @@
 use std::io;
 use std::ops::Range;
 
+use crate::activation::{Activation, soft_cap};
 use crate::cpu::Cpu;
 use crate::memory::{Buffer, Parts};
 use crate::packing::{GROUP, Packing, padded};
@@ -92,16 +93,79 @@ impl Norm<'_> {
 impl Cpu {
     /// Makes `rows` of `from`, normalised if asked, the first rows of `to`.
     pub fn pack(&mut self, from: &Rows, rows: Range<usize>, norm: Option<Norm>, to: &mut Operand) {
-        const TASK_ROWS: usize = 4;
         assert_eq!(to.layout.packing, self.packing);
         let (layout, words) = (to.layout, Parts::new(&mut to.words));
-        self.threads.run(rows.len().div_ceil(TASK_ROWS), &|task, _| {
-            for row in (task * TASK_ROWS..rows.len()).take(TASK_ROWS) {
-                let values = from.row(rows.start + row);
-                // SAFETY: only this task has this row.
-                with_vectors!(layout.packing.vectors, |s| unsafe { pack_row(s, values, norm, layout, &words, row) });
-            }
+        self.each_row(rows.len(), |row| {
+            let values = from.row(rows.start + row);
+            // SAFETY: only this task has this row.
+            with_vectors!(layout.packing.vectors, |s| unsafe { pack_row(s, values, norm, layout, &words, row) });
         });
+    }
+
+    /// Packs the first `count` rows of `gates`, each as the gate of its row of `ups` from the column `first` on.
+    pub fn pack_gated(
+        &mut self,
+        gates: &Rows,
+        (ups, first): (&Rows, usize),
+        count: usize,
+        activation: Activation,
+        to: &mut Operand,
+    ) {
+        assert_eq!(to.layout.packing, self.packing);
+        let (layout, words) = (to.layout, Parts::new(&mut to.words));
+        self.each_row(count, |row| {
+            let (gates, ups) = (gates.row(row), &ups.row(row)[first..][..gates.width]);
+            with_vectors!(layout.packing.vectors, |s| compiled_for!(s, {
+                for (group, (gates, ups)) in gates.chunks(GROUP).zip(ups.chunks(GROUP)).enumerate() {
+                    let gated = activation.apply(s, &padded(gates), &padded(ups));
+                    // SAFETY: only this task has this row.
+                    layout.packing.format.encode(s, &gated, unsafe { words.part(layout.place(s, row, group)) });
+                }
+            }));
+        });
+    }
+
+    /// Adds the first `count` rows of `from`, normalised, to those of `to`, and leaves zeros in their place.
+    pub fn add_normalized(&mut self, from: &mut Rows, count: usize, norm: Norm, to: &mut Rows) {
+        assert_eq!(from.width, to.width);
+        let (width, stride, vectors) = (from.width, from.stride, self.packing.vectors);
+        let (from, to) = (Parts::new(&mut from.values), Parts::new(&mut to.values));
+        self.each_row(count, |row| {
+            let place = row * stride..(row + 1) * stride;
+            // SAFETY: only this task has this row.
+            let (values, sums) = unsafe { (from.part(place.clone()), to.part(place)) };
+            with_vectors!(vectors, |s| compiled_for!(s, {
+                let factor = norm.factor(s, &values[..width]);
+                for (sum, (value, gain)) in sums.iter_mut().zip(values.iter().zip(norm.gain)) {
+                    *sum += value * factor * gain;
+                }
+                values.fill(0.0);
+            }));
+        });
+    }
+
+    /// Makes each value of the first `count` rows `cap * tanh(value / cap)`.
+    pub fn soft_cap(&mut self, rows: &mut Rows, count: usize, cap: f32) {
+        let (stride, vectors, values) = (rows.stride, self.packing.vectors, Parts::new(&mut rows.values));
+        self.each_row(count, |row| {
+            // SAFETY: only this task has this row.
+            let values = unsafe { values.part(row * stride..(row + 1) * stride) };
+            with_vectors!(vectors, |s| compiled_for!(s, cap_row(s, values, cap)));
+        });
+    }
+
+    /// Gives each row to one task.
+    fn each_row(&mut self, count: usize, work: impl Fn(usize) + Sync) {
+        const TASK_ROWS: usize = 4;
+        self.threads
+            .run(count.div_ceil(TASK_ROWS), &|task, _| (task * TASK_ROWS..count).take(TASK_ROWS).for_each(&work));
+    }
+}
+
+#[inline(always)]
+fn cap_row<S: Vector>(s: S, values: &mut [f32], cap: f32) {
+    for values in values.chunks_exact_mut(S::LANES) {
+        s.store(values, soft_cap(s, s.load(values), cap));
     }
 }
 

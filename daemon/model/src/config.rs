@@ -42,6 +42,7 @@ pub struct Config {
     pub(crate) digest: Digest,
     model_type: String,
     scheme: Option<Scheme>,
+    has_unloaded_tower: bool,
     end_tokens: Vec<Token>,
     sampling: SamplingDefaults,
 }
@@ -63,14 +64,32 @@ impl Config {
             }
         }
         let digest = blake3::hash(json!(model.values).to_string().as_bytes()).into();
-        Ok(Self {
+        let model_type: String = model.require("model_type")?;
+        let has_tower = model.section("vision_config")?.or(model.section("audio_config")?).is_some();
+        let config = Self {
             decoder,
-            model_type: model.require("model_type")?,
+            has_unloaded_tower: has_tower && model_type != "idefics3",
+            model_type,
             scheme: Scheme::read(model)?,
             digest,
             end_tokens: ends,
             sampling: sampling(generation)?,
-        })
+        };
+        Ok(config.for_context(config.max_context()))
+    }
+
+    /// The model as it runs sequences of at most so many tokens. Only LongRoPE depends on that: transformers changes its
+    /// factors when a sequence grows long, which would make every cached prefix wrong, so here they are chosen once.
+    #[must_use]
+    pub fn for_context(&self, tokens: usize) -> Self {
+        let (mut decoder, mut digest) = (Decoder::clone(&self.decoder), self.digest);
+        for rotary in &mut decoder.rotaries {
+            if let Some(short) = rotary.short.take_if(|short| tokens <= short.tokens) {
+                rotary.frequencies = short.frequencies;
+                digest = blake3::keyed_hash(&digest, b"short context").into();
+            }
+        }
+        Self { decoder: Arc::new(decoder), digest, ..self.clone() }
     }
 
     pub fn model_type(&self) -> &str {
@@ -80,6 +99,11 @@ impl Config {
     /// How the checkpoint itself is quantized, if it is.
     pub fn scheme(&self) -> Option<&Scheme> {
         self.scheme.as_ref()
+    }
+
+    /// Whether the checkpoint has a vision or audio tower that kvlodge does not implement.
+    pub fn has_unloaded_tower(&self) -> bool {
+        self.has_unloaded_tower
     }
 
     /// The values in the decoder's matrices.

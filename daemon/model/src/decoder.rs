@@ -3,33 +3,51 @@
 //! Layers name their weights by an index into the decoder's lists. A back end keeps lists in the same order.
 
 use kvlodge_kernels::KvDtype;
+pub(crate) use kvlodge_kernels::{Activation, Heads, Projected};
 
 #[derive(Clone, Debug)]
 pub(crate) struct Decoder {
     pub vocabulary: usize,
     pub max_context: usize,
     pub hidden: usize,
-    /// The same in every layer, so that the pool has one shape.
-    pub heads: Heads,
+    /// Of every gate. It is one of:
+    /// - `Silu`: `silu(gate) * up`
+    /// - `Gelu`: `gelu(gate) * up`, in the approximation by `tanh`
+    /// - `Clamped { alpha, limit }`: `g * sigmoid(alpha * g) * (clamp(up, -limit, limit) + 1)`, `g = min(gate, limit)`
+    pub activation: Activation,
     pub embedding: Linear,
     /// What the first layer's input is multiplied by.
     pub embedding_scale: f32,
+    pub layer_inputs: Option<LayerInputs>,
     pub layers: Vec<Layer>,
     pub final_norm: NormId,
     pub head: Linear,
     /// Whether the configuration says that the embedding is also the head.
     pub is_tied: bool,
     pub logit_scale: f32,
+    /// After its scale, a logit becomes `cap * tanh(logit / cap)`.
+    pub logit_cap: Option<f32>,
+    /// Parts of tensors' names, each with what some checkpoints have in its place.
+    pub aliases: &'static [(&'static str, &'static str)],
 
+    /// One for each shape of heads. A block has the same slots in all, and is exported pool after pool.
+    pub pools: Vec<Pool>,
     pub norms: Vec<Norm>,
+    pub vectors: Vec<Vector>,
     pub rotaries: Vec<Rotary>,
-    /// Those of the layers that every row goes through. An adapter may change any of them.
+    /// Those that every row goes through, but for the head. An adapter may change any of them.
     pub linears: Vec<Linear>,
     pub experts: Vec<Experts>,
 }
 
 #[derive(Clone, Copy, Debug)]
+pub(crate) struct PoolId(pub usize);
+
+#[derive(Clone, Copy, Debug)]
 pub(crate) struct NormId(pub usize);
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct VectorId(pub usize);
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct RotaryId(pub usize);
@@ -40,23 +58,33 @@ pub(crate) struct LinearId(pub usize);
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct ExpertsId(pub usize);
 
+/// The keys and values of the layers that have one shape of heads.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Heads {
-    pub queries: usize,
-    /// Of keys, and as many of values.
-    pub kv: usize,
-    pub size: usize,
+pub(crate) struct Pool {
+    pub heads: Heads,
+    /// Those that write to it.
+    pub layers: usize,
 }
 
-/// Each of its two parts reads the normalised residual, and adds its result to the residual.
+/// Each of its parts reads the residual, and adds its result to the residual.
 #[derive(Clone, Debug)]
 pub(crate) struct Layer {
-    pub mixer_norm: NormId,
+    pub mixer_norms: Norms,
     pub mixer: Mixer,
-    pub feed_forward_norm: NormId,
+    pub feed_forward_norms: Norms,
     pub feed_forward: FeedForward,
-    /// What each part's result is multiplied by before it is added.
+    pub input_gate: Option<InputGate>,
+    /// What a part's result is multiplied by before it is added, unless a norm comes after the part.
     pub residual_scale: f32,
+    /// One value, which multiplies the whole residual at the end of the layer.
+    pub output_scale: Option<VectorId>,
+}
+
+/// Of a part's input and of its result.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Norms {
+    pub before: NormId,
+    pub after: Option<NormId>,
 }
 
 /// The part of a layer through which a position learns of earlier ones.
@@ -67,15 +95,25 @@ pub(crate) enum Mixer {
 
 #[derive(Clone, Debug)]
 pub(crate) struct Attention {
-    /// Gives the query heads, then the key heads, then the value heads.
     pub qkv: LinearId,
-    /// For each query head and each key head, before it is rotated.
-    pub head_norms: Option<[NormId; 2]>,
+    /// Which heads `qkv` gives.
+    pub projected: Projected,
+    /// It gives the shape of the heads.
+    pub pool: PoolId,
+    /// Which of the pool's layers is attended to.
+    pub pool_layer: usize,
+    /// For each query head, before it is rotated.
+    pub query_norm: Option<NormId>,
+    /// For each key head, before it is rotated.
+    pub key_norm: Option<NormId>,
+    pub value_norm: Option<NormId>,
     pub rotary: RotaryId,
     /// What the product of a query and a key is divided by.
     pub score_divisor: f64,
     /// How many positions a token attends to, its own included.
     pub window: usize,
+    /// For each query head, one more score in its softmax, whose value is zero. It is not divided by anything.
+    pub sinks: Option<VectorId>,
     pub output: LinearId,
 }
 
@@ -87,33 +125,108 @@ pub(crate) enum FeedForward {
         routed: ExpertsId,
         shared: Option<Mlp>,
     },
+    /// The sum of an MLP and experts, each under a norm of its own. The router and the experts also normalise the
+    /// residual in their own ways.
+    NormalizedSum {
+        dense: Mlp,
+        after_dense: NormId,
+        router_norm: NormId,
+        routed: ExpertsId,
+        routed_norms: [NormId; 2],
+    },
 }
 
-/// `down(silu(gate(x)) * up(x))`.
+/// `down(activation(gate(x), up(x)))`.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Mlp {
     pub gate_up: LinearId,
     pub down: LinearId,
 }
 
-/// Each row goes through the `top_k` MLPs to which the router gives the greatest logits, weighted by their softmax.
+/// Each layer has an input of its own for each row, of `width` values: its part of
+/// `(norm(projection(x) / sqrt(hidden)) + table[token] * sqrt(width)) / sqrt(2)`, where `x` is the first layer's input.
+#[derive(Clone, Debug)]
+pub(crate) struct LayerInputs {
+    pub width: usize,
+    /// A row for each token, with all layers' parts side by side.
+    pub table: Linear,
+    pub projection: LinearId,
+    /// For each layer's part alone.
+    pub norm: NormId,
+}
+
+/// `norm(down(activation(gate(residual), the layer's input)))`.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct InputGate {
+    pub gate: LinearId,
+    pub down: LinearId,
+    pub norm: NormId,
+}
+
+/// MLPs, of which each row goes through a few.
 #[derive(Clone, Debug)]
 pub(crate) struct Experts {
     pub count: usize,
-    pub top_k: usize,
     pub router: Linear,
-    /// The tensors of these two hold all experts, along a first dimension of `count`.
+    pub rule: Rule,
+    /// These two have the shape of one expert. `layout` says what their modules' names mean.
     pub gate_up: Linear,
     pub down: Linear,
+    pub layout: ExpertsLayout,
 }
 
-/// An RMS norm.
+/// How a row's logits from the router become its experts and their weights:
+///
+/// 1. Each expert gets a score.
+/// 2. The `top_k` with the greatest `score + selection_bias` are chosen. Of equal ones, the first expert wins.
+/// 3. Each one's weight is its score, divided by the sum of the chosen scores if `is_normalized`.
+/// 4. That is multiplied by `scale`, and by the expert's own of `expert_scales`.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Rule {
+    pub scores: Scores,
+    pub top_k: usize,
+    /// Only with [`Scores::Sigmoid`].
+    pub selection_bias: Option<VectorId>,
+    pub is_normalized: bool,
+    pub scale: f32,
+    pub expert_scales: Option<VectorId>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Scores {
+    /// Over all experts.
+    Softmax,
+    Sigmoid,
+}
+
+/// How a checkpoint stores experts. Only the search for tensors reads this.
+#[derive(Clone, Debug)]
+pub(crate) enum ExpertsLayout {
+    /// `MODULE.weight` holds all experts, along a first dimension.
+    Stacked,
+    /// Each expert has `PARENT.INDEX.MODULE.weight`. Or `PARENT.gate_up_proj` and `PARENT.down_proj` hold all.
+    Listed { parent: String },
+    /// `MODULE` holds all experts' matrices, transposed unless they are in MXFP4, and `MODULE_bias` their biases.
+    /// Gates and ups alternate.
+    Interleaved,
+}
+
+/// An RMS norm. A back end is given its gain ready to use.
 #[derive(Clone, Debug)]
 pub(crate) struct Norm {
-    /// The name in transformers, without `.weight`.
-    pub module: String,
+    /// The gain is `offset + scale * tensor`, or `offset` if there is no tensor.
+    pub tensor: Option<String>,
+    pub offset: f32,
+    pub scale: f32,
     pub width: usize,
     pub epsilon: f32,
+}
+
+/// A tensor of one dimension, which a back end loads as it does a gain.
+#[derive(Clone, Debug)]
+pub(crate) struct Vector {
+    pub tensor: String,
+    pub len: usize,
 }
 
 /// One product: the modules that take the same input, one below the other.
@@ -133,15 +246,35 @@ pub(crate) struct Module {
     pub outputs: usize,
 }
 
+/// With `n` frequencies, a head's values `i` and `n + i` turn as a pair. Those from `2n` on stay as they are.
 #[derive(Clone, Debug)]
 pub(crate) struct Rotary {
-    /// Radians a position, for each pair of a head's values.
+    /// Radians a position.
     pub frequencies: Vec<f32>,
+    /// What the cosines and the sines are multiplied by.
+    pub amplitude: f32,
+    pub query_growth: Option<QueryGrowth>,
+    /// Only [`crate::Config::for_context`] reads this.
+    pub short: Option<ShortContext>,
+}
+
+/// LongRoPE's frequencies for a context of at most `tokens`.
+#[derive(Clone, Debug)]
+pub(crate) struct ShortContext {
+    pub tokens: usize,
+    pub frequencies: Vec<f32>,
+}
+
+/// All of a query is multiplied by `1 + rate * ln(1 + floor(position / period))`.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct QueryGrowth {
+    pub rate: f32,
+    pub period: usize,
 }
 
 impl Decoder {
     pub fn kv_bytes_per_token(&self, dtype: KvDtype) -> usize {
-        self.layers.len() * self.heads.kv * dtype.slot_bytes(self.heads.size)
+        self.pools.iter().map(|pool| pool.bytes_per_token(dtype)).sum()
     }
 
     /// The values in all matrices, with a tied head counted once.
@@ -151,13 +284,14 @@ impl Decoder {
                 + experts.count as u64 * (experts.gate_up.parameters() + experts.down.parameters())
         };
         let tables = self.embedding.parameters() + if self.is_tied { 0 } else { self.head.parameters() };
-        let in_layers = self.linears.iter().map(Linear::parameters).chain(self.experts.iter().map(of_experts));
-        in_layers.fold(tables, u64::saturating_add)
+        let linears = self.linears.iter().chain(self.layer_inputs.as_ref().map(|inputs| &inputs.table));
+        linears.map(Linear::parameters).chain(self.experts.iter().map(of_experts)).fold(tables, u64::saturating_add)
     }
 
-    /// The widest middle of an MLP that every row goes through, or 0.
+    /// The widest middle of an MLP or an input gate that every row goes through, or 0.
     pub fn widest_mlp(&self) -> usize {
-        self.linears.iter().filter(|linear| linear.is_gated).map(|linear| linear.outputs() / 2).max().unwrap_or(0)
+        let mlps = self.linears.iter().filter(|linear| linear.is_gated).map(|linear| linear.outputs() / 2);
+        mlps.fold(self.layer_input_width(), usize::max)
     }
 
     /// The widest middle of an expert, or 0.
@@ -165,8 +299,49 @@ impl Decoder {
         self.experts.iter().map(|experts| experts.down.inputs).max().unwrap_or(0)
     }
 
+    /// Of one layer's input, or 0.
+    pub fn layer_input_width(&self) -> usize {
+        self.layer_inputs.as_ref().map_or(0, |inputs| inputs.width)
+    }
+
+    /// A tensor's name, or the alias of it that `exists`.
+    pub fn stored_name(&self, name: &str, exists: impl Fn(&str) -> bool) -> String {
+        let mut aliases = self.aliases.iter().map(|(part, alias)| name.replacen(part, alias, 1));
+        let alias = if exists(name) { None } else { aliases.find(|alias| exists(alias)) };
+        alias.unwrap_or_else(|| name.to_owned())
+    }
+
+    /// Each layer's.
+    pub fn attentions(&self) -> impl Iterator<Item = &Attention> {
+        self.layers.iter().map(|Layer { mixer: Mixer::Attention(attention), .. }| attention)
+    }
+
+    pub fn heads(&self, attention: &Attention) -> Heads {
+        self.pools[attention.pool.0].heads
+    }
+
     pub fn windows(&self) -> Vec<usize> {
-        self.layers.iter().map(|Layer { mixer: Mixer::Attention(attention), .. }| attention.window).collect()
+        self.attentions().map(|attention| attention.window).collect()
+    }
+}
+
+impl Pool {
+    pub fn bytes_per_token(&self, dtype: KvDtype) -> usize {
+        self.layers * self.heads.kv * dtype.slot_bytes(self.heads.size)
+    }
+}
+
+impl Rule {
+    /// The softmax of the `top_k` greatest logits.
+    pub fn softmax(top_k: usize) -> Self {
+        Self {
+            scores: Scores::Softmax,
+            top_k,
+            selection_bias: None,
+            is_normalized: true,
+            scale: 1.0,
+            expert_scales: None,
+        }
     }
 }
 
@@ -199,14 +374,34 @@ impl Linear {
     }
 }
 
+impl Norm {
+    pub fn new(tensor: Option<String>, width: usize, epsilon: f32) -> Self {
+        Self { offset: if tensor.is_some() { 0.0 } else { 1.0 }, tensor, scale: 1.0, width, epsilon }
+    }
+}
+
 impl Rotary {
-    /// Fills one head's length with the cosines, then the sines, of a position.
+    pub fn new(frequencies: Vec<f32>) -> Self {
+        Self { frequencies, amplitude: 1.0, query_growth: None, short: None }
+    }
+
+    /// How many of a head's values turn.
+    pub fn width(&self) -> usize {
+        2 * self.frequencies.len()
+    }
+
+    /// Fills [`Self::width`] values with the cosines, then the sines, of a position, times the amplitude.
     pub fn angles(&self, position: usize, out: &mut [f32]) {
         let (cosines, sines) = out.split_at_mut(self.frequencies.len());
         for ((frequency, cosine), sine) in self.frequencies.iter().zip(cosines).zip(sines) {
             let angle = (position as f32 * frequency).sin_cos();
-            *sine = angle.0;
-            *cosine = angle.1;
+            *sine = angle.0 * self.amplitude;
+            *cosine = angle.1 * self.amplitude;
         }
+    }
+
+    /// What a query at this position is multiplied by.
+    pub fn query_scale(&self, position: usize) -> f32 {
+        self.query_growth.map_or(1.0, |growth| 1.0 + growth.rate * ((position / growth.period) as f32).ln_1p())
     }
 }

@@ -9,6 +9,7 @@ use regex::Regex;
 use serde_json::{Map, Value, json};
 
 use crate::decoder::{Decoder, LinearId, Module};
+use crate::families::is_in_unloaded_tower;
 use crate::lora::{LARGEST_RANK, Target, Update};
 
 /// The files of an adapter's folder that are read.
@@ -66,14 +67,15 @@ impl<'a> Peft<'a> {
         let invocation = invocation(&settings, decoder.vocabulary)?;
 
         let files = Safetensors::single(&weights)?;
-        let mut unused: BTreeSet<&str> = files.names().collect();
+        let mut unused: BTreeSet<&str> = files.names().filter(|name| !is_in_unloaded_tower(name)).collect();
         let mut targets = Vec::new();
         for (index, linear) in decoder.linears.iter().enumerate() {
             for (module, Module { name, .. }) in linear.modules.iter().enumerate() {
+                let name = &stored_module(decoder, &files, name);
                 let (rank, alpha) = (ranks.of(name), alphas.of(name));
                 let scale = (alpha / if stabilized { rank.sqrt() } else { rank }) as f32;
                 let target = Target { linear: LinearId(index), module, rank: rank as usize, scale };
-                let tensors = tensors(decoder, target);
+                let tensors = tensors(decoder, &files, target);
                 if !tensors.iter().any(|(tensor, _)| files.has_optional(tensor)) {
                     continue;
                 }
@@ -96,7 +98,7 @@ impl<'a> Peft<'a> {
             return Err(Error::new(&weights, problem));
         }
         if targets.is_empty() {
-            return Err(Error::new(&weights, "the file holds no tensors"));
+            return Err(Error::new(&weights, "the file holds no tensors for the decoder"));
         }
         Ok(Self { decoder, files, targets, invocation })
     }
@@ -107,8 +109,8 @@ impl<'a> Peft<'a> {
         hasher.update(format!("{:?}\n", self.invocation).as_bytes());
         let mut updates = Vec::new();
         for &target in &self.targets {
-            let [down, up] =
-                tensors(self.decoder, target).map(|(name, shape)| self.files.tensor(&name, &shape)?.floats());
+            let [down, up] = tensors(self.decoder, &self.files, target)
+                .map(|(name, shape)| self.files.tensor(&name, &shape)?.floats());
             let (down, mut up) = (down?, up?);
             up.iter_mut().for_each(|value| *value *= target.scale);
             hasher.update(format!("{} {}\n", target.module(self.decoder).name, target.rank).as_bytes());
@@ -119,9 +121,19 @@ impl<'a> Peft<'a> {
     }
 }
 
+fn tensor_name(module: &str, half: &str) -> String {
+    format!("base_model.model.{module}.lora_{half}.weight")
+}
+
+/// A module's name in the release of transformers that the adapter was trained with.
+fn stored_module(decoder: &Decoder, files: &Safetensors, module: &str) -> String {
+    decoder.stored_name(module, |module| files.has_optional(&tensor_name(module, "A")))
+}
+
 /// The names and shapes of a target's two matrices.
-fn tensors(decoder: &Decoder, target: Target) -> [(String, [usize; 2]); 2] {
-    let name = |half| format!("base_model.model.{}.lora_{half}.weight", target.module(decoder).name);
+fn tensors(decoder: &Decoder, files: &Safetensors, target: Target) -> [(String, [usize; 2]); 2] {
+    let module = stored_module(decoder, files, &target.module(decoder).name);
+    let name = |half| tensor_name(&module, half);
     let [down, up] = target.shapes(decoder);
     [(name("A"), down), (name("B"), up)]
 }

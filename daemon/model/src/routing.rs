@@ -1,14 +1,16 @@
-//! Which experts each row goes through. The CPU's back ends choose here.
+//! Which experts each row goes through, on the CPU.
 
-use candle_core::{DType, Tensor};
 use kvlodge_kernels::Choice;
+
+use crate::decoder::{Rule, Scores, VectorId};
 
 /// The choices of a pass's rows. It allocates nothing while they fit its capacity.
 #[derive(Default)]
 pub(crate) struct Routing {
     /// `top_k` for each row, in the order of the experts.
     pub choices: Vec<Choice>,
-    candidates: Vec<usize>,
+    /// One row's experts, each with what it is chosen by.
+    candidates: Vec<(usize, f32)>,
 }
 
 impl Routing {
@@ -16,59 +18,52 @@ impl Routing {
         Self { choices: Vec::with_capacity(choices), candidates: Vec::with_capacity(experts) }
     }
 
-    /// Takes each row's logits. Of equal ones, the first expert's wins.
-    pub fn choose<'a>(&mut self, rows: impl Iterator<Item = &'a [f32]>, top_k: usize) {
+    /// Takes each row's logits, and the values of the decoder's vectors.
+    pub fn choose<'a>(&mut self, rows: impl Iterator<Item = &'a [f32]>, rule: &Rule, vectors: &[Vec<f32>]) {
+        let values = |vector: Option<VectorId>| vector.map(|vector| &vectors[vector.0][..]);
         self.choices.clear();
         for logits in rows {
-            self.candidates.clear();
-            self.candidates.extend(0..logits.len());
-            self.candidates.select_nth_unstable_by(top_k - 1, |&a, &b| logits[b].total_cmp(&logits[a]).then(a.cmp(&b)));
-            let chosen = &mut self.candidates[..top_k];
-            chosen.sort_unstable();
-
-            let greatest = chosen.iter().map(|&expert| logits[expert]).fold(f32::MIN, f32::max);
             let first = self.choices.len();
-            self.choices
-                .extend(chosen.iter().map(|&expert| Choice { expert, weight: (logits[expert] - greatest).exp() }));
-            let total: f32 = self.choices[first..].iter().map(|choice| choice.weight).sum();
-            self.choices[first..].iter_mut().for_each(|choice| choice.weight /= total);
+            self.select(logits, rule, values(rule.selection_bias));
+            weigh(&mut self.choices[first..], logits, rule, values(rule.expert_scales));
         }
+    }
+
+    /// Appends one row's choices, with no weights yet.
+    fn select(&mut self, logits: &[f32], rule: &Rule, bias: Option<&[f32]>) {
+        // Scores are in the order of their logits.
+        let rank = |expert: usize| bias.map_or(logits[expert], |bias| sigmoid(logits[expert]) + bias[expert]);
+        self.candidates.clear();
+        self.candidates.extend((0..logits.len()).map(|expert| (expert, rank(expert))));
+        self.candidates.select_nth_unstable_by(rule.top_k - 1, |a, b| b.1.total_cmp(&a.1).then(a.0.cmp(&b.0)));
+        let chosen = &mut self.candidates[..rule.top_k];
+        chosen.sort_unstable_by_key(|&(expert, _)| expert);
+        self.choices.extend(chosen.iter().map(|&(expert, _)| Choice { expert, weight: 0.0 }));
     }
 }
 
-/// A mixture in plain candle operations. `run` takes an expert's rows through it, into float32.
-pub(crate) fn mix(
-    input: &Tensor,
-    router_logits: &Tensor,
-    top_k: usize,
-    run: impl Fn(usize, &Tensor) -> candle_core::Result<Tensor>,
-) -> candle_core::Result<Tensor> {
-    let mut routing = Routing::default();
-    routing.choose(router_logits.to_vec2::<f32>()?.iter().map(Vec::as_slice), top_k);
-    let mut members = vec![Vec::new(); router_logits.dim(1)?];
-    for (index, choice) in routing.choices.iter().enumerate() {
-        members[choice.expert].push(index);
+fn weigh(chosen: &mut [Choice], logits: &[f32], rule: &Rule, expert_scales: Option<&[f32]>) {
+    /// Sigmoids can all be zero.
+    const LEAST_TOTAL: f32 = 1e-20;
+    let greatest = chosen.iter().map(|choice| logits[choice.expert]).fold(f32::MIN, f32::max);
+    let score = |logit: f32| match rule.scores {
+        Scores::Softmax => (logit - greatest).exp(),
+        Scores::Sigmoid => sigmoid(logit),
+    };
+    for choice in chosen.iter_mut() {
+        choice.weight = score(logits[choice.expert]);
     }
+    let total = match rule.scores {
+        _ if rule.is_normalized => chosen.iter().map(|choice| choice.weight).sum::<f32>() + LEAST_TOTAL,
+        Scores::Softmax => logits.iter().copied().map(score).sum(),
+        Scores::Sigmoid => 1.0,
+    };
+    for choice in chosen {
+        let own_scale = expert_scales.map_or(1.0, |scales| scales[choice.expert]);
+        choice.weight = choice.weight / total * rule.scale * own_scale;
+    }
+}
 
-    // A row for each choice, one expert's after another's.
-    let (choices, device) = (&routing.choices, input.device());
-    let results = Tensor::zeros((choices.len(), input.dim(1)?), DType::F32, device)?;
-    let (mut places, mut filled) = (vec![0; choices.len()], 0);
-    for (expert, members) in members.iter().enumerate().filter(|(_, members)| !members.is_empty()) {
-        let rows = Tensor::from_iter(members.iter().map(|index| (index / top_k) as u32), device)?;
-        let weights = Tensor::from_iter(members.iter().map(|&index| choices[index].weight), device)?;
-        let weighted = run(expert, &input.index_select(&rows, 0)?)?.broadcast_mul(&weights.unsqueeze(1)?)?;
-        results.slice_set(&weighted.contiguous()?, 0, filled)?;
-        for &index in members {
-            places[index] = filled as u32;
-            filled += 1;
-        }
-    }
-
-    let mut sum = Tensor::zeros(input.shape(), DType::F32, device)?;
-    for nth in 0..top_k {
-        let places = Tensor::from_iter(places.iter().skip(nth).step_by(top_k).copied(), device)?;
-        sum = (sum + results.index_select(&places, 0)?)?;
-    }
-    Ok(sum)
+fn sigmoid(logit: f32) -> f32 {
+    (1.0 + (-logit).exp()).recip()
 }

@@ -29,7 +29,12 @@ impl Row {
         let embedded = run.embedded.iter().find_map(|embedded| {
             embedded.rows.chunks_exact(hidden).nth(self.position.checked_sub(embedded.start)?).map(Origin::Embedded)
         });
-        embedded.unwrap_or(Origin::Token(run.tokens[self.position - run.start] as usize))
+        embedded.unwrap_or(Origin::Token(self.token(runs)))
+    }
+
+    pub fn token(self, runs: &[Run]) -> usize {
+        let run = &runs[self.run];
+        run.tokens[self.position - run.start] as usize
     }
 
     pub fn wants_logits(self, runs: &[Run]) -> bool {

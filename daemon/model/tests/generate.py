@@ -3,29 +3,27 @@
 Run it with torch, transformers and peft installed. The Rust tests make the same weights from the tensors' names.
 """
 
+import copy
 import json
+import math
+import re
 import tempfile
 from pathlib import Path
 
 import peft
 import torch
 import transformers
+from generate_families import FAMILIES, FAMILY_ADAPTERS, FULL_SIZE, SHORT_CONTEXT, SMALL
 from safetensors.torch import load_file, save_file
 
 MIXER, MASK = 0x9E3779B97F4A7C15, 2**64 - 1
-VOCABULARY = 101
+VOCABULARY = SMALL["vocab_size"]
 TOKENS = [position * position * 31 % VOCABULARY for position in range(90)]
 POSITIONS = [0, 1, 17, 39, 40, 41, 63, 64, 65, 88]
 IMAGE_START, IMAGE_ROWS = 30, 20
+GAINS = ["norm", "layer_scalar", "router.scale", "per_expert_scale"]
+ROUTER_SEEDS = 1500
 
-SMALL = {
-    "vocab_size": VOCABULARY,
-    "hidden_size": 48,
-    "intermediate_size": 72,
-    "num_hidden_layers": 2,
-    "num_attention_heads": 4,
-    "num_key_value_heads": 2,
-}
 STRETCH = {
     "rope_type": "llama3",
     "factor": 8.0,
@@ -132,7 +130,7 @@ ADAPTERS = {
 GRANITE_ADAPTER = {"r": 3, "lora_alpha": 6, "target_modules": "all-linear"}
 
 
-def seeded(name, shape):
+def seeded(name, shape, factors=None):
     seed = 0
     for byte in name.encode():
         seed = (seed ^ byte) * MIXER & MASK
@@ -142,14 +140,15 @@ def seeded(name, shape):
         dtype=torch.uint8,
     )
     values = values.view(torch.int8).reshape(shape) / 128
-    return (values * 16).floor() / 32 + 1 if "norm" in name else values / 4
+    values = (values * 16).floor() / 32 + 1 if any(gain in name for gain in GAINS) else values / 4
+    return values * math.prod(factor for part, factor in (factors or {}).items() if part in name)
 
 
-def reseed(path):
+def reseed(path, factors=None):
     """Replaces the file's values, and returns its shapes."""
     shapes = {name: list(tensor.shape) for name, tensor in sorted(load_file(path).items())}
     save_file(
-        {name: seeded(name, shape) for name, shape in shapes.items()},
+        {name: seeded(name, shape, factors) for name, shape in shapes.items()},
         path,
         {"format": "pt"},
     )
@@ -173,32 +172,77 @@ def answers(model, run):
     }
 
 
-def model_reference(config, folder):
-    has_images = "text_config" in config
-    kind = transformers.AutoModelForImageTextToText if has_images else transformers.AutoModelForCausalLM
+def model_class(config):
+    return transformers.AutoModelForImageTextToText if "text_config" in config else transformers.AutoModelForCausalLM
+
+
+def load_model(folder, changes):
+    config = json.loads((folder / "config.json").read_text()) | changes
+    settings = transformers.AutoConfig.for_model(**config)
+    return model_class(config).from_pretrained(
+        folder, config=settings, dtype=torch.float32, attn_implementation="eager"
+    )
+
+
+def margin(router, rows):
+    """How far a router is from another choice. A row whose answer is checked counts three times."""
+    ranks, _, chosen = router(rows)
+    if hasattr(router, "e_score_correction_bias"):
+        ranks = ranks.sigmoid() + router.e_score_correction_bias
+    if hasattr(router, "per_expert_scale"):
+        ranks = ranks.log()
+    best = ranks.topk(chosen.shape[-1] + 1).values
+    gaps = best[:, -2] - best[:, -1]
+    return min(3 * gaps.min().item(), gaps[POSITIONS].min().item())
+
+
+@torch.no_grad()
+def separate_choices(model, path, factors):
+    """Gives each router the seed with the clearest choices, which rounding then cannot tip. Returns those seeds."""
+    tensors, seeds = load_file(path), {}
+    names = sorted(name for name in tensors if re.search(r"\.(gate|router|router\.proj)\.weight$", name))
+    routers = [module for module in model.modules() if type(module).__name__.endswith("Router")]
+    for name, router in zip(names, routers, strict=True):
+        inputs = []
+        with router.register_forward_pre_hook(lambda _, arguments: inputs.append(arguments[0].flatten(0, -2))):
+            model(input_ids=torch.tensor([TOKENS]))
+        weight = getattr(router, "proj", router).weight
+
+        def margin_with(seed):
+            weight.copy_(seeded(f"{name}{seed}", weight.shape, factors))
+            return margin(router, inputs[0])
+
+        seeds[name] = max(range(ROUTER_SEEDS), key=margin_with)
+        print(f"{path.parent.name} {name}: margin {margin_with(seeds[name]):.3f}")
+        tensors[name] = weight.clone()
+    save_file(tensors, path, {"format": "pt"})
+    return seeds
+
+
+def model_reference(folder, config, factors=None, original_format=True, oracle=None):
+    untrained = model_class(config).from_config(transformers.AutoConfig.for_model(**copy.deepcopy(config)))
+    untrained.save_pretrained(folder, save_original_format=original_format)
     (folder / "config.json").write_text(json.dumps(config))
-    kind.from_config(transformers.AutoConfig.from_pretrained(folder)).save_pretrained(folder)
-    (folder / "config.json").write_text(json.dumps(config))
-    shapes = reseed(folder / "model.safetensors")
-    model = kind.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
+    case = {"config": config, "tensors": reseed(folder / "model.safetensors", factors), "image": None}
+    model = load_model(folder, copy.deepcopy(oracle or {}))
+    if folder.name in FAMILIES:
+        case |= {"factors": factors or {}, "seeds": separate_choices(model, folder / "model.safetensors", factors)}
+    if config["model_type"] != "idefics3":
+        return case | answers(model, lambda _: model(input_ids=torch.tensor([TOKENS])))
     rows = model.get_input_embeddings()(torch.tensor([TOKENS])).detach()
-    image = [IMAGE_START, IMAGE_ROWS] if has_images else None
-    if image:
-        rows[0, IMAGE_START : IMAGE_START + IMAGE_ROWS] = seeded("image", [IMAGE_ROWS, rows.shape[-1]])
+    rows[0, IMAGE_START : IMAGE_START + IMAGE_ROWS] = seeded("image", [IMAGE_ROWS, rows.shape[-1]])
     found = answers(model, lambda dtype: model(inputs_embeds=rows.to(dtype)))
-    return {"config": config, "tensors": shapes, "image": image, **found}
+    return case | {"image": [IMAGE_START, IMAGE_ROWS], **found}
 
 
-def adapter_reference(options, base, folder):
-    def load():
-        return transformers.AutoModelForCausalLM.from_pretrained(base, dtype=torch.float32)
-
+def adapter_reference(options, base, folder, load):
     peft.get_peft_model(load(), peft.LoraConfig(task_type="CAUSAL_LM", **options)).save_pretrained(folder)
     shapes = reseed(folder / "adapter_model.safetensors")
     config = json.loads((folder / "adapter_config.json").read_text())
+    modules = config["target_modules"]
     config |= {
         "base_model_name_or_path": base.name,
-        "target_modules": sorted(config["target_modules"]),
+        "target_modules": modules if isinstance(modules, str) else sorted(modules),
     }
     model = peft.PeftModel.from_pretrained(load(), folder)
     return {
@@ -208,18 +252,47 @@ def adapter_reference(options, base, folder):
     }
 
 
+def plain_adapter(options, base, folder):
+    def load():
+        return transformers.AutoModelForCausalLM.from_pretrained(base, dtype=torch.float32)
+
+    return adapter_reference(options, base, folder, load)
+
+
+def family_adapter(base, modules, changes):
+    options = {"r": 3, "lora_alpha": 3, "target_modules": modules}
+    return [changes, adapter_reference(options, base, base / "adapter", lambda: load_model(base, changes))]
+
+
+def full_size(config):
+    """The context, the bytes of a token and the values in the decoder's matrices, counted on a model with no memory."""
+    settings = transformers.AutoConfig.for_model(**copy.deepcopy(config))
+    with torch.device("meta"):
+        model = model_class(config).from_config(settings)
+    weights = [*model.get_decoder().named_parameters(), ("lm_head", model.lm_head.weight)]
+    matrices = {id(weight): weight.numel() for name, weight in weights if weight.ndim > 1 and "bias" not in name}
+    keys = 0
+    for layer in model.get_decoder().layers:
+        if hasattr(layer.self_attn, "k_proj"):
+            keys += layer.self_attn.k_proj.out_features
+        if hasattr(layer.self_attn, "qkv_proj"):
+            keys += layer.self_attn.num_key_value_heads * layer.self_attn.head_dim
+    return [config, [settings.get_text_config().max_position_embeddings, 4 * keys, sum(matrices.values())]]
+
+
 def section(cases):
     return "{\n" + ",\n".join(f"{json.dumps(name)}: {json.dumps(case)}" for name, case in cases.items()) + "\n}"
 
 
 def main():
     with tempfile.TemporaryDirectory() as temporary:
-        folders = {name: Path(temporary, name) for name in [*MODELS, *ADAPTERS]}
-        for folder in folders.values():
-            folder.mkdir()
-        models = {name: model_reference(config, folders[name]) for name, config in MODELS.items()}
-        granite_adapter = adapter_reference(GRANITE_ADAPTER, folders["granitemoehybrid"], Path(temporary, "adapter"))
-        adapters = {name: adapter_reference(each, folders["llama"], folders[name]) for name, each in ADAPTERS.items()}
+        root = Path(temporary)
+        cases = {name: {"config": config} for name, config in MODELS.items()} | FAMILIES
+        models = {name: model_reference(root / name, **case) for name, case in cases.items()}
+        short_context = model_reference(root / "short-context", **SHORT_CONTEXT)
+        granite_adapter = plain_adapter(GRANITE_ADAPTER, root / "granitemoehybrid", root / "adapter")
+        adapters = {name: plain_adapter(options, root / "llama", root / name) for name, options in ADAPTERS.items()}
+        family_adapters = {name: family_adapter(root / name, *each) for name, each in FAMILY_ADAPTERS.items()}
     parts = {
         "made_with": json.dumps(f"transformers {transformers.__version__}, peft {peft.__version__}"),
         "tokens": json.dumps(TOKENS),
@@ -227,6 +300,9 @@ def main():
         "models": section(models),
         "adapters": section(adapters),
         "granite_adapter": json.dumps(granite_adapter),
+        "family_adapters": section(family_adapters),
+        "full_size": section({name: full_size(config) for name, config in FULL_SIZE.items()}),
+        "short_context": json.dumps(short_context),
     }
     text = "{\n" + ",\n".join(f'"{key}": {value}' for key, value in parts.items()) + "\n}\n"
     (Path(__file__).parent / "model" / "references.json").write_text(text)

@@ -17,7 +17,7 @@ import transformers
 from compressed_tensors.compressors import BaseCompressor, ModelCompressor
 from compressed_tensors.compressors.pack_quantized.helpers import unpack_from_int32
 from compressed_tensors.quantization import QuantizationConfig, QuantizationScheme, initialize_module_for_quantization
-from generate import MASK, MIXER, TOKENS, adapter_reference, answers, section, seeded
+from generate import MASK, MIXER, TOKENS, answers, plain_adapter, section, seeded
 from gptqmodel.nn_modules.qlinear.torch import TorchLinear
 from gptqmodel.utils.model import convert_gptq_v1_to_v2_format_module
 from safetensors.torch import load_file, save_file
@@ -210,11 +210,20 @@ DEEP = {**LLAMA, "num_hidden_layers": 2}
 # No size is a multiple of 32.
 ODD = {**LLAMA, "vocab_size": 101, "hidden_size": 48, "intermediate_size": 76, "num_attention_heads": 4}
 EXPERTS = {**LLAMA, "num_local_experts": 3, "num_experts_per_tok": 2, "intermediate_size": 64}
+GPT_OSS = {
+    **EXPERTS,
+    "model_type": "gpt_oss",
+    "head_dim": 16,
+    "num_experts_per_tok": 3,
+    "intermediate_size": 96,
+    "sliding_window": 20,
+}
 CASES = {
     "fp8-blocks": (LLAMA, Fp8(weight_block_size=(16, 32))),
     "fp8-blocks-of-exponents": (LLAMA, Fp8(weight_block_size=(32, 32), scale_fmt="ue8m0")),
     "fp8-static": ({**LLAMA, "model_type": "qwen2"}, Fp8(weight_block_size=None, activation_scheme="static")),
     "fp8-stacked-experts": ({**EXPERTS, "model_type": "granitemoe"}, Fp8(weight_block_size=(32, 32))),
+    "mxfp4": (GPT_OSS, Mxfp4()),
     "awq": (LLAMA, Awq(32)),
     "gptq": (LLAMA, Gptq(group_size=32, desc_act=False, format="gptq")),
     "gptq-act-order": (DEEP, Gptq(group_size=64, desc_act=True, format="gptq")),
@@ -313,7 +322,7 @@ def main():
         for name, (config, method) in CASES.items():
             Path(temporary, name).mkdir()
             models[name] = reference(config, method, Path(temporary, name))
-        adapter = adapter_reference(ADAPTER, Path(temporary, ADAPTED), Path(temporary, "adapter"))
+        adapter = plain_adapter(ADAPTER, Path(temporary, ADAPTED), Path(temporary, "adapter"))
     libraries = ["transformers", "compressed-tensors", "gptqmodel", "autoawq"]
     parts = {
         "made_with": json.dumps(", ".join(f"{name} {importlib.metadata.version(name)}" for name in libraries)),

@@ -39,6 +39,9 @@ pub async fn run(args: Args) -> Result<()> {
     if let Ok(config) = &config {
         rows.extend(quantization(config));
         rows.extend(describe(config));
+        if config.has_unloaded_tower() {
+            rows.push(("towers", "not implemented, so it is served as text only".to_owned()));
+        }
     }
     if let Ok(syntax) = &tool_syntax {
         rows.push(("tool syntax", syntax.to_string()));

@@ -226,7 +226,9 @@ impl Processor {
             )));
         }
         let open = |((url, low_detail), number): ((&String, bool), usize)| {
-            let opener = self.image_opener.as_ref().ok_or_else(|| Error::invalid("this model does not take images"))?;
+            let opener = self.image_opener.as_ref().ok_or_else(|| {
+                Error::invalid("this model does not take images: it has no vision tower that kvlodge implements")
+            })?;
             opener.open(url, low_detail).map_err(|cause| Error::Image { number, cause })
         };
         urls.into_iter().zip(1..).map(open).collect()

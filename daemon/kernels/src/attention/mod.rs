@@ -83,6 +83,8 @@ pub struct Context<'a> {
     pub tables: Tables<'a>,
     /// How many positions a row sees, its own included.
     pub window: usize,
+    /// For each query head, one more score in its softmax, whose value is zero. Or none.
+    pub sinks: &'a [f32],
     /// Rows that start with their queries, as [`Cpu::store`] left them.
     pub queries: &'a Rows,
 }
@@ -153,8 +155,9 @@ unsafe fn finish<S: Vector>(
     }
     compiled_for!(s, {
         for (query, (row, Range { start, end })) in fold.places().enumerate() {
+            let sink = fold.context.sinks.get(start / heads.size).copied();
             // SAFETY: the caller has these columns of this row alone.
-            total.write(s, query, unsafe { output.part(row * stride + start..row * stride + end) });
+            total.write(s, query, sink, unsafe { output.part(row * stride + start..row * stride + end) });
         }
     });
 }

@@ -1,5 +1,7 @@
 //! A softmax in progress.
 
+use std::f32::consts::LOG2_E;
+
 use crate::kv::Heads;
 use crate::packing::GROUP;
 use crate::set::compiled_for;
@@ -73,9 +75,10 @@ impl<'a> States<'a> {
     }
 
     #[inline(always)]
-    pub fn write<S: Vector>(&self, s: S, query: usize, output: &mut [f32]) {
+    pub fn write<S: Vector>(&self, s: S, query: usize, sink: Option<f32>, output: &mut [f32]) {
         let state = &self.floats[query * self.stride..];
-        let factor = s.sum(s.load(&state[self.width..])).recip();
+        let sunk = sink.map_or(0.0, |score| (score * LOG2_E - state[self.width + MOST_LANES]).exp2());
+        let factor = (s.sum(s.load(&state[self.width..])) + sunk).recip();
         for (output, value) in output.iter_mut().zip(state) {
             *output = value * factor;
         }

@@ -9,12 +9,12 @@ use std::ops::Range;
 pub use self::int8::hadamard_order;
 pub use self::page::KvDtype;
 pub(crate) use self::page::{PAGE, PageLayout};
-pub use self::store::Rotation;
+pub use self::store::{Projected, Rotation};
 use crate::cpu::{Cpu, Error};
 use crate::memory::{Buffer, Parts};
 use crate::packing::GROUP;
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Heads {
     pub queries: usize,
     /// Of keys, and as many of values. It divides `queries`.

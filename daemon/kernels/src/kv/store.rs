@@ -11,12 +11,25 @@ use crate::rows::{Norm, Rows};
 use crate::set::{compiled_for, with_vectors};
 use crate::vector::Vector;
 
+/// The heads that a row has, in order.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Projected {
+    QueriesKeysValues,
+    /// The values are the keys, as they are before their norm and their rotation. The row has room for them.
+    QueriesKeys,
+    /// Nothing is stored: an earlier layer has written the keys and values.
+    Queries,
+}
+
 /// What is done to queries and keys before they meet.
 pub struct Rotation<'a> {
-    /// For each row, the cosines and then the sines of its position.
+    pub projected: Projected,
+    /// For each row, the cosines and then the sines of its position. As many of a head's first values turn.
     pub angles: &'a Rows,
-    /// For query heads and key heads.
-    pub norms: Option<[Norm<'a>; 2]>,
+    /// For query heads, key heads and value heads.
+    pub norms: [Option<Norm<'a>>; 3],
+    /// Gives what a row's queries are multiplied by.
+    pub query_scale: &'a (dyn Fn(usize) -> f32 + Sync),
     /// What the product of a query and a key is divided by.
     pub score_divisor: f32,
     /// What an int8 pool takes from the rotated keys of every row, or nothing.
@@ -26,7 +39,14 @@ pub struct Rotation<'a> {
 impl<'a> Rotation<'a> {
     /// With no norms and no offsets, and scores divided by the root of the head size.
     pub fn plain(angles: &'a Rows) -> Self {
-        Self { angles, norms: None, score_divisor: (angles.width as f32).sqrt(), key_offsets: &[] }
+        Self {
+            projected: Projected::QueriesKeysValues,
+            angles,
+            norms: [None; 3],
+            query_scale: &|_| 1.0,
+            score_divisor: (angles.width as f32).sqrt(),
+            key_offsets: &[],
+        }
     }
 }
 
@@ -43,8 +63,10 @@ impl Cpu {
                 let values = unsafe { qkv.part(row * stride..(row + 1) * stride) };
                 with_vectors!(vectors, |s| compiled_for!(s, {
                     rotation.apply(s, layout, row, values);
-                    // SAFETY: `Attention::plan` made sure that no two rows have the same slot.
-                    unsafe { write_slot(&bytes, layout, layer, slot, values) };
+                    if rotation.projected != Projected::Queries {
+                        // SAFETY: `Attention::plan` made sure that no two rows have the same slot.
+                        unsafe { write_slot(&bytes, layout, layer, slot, values) };
+                    }
                 }));
             }
         });
@@ -55,26 +77,32 @@ impl Rotation<'_> {
     #[inline(always)]
     fn apply<S: Vector>(&self, s: S, layout: PoolLayout, row: usize, values: &mut [f32]) {
         let (heads, is_int8) = (layout.heads, layout.page.dtype == KvDtype::Int8);
-        let (cosines, sines) = self.angles.row(row).split_at(heads.size / 2);
+        let (cosines, sines) = self.angles.row(row).split_at(self.angles.width / 2);
         let growth = if is_int8 { int8::hadamard_order(heads.size) as f32 } else { 1.0 };
         // Scores come out as powers of two.
-        let query_scale = LOG2_E / self.score_divisor / growth;
-        let queries_and_keys = &mut values[..(heads.queries + heads.kv) * heads.size];
+        let query_scale = LOG2_E / self.score_divisor / growth * (self.query_scale)(row);
+        let key_width = if self.projected == Projected::Queries { 0 } else { heads.kv * heads.size };
+        let (queries_and_keys, values) = values.split_at_mut(heads.queries * heads.size + key_width);
+        let values = &mut values[..key_width];
+        if self.projected == Projected::QueriesKeys {
+            values.copy_from_slice(&queries_and_keys[heads.queries * heads.size..]);
+        }
+        for head in values.chunks_exact_mut(heads.size) {
+            normalize(s, head, self.norms[2]);
+        }
         for (index, head) in queries_and_keys.chunks_exact_mut(heads.size).enumerate() {
             let is_key = index >= heads.queries;
-            if let Some(norms) = self.norms {
-                let norm = norms[usize::from(is_key)];
-                let factor = norm.factor(s, head);
-                for (value, gain) in head.iter_mut().zip(norm.gain) {
-                    *value = *value * factor * gain;
-                }
-            }
+            normalize(s, head, self.norms[usize::from(is_key)]);
             let scale = if is_key { 1.0 } else { query_scale };
-            let (firsts, seconds) = head.split_at_mut(heads.size / 2);
+            let (turning, still) = head.split_at_mut(self.angles.width);
+            let (firsts, seconds) = turning.split_at_mut(cosines.len());
             for ((first, second), (cosine, sine)) in firsts.iter_mut().zip(seconds).zip(cosines.iter().zip(sines)) {
                 let rotated = *first * cosine - *second * sine;
                 *second = (*second * cosine + *first * sine) * scale;
                 *first = rotated * scale;
+            }
+            for value in still {
+                *value *= scale;
             }
         }
         if is_int8 {
@@ -85,6 +113,15 @@ impl Rotation<'_> {
                 int8::hadamard(head);
             }
         }
+    }
+}
+
+#[inline(always)]
+fn normalize<S: Vector>(s: S, head: &mut [f32], norm: Option<Norm>) {
+    let Some(norm) = norm else { return };
+    let factor = norm.factor(s, head);
+    for (value, gain) in head.iter_mut().zip(norm.gain) {
+        *value = *value * factor * gain;
     }
 }
 

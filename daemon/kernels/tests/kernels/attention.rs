@@ -7,6 +7,10 @@ const INT8_TOLERANCE: f32 = 0.05;
 
 /// Stores one sequence, unrotated, and checks the attention of its `asked` positions.
 fn check(heads: Heads, block_size: usize, window: usize, asked: &[usize]) {
+    check_with_sinks(heads, block_size, window, &[], asked);
+}
+
+fn check_with_sinks(heads: Heads, block_size: usize, window: usize, sinks: &[f32], asked: &[usize]) {
     let (len, size) = (asked[asked.len() - 1] + 1, heads.size);
     let mut qkv = random(1, len, heads.width());
     // Keys that grow make later scores outrun the earlier ones' reference.
@@ -23,7 +27,8 @@ fn check(heads: Heads, block_size: usize, window: usize, asked: &[usize]) {
                 |row: &Vec<f32>| dot(&qkv[position][query * size..][..size], &row[key..]) / (size as f32).sqrt();
             let weights: Vec<f32> = seen.iter().map(|row| score(row).exp()).collect();
             let column = |at: usize| seen.iter().map(|row| row[key + heads.kv * size + at]).collect::<Vec<_>>();
-            (0..size).map(|at| dot(&weights, &column(at)) / dot(&weights, &vec![1.0; len])).collect::<Vec<_>>()
+            let total = dot(&weights, &vec![1.0; len]) + sinks.get(query).map_or(0.0, |sink| sink.exp());
+            (0..size).map(|at| dot(&weights, &column(at)) / total).collect::<Vec<_>>()
         };
         (0..heads.queries).flat_map(head).collect()
     };
@@ -40,7 +45,7 @@ fn check(heads: Heads, block_size: usize, window: usize, asked: &[usize]) {
         asked.iter().enumerate().for_each(|(row, &position)| queries.copy_row(position, row));
         step.plan(&mut asked.iter().map(|&position| (0, position)), tables);
         let mut output = Rows::new(asked.len(), heads.queries * size).unwrap();
-        cpu.attend(&step, Context { pool: &pool, layer: 1, tables, window, queries: &queries }, &mut output);
+        cpu.attend(&step, Context { pool: &pool, layer: 1, tables, window, sinks, queries: &queries }, &mut output);
         to_table(&output, asked.len())
     };
     check_every_set(Format::Bf16, &expected, |cpu| compute(cpu, KvDtype::Bf16));
@@ -62,6 +67,17 @@ fn every_count_of_queries_attends() {
 #[test]
 fn long_sequences_attend() {
     check(Heads { queries: 2, kv: 1, size: 80 }, 16, usize::MAX, &[255, 256, 2047, 2048, 2400]);
+}
+
+#[test]
+fn the_largest_heads_attend() {
+    check(Heads { queries: 16, kv: 1, size: 512 }, 16, usize::MAX, &[0, 1, 2, 3, 4, 5, 6, 70]);
+}
+
+#[test]
+fn sinks_take_their_share_of_a_softmax_however_large_or_small() {
+    let heads = Heads { queries: 4, kv: 2, size: 16 };
+    check_with_sinks(heads, 16, usize::MAX, &[-200.0, 0.5, 9.0, 200.0], &[0, 5, 300, 620]);
 }
 
 #[test]

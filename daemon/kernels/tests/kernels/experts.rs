@@ -1,4 +1,4 @@
-use kvlodge_kernels::{Choice, Experts, Format, Mixture, MixtureSize, Norm, Routed, Rows};
+use kvlodge_kernels::{Activation, Choice, Experts, Format, Mixture, MixtureSize, Norm, Routed, Rows};
 
 use crate::products::{FORMATS, fused, gated, matrix, normalized, operand, product};
 use crate::{Table, check_every_set, random, to_rows, to_table};
@@ -42,7 +42,12 @@ fn each_row_gets_the_weighted_sum_of_its_own_experts() {
             };
             let size = MixtureSize { experts: 5, choices: choices.len(), hidden: 45, intermediate: 70 };
             let (mut mixture, mut output) = (Mixture::new(cpu.packing(), size).unwrap(), to_rows(&earlier));
-            let routed = Routed { input: &operand(cpu, &inputs, None), choices: &choices, top_k: 2 };
+            let routed = Routed {
+                input: &operand(cpu, &inputs, None),
+                choices: &choices,
+                top_k: 2,
+                activation: Activation::Silu,
+            };
             cpu.mix(&mut mixture, &experts, routed, SCALE, &mut output);
             to_table(&output, ROWS)
         });

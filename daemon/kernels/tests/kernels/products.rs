@@ -1,4 +1,6 @@
-use kvlodge_kernels::{Arena, Cpu, Format, Matrix, Norm, Operand, Output, Product, Rows, Update, gated_row};
+use kvlodge_kernels::{
+    Activation, Arena, Cpu, Format, Matrix, Norm, Operand, Output, Product, Rows, Update, gated_row,
+};
 
 use crate::{Table, check_every_set, dot, random, to_rows, to_table};
 
@@ -90,7 +92,10 @@ fn rows_are_normalised_and_gated() {
         check_every_set(format, &product(&gated, &down), |cpu| {
             let (input, matrix) = (&operand(cpu, &inputs, Some(Norm { gain, epsilon: 0.1 })), &matrix(cpu, &fused));
             let mut gated = Operand::new(cpu.packing(), 15, 70).unwrap();
-            cpu.multiply(Product { input, rows: 15, matrix, updates: None }, Output::Gate(&mut gated));
+            cpu.multiply(
+                Product { input, rows: 15, matrix, updates: None },
+                Output::Gate(&mut gated, Activation::Silu),
+            );
             multiply(cpu, &gated, 15, &down)
         });
     }

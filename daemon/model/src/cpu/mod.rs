@@ -18,7 +18,7 @@ use self::workspace::Workspace;
 use crate::decoder::Decoder;
 use crate::error::{Error, Result};
 use crate::forward::forward;
-use crate::key_offsets::key_offsets;
+use crate::key_offsets::{KeyOffsets, key_offsets};
 use crate::step::{self, PASS_ROWS, Row};
 use crate::weights::{Loaded, StoredWeights};
 
@@ -26,8 +26,8 @@ pub(crate) struct CpuBackend {
     decoder: Arc<Decoder>,
     shape: Shape,
     weights: Loaded<Packer>,
-    /// By layer.
-    key_offsets: Vec<Vec<f32>>,
+    dtype: KvDtype,
+    key_offsets: KeyOffsets,
     workspace: Workspace,
     rows: Vec<Row>,
 }
@@ -46,7 +46,16 @@ impl CpuBackend {
             .map_err(|error| Error::Options(format!("cannot set aside the KV pool and working memory: {error}")))?;
         let weights = stored.load(&Packer::new(packing, stored)?, threads)?;
         let key_offsets = key_offsets(&decoder, stored, dtype)?;
-        Ok(Self { decoder, shape, weights, key_offsets, workspace, rows: Vec::with_capacity(PASS_ROWS) })
+        Ok(Self { decoder, shape, weights, dtype, key_offsets, workspace, rows: Vec::with_capacity(PASS_ROWS) })
+    }
+
+    fn export_into(&self, block: BlockId, mut bytes: Vec<u8>) -> Result<Vec<u8>, BackendError> {
+        bytes.clear();
+        bytes.reserve_exact(self.shape.block_size * self.decoder.kv_bytes_per_token(self.dtype));
+        for cache in &self.workspace.caches {
+            cache.pool.export(step::slots(block, self.shape)?, &mut bytes);
+        }
+        Ok(bytes)
     }
 }
 
@@ -57,30 +66,28 @@ impl Backend for CpuBackend {
 
     fn copy(&mut self, from: BlockId, to: BlockId, slots: usize) -> Result<(), BackendError> {
         let [from, to] = step::copy_starts(from, to, slots, self.shape)?;
-        self.workspace.pool.copy(from, to, slots);
+        for cache in &mut self.workspace.caches {
+            cache.pool.copy(from, to, slots);
+        }
         Ok(())
     }
 
     fn export(&self, block: BlockId) -> Result<Vec<u8>, BackendError> {
-        let pool = &self.workspace.pool;
-        let mut bytes = Vec::with_capacity(self.shape.block_size * self.decoder.kv_bytes_per_token(pool.dtype()));
-        pool.export(step::slots(block, self.shape)?, &mut bytes);
-        Ok(bytes)
+        self.export_into(block, Vec::new())
     }
 
     fn export_reusing(&self, blocks: &[BlockId], mut spare: Vec<Vec<u8>>) -> Result<Vec<Vec<u8>>, BackendError> {
-        let export = |&block| {
-            let Some(mut bytes) = spare.pop() else { return self.export(block) };
-            bytes.clear();
-            self.workspace.pool.export(step::slots(block, self.shape)?, &mut bytes);
-            Ok(bytes)
-        };
-        blocks.iter().map(export).collect()
+        blocks.iter().map(|&block| self.export_into(block, spare.pop().unwrap_or_default())).collect()
     }
 
     fn import(&mut self, block: BlockId, bytes: &[u8]) -> Result<(), BackendError> {
-        step::check_import(bytes, self.shape, &self.decoder, self.workspace.pool.dtype())?;
-        self.workspace.pool.import(step::slots(block, self.shape)?, bytes);
+        step::check_import(bytes, self.shape, &self.decoder, self.dtype)?;
+        let mut left = bytes;
+        for (cache, pool) in self.workspace.caches.iter_mut().zip(&self.decoder.pools) {
+            let (own, rest) = left.split_at(self.shape.block_size * pool.bytes_per_token(self.dtype));
+            cache.pool.import(step::slots(block, self.shape)?, own);
+            left = rest;
+        }
         Ok(())
     }
 

@@ -56,7 +56,7 @@ impl Part {
             let above = outputs(stored, tensor).start;
             let quantized = stored.weights[tensor].quantized().expect("it has a compression");
             quantized.rows(|row, QuantizedRow { codes, scales, zeros }| {
-                matrix.set_codes(place(above + row), CodedRow { codes, scales, zeros });
+                matrix.set_codes(place(stored.output(above + row)), CodedRow { codes, scales, zeros });
                 Ok::<_, Error>(())
             })?;
         }

@@ -1,5 +1,6 @@
 //! The decoder's operations on the CPU kernels.
 
+use std::f32::consts::FRAC_1_SQRT_2;
 use std::ops::Range;
 
 use kvlodge_backend::{LogitSink, Run};
@@ -7,17 +8,20 @@ use kvlodge_kernels::{self as kernels, Context, Norm, Product, Rotation, Routed,
 
 use super::CpuAdapter;
 use super::weights::{PackedExperts, Packer};
-use super::workspace::{LOGIT_ROWS, Workspace};
-use crate::decoder::{Attention, Decoder, ExpertsId, LinearId, NormId};
+use super::workspace::{Cache, LOGIT_ROWS, Workspace};
+use crate::decoder::{Attention, Decoder, ExpertsId, LayerInputs, LinearId, NormId, VectorId};
 use crate::error::Result;
-use crate::forward::{Input, Ops, Output};
+use crate::forward::{Input, Ops, Output, Stream};
+use crate::key_offsets::KeyOffsets;
 use crate::step::{self, Origin, Row};
 use crate::weights::Loaded;
+
+const RESIDUAL: usize = Stream::Residual as usize;
 
 pub(super) struct Pass<'a, 's> {
     pub decoder: &'a Decoder,
     pub weights: &'a Loaded<Packer>,
-    pub key_offsets: &'a [Vec<f32>],
+    pub key_offsets: &'a KeyOffsets,
     pub workspace: &'a mut Workspace,
     pub runs: &'a [Run],
     pub rows: &'a mut Vec<Row>,
@@ -26,8 +30,10 @@ pub(super) struct Pass<'a, 's> {
 
 impl<'a> Pass<'a, '_> {
     fn plan(&mut self) {
-        let (runs, Workspace { attention, adapted, .. }) = (self.runs, &mut *self.workspace);
-        attention.plan(&mut self.rows.iter().map(|row| (row.run, row.position)), &|run| &runs[run].blocks);
+        let (runs, Workspace { caches, adapted, .. }) = (self.runs, &mut *self.workspace);
+        for cache in caches {
+            cache.plan.plan(&mut self.rows.iter().map(|row| (row.run, row.position)), &|run| &runs[run].blocks);
+        }
         adapted.clear();
         adapted.extend(step::adapted::<CpuAdapter>(self.rows, runs).map(|(rows, _)| rows));
     }
@@ -36,17 +42,17 @@ impl<'a> Pass<'a, '_> {
         Norm { gain: &self.weights.norms[norm.0], epsilon: self.decoder.norms[norm.0].epsilon }
     }
 
-    fn normalize_rows(&mut self, norm: NormId, rows: Range<usize>) {
-        let norm = self.norm(norm);
-        let Workspace { cpu, residual, normal, .. } = &mut *self.workspace;
-        cpu.pack(residual, rows, Some(norm), normal);
+    fn normalize_rows(&mut self, norm: Option<NormId>, rows: Range<usize>) {
+        let norm = norm.map(|norm| self.norm(norm));
+        let Workspace { cpu, streams, normal, .. } = &mut *self.workspace;
+        cpu.pack(&streams[RESIDUAL], rows, norm, normal);
     }
 }
 
 impl Ops for Pass<'_, '_> {
     fn embed(&mut self, scale: f32) -> Result<()> {
         for (index, row) in self.rows.iter().enumerate() {
-            let residual = self.workspace.residual.row_mut(index);
+            let residual = self.workspace.streams[RESIDUAL].row_mut(index);
             match row.origin(self.runs, residual.len()) {
                 Origin::Token(token) => self.weights.embedding.row(token, residual),
                 Origin::Embedded(values) => residual.copy_from_slice(values),
@@ -60,18 +66,21 @@ impl Ops for Pass<'_, '_> {
         Ok(())
     }
 
-    fn normalize(&mut self, norm: NormId) -> Result<()> {
+    fn normalize(&mut self, norm: Option<NormId>) -> Result<()> {
         self.normalize_rows(norm, 0..self.rows.len());
         Ok(())
     }
 
     fn linear(&mut self, linear: LinearId, input: Input, output: Output) -> Result<()> {
-        let Workspace { cpu, residual, qkv, normal, attended_packed, gated, reduced, adapted, .. } = self.workspace;
-        let mut gated = Some(gated);
-        let output = match output {
+        let Workspace { cpu, streams, qkv, layer_inputs, input_gates, reduced, adapted, .. } = self.workspace;
+        let Workspace { normal, attended_packed, gated, .. } = self.workspace;
+        let (activation, mut gated) = (self.decoder.activation, Some(gated));
+        let target = match output {
             Output::Qkv => kernels::Output::Replace(qkv),
-            Output::Gated => kernels::Output::Gate(gated.take().expect("it is set above")),
-            Output::Residual(scale) => kernels::Output::Add(residual, scale),
+            Output::Gated => kernels::Output::Gate(gated.take().expect("it is set above"), activation),
+            Output::LayerInputs => kernels::Output::Replace(layer_inputs),
+            Output::InputGate(_) => kernels::Output::Replace(input_gates),
+            Output::Add(stream, scale) => kernels::Output::Add(&mut streams[stream as usize], scale),
         };
         let input = match input {
             Input::Normal => normal,
@@ -88,62 +97,134 @@ impl Ops for Pass<'_, '_> {
             }
         };
         let matrix = &self.weights.linears[linear.0];
-        cpu.multiply(Product { input, rows: rows.len(), matrix, updates: Some((updates, reduced)) }, output);
+        cpu.multiply(Product { input, rows: rows.len(), matrix, updates: Some((updates, reduced)) }, target);
+        if let Output::InputGate(layer) = output {
+            let own_input = (&*layer_inputs, layer * self.decoder.layer_input_width());
+            cpu.pack_gated(input_gates, own_input, rows.len(), activation, &mut self.workspace.gated);
+        }
         Ok(())
     }
 
-    fn store(&mut self, layer: usize, attention: &Attention) -> Result<()> {
-        let norms = attention.head_norms.map(|norms| norms.map(|norm| self.norm(norm)));
-        let Workspace { cpu, pool, attention: plan, angles, qkv, .. } = self.workspace;
+    fn finish_layer_inputs(&mut self, inputs: &LayerInputs) -> Result<()> {
+        let (norm, width) = (self.norm(inputs.norm), inputs.width as f32);
+        let table = self.weights.layer_table.as_ref().expect("it is loaded with the layers' inputs");
+        let (projection_scale, table_scale) = ((self.decoder.hidden as f32).sqrt().recip(), width.sqrt());
+        let Workspace { layer_inputs, table_row, .. } = self.workspace;
+        for (index, row) in self.rows.iter().enumerate() {
+            table.row(row.token(self.runs), table_row);
+            let parts = layer_inputs.row_mut(index).chunks_mut(inputs.width);
+            for (part, embedded) in parts.zip(table_row.chunks(inputs.width)) {
+                multiply_all(part, projection_scale);
+                let factor =
+                    (part.iter().map(|value| value * value).sum::<f32>() / width + norm.epsilon).sqrt().recip();
+                for (value, (gain, embedded)) in part.iter_mut().zip(norm.gain.iter().zip(embedded)) {
+                    *value = (*value * factor * gain + embedded * table_scale) * FRAC_1_SQRT_2;
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn store(&mut self, attention: &Attention) -> Result<()> {
+        let norms = [attention.query_norm, attention.key_norm, attention.value_norm];
+        let norms = norms.map(|norm| norm.map(|norm| self.norm(norm)));
+        let (rotary, rows) = (&self.decoder.rotaries[attention.rotary.0], &self.rows[..]);
+        let Workspace { cpu, caches, angles, qkv, .. } = self.workspace;
         let rotation = Rotation {
+            projected: attention.projected,
             angles: &angles[attention.rotary.0],
             norms,
+            query_scale: &|row| rotary.query_scale(rows[row].position),
             score_divisor: attention.score_divisor as f32,
-            key_offsets: &self.key_offsets[layer],
+            key_offsets: &self.key_offsets[attention.pool.0][attention.pool_layer],
         };
-        cpu.store(plan, qkv, rotation, pool, layer);
+        let Cache { pool, plan, .. } = &mut caches[attention.pool.0];
+        cpu.store(plan, qkv, rotation, pool, attention.pool_layer);
         Ok(())
     }
 
     fn keep_rows_with_logits(&mut self) -> bool {
+        let Workspace { streams, qkv, layer_inputs, angles, .. } = self.workspace;
         let wanted = self.rows.iter().enumerate().filter(|(_, row)| row.wants_logits(self.runs));
         for (to, (from, _)) in wanted.enumerate().filter(|(to, (from, _))| to != from) {
-            self.workspace.residual.copy_row(from, to);
-            self.workspace.qkv.copy_row(from, to);
+            for rows in angles.iter_mut().chain([&mut streams[RESIDUAL], qkv, layer_inputs]) {
+                rows.copy_row(from, to);
+            }
         }
         self.rows.retain(|row| row.wants_logits(self.runs));
         self.plan();
         !self.rows.is_empty()
     }
 
-    fn attend(&mut self, layer: usize, attention: &Attention) -> Result<()> {
-        let (runs, window) = (self.runs, attention.window);
-        let Workspace { cpu, pool, attention: plan, qkv, attended, attended_packed, .. } = self.workspace;
-        cpu.attend(plan, Context { pool, layer, tables: &|run| &runs[run].blocks, window, queries: qkv }, attended);
+    fn attend(&mut self, attention: &Attention) -> Result<()> {
+        let runs = self.runs;
+        let Workspace { cpu, caches, qkv, attended_packed, .. } = self.workspace;
+        let Cache { pool, plan, attended } = &mut caches[attention.pool.0];
+        let context = Context {
+            pool,
+            layer: attention.pool_layer,
+            tables: &|run| &runs[run].blocks,
+            window: attention.window,
+            sinks: attention.sinks.map_or(&[], |sinks| &self.weights.vectors[sinks.0]),
+            queries: qkv,
+        };
+        cpu.attend(plan, context, attended);
         cpu.pack(attended, 0..self.rows.len(), None, attended_packed);
         Ok(())
     }
 
-    fn experts(&mut self, experts: ExpertsId, norm: NormId, scale: f32) -> Result<()> {
+    fn route(&mut self, experts: ExpertsId, norm: NormId) -> Result<()> {
         let (norm, rows, described) = (self.norm(norm), self.rows.len(), &self.decoder.experts[experts.0]);
-        let PackedExperts { router, experts } = &self.weights.experts[experts.0];
-        let Workspace { cpu, residual, normal, router_logits, routing, mixture, .. } = self.workspace;
-        cpu.router_logits(residual, rows, norm, router, router_logits);
-        routing.choose((0..rows).map(|row| &router_logits.row(row)[..described.count]), described.top_k);
-        let routed = Routed { input: normal, choices: &routing.choices, top_k: described.top_k };
-        cpu.mix(mixture, experts, routed, scale, residual);
+        let PackedExperts { router, router_bias, .. } = &self.weights.experts[experts.0];
+        let Workspace { cpu, streams, router_logits, routing, .. } = self.workspace;
+        cpu.router_logits(&streams[RESIDUAL], rows, norm, router, router_logits);
+        for row in 0..rows {
+            for (logit, bias) in router_logits.row_mut(row).iter_mut().zip(router_bias) {
+                *logit += bias;
+            }
+        }
+        let logits = (0..rows).map(|row| &router_logits.row(row)[..described.count]);
+        routing.choose(logits, &described.rule, &self.weights.vectors);
         Ok(())
     }
 
-    fn logits(&mut self, norm: NormId, scale: f32) -> Result<()> {
+    fn experts(&mut self, experts: ExpertsId, to: Stream, scale: f32) -> Result<()> {
+        let (top_k, activation) = (self.decoder.experts[experts.0].rule.top_k, self.decoder.activation);
+        let Workspace { cpu, streams, normal, routing, mixture, .. } = self.workspace;
+        let routed = Routed { input: normal, choices: &routing.choices, top_k, activation };
+        cpu.mix(mixture, &self.weights.experts[experts.0].experts, routed, scale, &mut streams[to as usize]);
+        Ok(())
+    }
+
+    fn add_normalized(&mut self, from: Stream, norm: NormId, to: Stream) -> Result<()> {
+        let norm = self.norm(norm);
+        let Workspace { cpu, streams, .. } = self.workspace;
+        let [from, to] = streams.get_disjoint_mut([from as usize, to as usize]).expect("no stream is added to itself");
+        cpu.add_normalized(from, self.rows.len(), norm, to);
+        Ok(())
+    }
+
+    fn scale_residual(&mut self, scale: VectorId) -> Result<()> {
+        for row in 0..self.rows.len() {
+            multiply_all(self.workspace.streams[RESIDUAL].row_mut(row), self.weights.vectors[scale.0][0]);
+        }
+        Ok(())
+    }
+
+    fn logits(&mut self, norm: NormId, scale: f32, cap: Option<f32>) -> Result<()> {
         for first in (0..self.rows.len()).step_by(LOGIT_ROWS) {
             let rows = first..self.rows.len().min(first + LOGIT_ROWS);
-            self.normalize_rows(norm, rows.clone());
+            self.normalize_rows(Some(norm), rows.clone());
             let Workspace { cpu, normal, logits, .. } = self.workspace;
             let product = Product { input: normal, rows: rows.len(), matrix: self.weights.head(), updates: None };
             cpu.multiply(product, kernels::Output::Replace(logits));
-            for (index, row) in self.rows[rows].iter().enumerate() {
+            for index in 0..rows.len() {
                 multiply_all(logits.row_mut(index), scale);
+            }
+            if let Some(cap) = cap {
+                cpu.soft_cap(logits, rows.len(), cap);
+            }
+            for (index, row) in self.rows[rows].iter().enumerate() {
                 (self.sink)(row.run, row.position, logits.row(index));
             }
         }

@@ -10,6 +10,8 @@ use crate::weights::{Loader, StoredExperts, StoredLinear, StoredWeights};
 pub(crate) struct PackedExperts {
     /// A row for each expert.
     pub router: Vec<f32>,
+    /// One for each expert, or none.
+    pub router_bias: Vec<f32>,
     pub experts: Experts,
 }
 
@@ -55,7 +57,11 @@ impl Loader for Packer {
     fn experts(&self, stored: &StoredExperts) -> Result<PackedExperts> {
         let gate_up = stored.gate_ups().map(|stored| self.matrix(&stored)).collect::<Result<_>>()?;
         let down = stored.downs().map(|stored| self.matrix(&stored)).collect::<Result<_>>()?;
-        Ok(PackedExperts { router: stored.router.weights[0].floats()?, experts: Experts { gate_up, down } })
+        Ok(PackedExperts {
+            router: stored.router.weights[0].floats()?,
+            router_bias: stored.router.bias()?,
+            experts: Experts { gate_up, down },
+        })
     }
 }
 

@@ -3,9 +3,9 @@
 use std::ops::Range;
 
 use kvlodge_backend::Shape;
-use kvlodge_kernels::{Attention, Cpu, Error, Heads, KvDtype, KvPool, Mixture, MixtureSize, Operand, Rows};
+use kvlodge_kernels::{Attention, Cpu, Error, KvDtype, KvPool, Mixture, MixtureSize, Operand, Rows};
 
-use crate::decoder::Decoder;
+use crate::decoder::{Decoder, Pool};
 use crate::lora::most_fused_ranks;
 use crate::routing::Routing;
 use crate::step::PASS_ROWS;
@@ -13,15 +13,35 @@ use crate::step::PASS_ROWS;
 /// The most rows of logits that are held at a time.
 pub(super) const LOGIT_ROWS: usize = 48;
 
+/// One of the decoder's pools, and what attention over it needs.
+pub(super) struct Cache {
+    pub pool: KvPool,
+    pub plan: Attention,
+    pub attended: Rows,
+}
+
+impl Cache {
+    fn new(cpu: &mut Cpu, Pool { heads, layers }: Pool, shape: Shape, dtype: KvDtype) -> Result<Self, Error> {
+        Ok(Self {
+            plan: Attention::new(cpu, heads, shape.block_size, PASS_ROWS)?,
+            pool: KvPool::new(cpu, heads, dtype, layers, shape.blocks * shape.block_size)?,
+            attended: Rows::new(PASS_ROWS, heads.queries * heads.size)?,
+        })
+    }
+}
+
 pub(super) struct Workspace {
     pub cpu: Cpu,
-    pub pool: KvPool,
-    pub attention: Attention,
+    pub caches: Vec<Cache>,
     /// For each of the decoder's rotaries.
     pub angles: Vec<Rows>,
-    pub residual: Rows,
+    /// In the order of [`crate::forward::Stream`]. A pass leaves all but the residual as zeros.
+    pub streams: [Rows; 3],
     pub qkv: Rows,
-    pub attended: Rows,
+    pub layer_inputs: Rows,
+    /// One token's row of the layers' table.
+    pub table_row: Vec<f32>,
+    pub input_gates: Rows,
     pub logits: Rows,
     pub normal: Operand,
     pub attended_packed: Operand,
@@ -37,30 +57,37 @@ pub(super) struct Workspace {
 
 impl Workspace {
     pub fn new(mut cpu: Cpu, decoder: &Decoder, shape: Shape, dtype: KvDtype) -> Result<Self, Error> {
-        let heads = Heads { queries: decoder.heads.queries, kv: decoder.heads.kv, size: decoder.heads.size };
+        let all_heads = || decoder.pools.iter().map(|pool| pool.heads);
+        let all_inputs = decoder.layers.len() * decoder.layer_input_width();
+        let rows = |width| Rows::new(PASS_ROWS, width);
         let packing = cpu.packing();
         let operand = |width| Operand::new(packing, PASS_ROWS, width);
         let mixture = MixtureSize {
             experts: decoder.experts.iter().map(|experts| experts.count).max().unwrap_or(0),
-            choices: decoder.experts.iter().map(|experts| experts.top_k * PASS_ROWS).max().unwrap_or(0),
+            choices: decoder.experts.iter().map(|experts| experts.rule.top_k * PASS_ROWS).max().unwrap_or(0),
             hidden: decoder.hidden,
             intermediate: decoder.widest_expert(),
         };
         Ok(Self {
-            attention: Attention::new(&cpu, heads, shape.block_size, PASS_ROWS)?,
-            pool: KvPool::new(&mut cpu, heads, dtype, decoder.layers.len(), shape.blocks * shape.block_size)?,
+            caches: decoder
+                .pools
+                .iter()
+                .map(|&pool| Cache::new(&mut cpu, pool, shape, dtype))
+                .collect::<Result<_, _>>()?,
             cpu,
-            angles: decoder.rotaries.iter().map(|_| Rows::new(PASS_ROWS, heads.size)).collect::<Result<_, _>>()?,
-            residual: Rows::new(PASS_ROWS, decoder.hidden)?,
-            qkv: Rows::new(PASS_ROWS, heads.width())?,
-            attended: Rows::new(PASS_ROWS, heads.queries * heads.size)?,
+            angles: decoder.rotaries.iter().map(|rotary| rows(rotary.width())).collect::<Result<_, _>>()?,
+            streams: [rows(decoder.hidden)?, rows(decoder.hidden)?, rows(decoder.hidden)?],
+            qkv: rows(all_heads().map(|heads| heads.width()).max().unwrap_or(0))?,
+            layer_inputs: rows(all_inputs)?,
+            table_row: vec![0.0; all_inputs],
+            input_gates: rows(decoder.layer_input_width())?,
             logits: Rows::new(LOGIT_ROWS, decoder.vocabulary)?,
             normal: operand(decoder.hidden)?,
-            attended_packed: operand(heads.queries * heads.size)?,
+            attended_packed: operand(all_heads().map(|heads| heads.queries * heads.size).max().unwrap_or(0))?,
             gated: operand(decoder.widest_mlp())?,
             reduced: operand(most_fused_ranks(decoder))?,
             adapted: Vec::with_capacity(PASS_ROWS),
-            router_logits: Rows::new(PASS_ROWS, mixture.experts)?,
+            router_logits: rows(mixture.experts)?,
             routing: Routing::with_capacity(mixture.choices, mixture.experts),
             mixture: Mixture::new(packing, mixture)?,
         })

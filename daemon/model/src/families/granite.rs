@@ -3,8 +3,7 @@
 use kvlodge_checkpoint::{ConfigJson, Result};
 
 use super::builder::{Builder, layer_types};
-use super::llama;
-use crate::decoder::{Attention, Decoder, Experts, ExpertsId, FeedForward, Linear, Mixer, Mlp};
+use crate::decoder::{Attention, Decoder, Experts, ExpertsId, ExpertsLayout, FeedForward, Mixer, Mlp, Rule};
 
 pub(super) fn dense(config: &ConfigJson) -> Result<Decoder> {
     let has_bias = config.flag("mlp_bias")?;
@@ -20,7 +19,7 @@ pub(super) fn hybrid(config: &ConfigJson) -> Result<Decoder> {
     let has_experts = config.get::<usize>("num_local_experts")? != Some(0);
     let shared_width = config.count("shared_intermediate_size", Some(1024))?;
     let mut decoder = describe(config, |builder| {
-        let (gate_up, down) = fused_mlp(builder, "shared_mlp", shared_width);
+        let [gate_up, down] = builder.fused_mlp(["shared_mlp.input_linear", "shared_mlp.output_linear"], shared_width);
         let shared = Mlp { gate_up: builder.add_linear(gate_up), down: builder.add_linear(down) };
         if !has_experts {
             return Ok(FeedForward::Dense(shared));
@@ -38,7 +37,7 @@ pub(super) fn hybrid(config: &ConfigJson) -> Result<Decoder> {
 
 fn describe(config: &ConfigJson, add_feed_forward: impl Fn(&mut Builder) -> Result<FeedForward>) -> Result<Decoder> {
     let multiplier = |key| config.positive(key, Some(1.0));
-    let mut builder = Builder::new(config, "model", &llama::DEFAULTS)?;
+    let mut builder = Builder::new(config, "model")?;
     builder.decoder.embedding_scale = multiplier("embedding_multiplier")?;
     builder.decoder.logit_scale = multiplier("logits_scaling")?.recip();
     builder.residual_scale = multiplier("residual_multiplier")?;
@@ -56,13 +55,8 @@ fn add_experts(config: &ConfigJson, builder: &mut Builder) -> Result<ExpertsId> 
     let count = config.count("num_local_experts", Some(8))?;
     let top_k = config.count_up_to("num_experts_per_tok", Some(2), count)?;
     let router = builder.linear(builder.decoder.hidden, [("block_sparse_moe.router.layer", count)]);
-    let (gate_up, down) = fused_mlp(builder, "block_sparse_moe", builder.intermediate);
-    Ok(builder.add_experts(Experts { count, top_k, router, gate_up, down }))
-}
-
-/// The gate and up projections are one module.
-fn fused_mlp(builder: &Builder, parent: &str, width: usize) -> (Linear, Linear) {
-    let hidden = builder.decoder.hidden;
-    let gate_up = builder.linear(hidden, [(&format!("{parent}.input_linear"), 2 * width)]).gated();
-    (gate_up, builder.linear(width, [(&format!("{parent}.output_linear"), hidden)]))
+    let modules = ["block_sparse_moe.input_linear", "block_sparse_moe.output_linear"];
+    let [gate_up, down] = builder.fused_mlp(modules, builder.intermediate);
+    let (rule, layout) = (Rule::softmax(top_k), ExpertsLayout::Stacked);
+    Ok(builder.add_experts(Experts { count, router, rule, gate_up, down, layout }))
 }

@@ -2,11 +2,8 @@
 
 use kvlodge_checkpoint::{ConfigJson, Result};
 
-use super::builder::{Builder, Defaults};
+use super::builder::Builder;
 use crate::decoder::{Decoder, FeedForward, Mixer};
-
-pub(super) const DEFAULTS: Defaults =
-    Defaults { vocabulary: 32_000, intermediate: 11_008, max_context: 2048, kv_heads: None, head_size: None };
 
 pub(super) fn describe(config: &ConfigJson) -> Result<Decoder> {
     describe_under(config, "model")
@@ -14,7 +11,7 @@ pub(super) fn describe(config: &ConfigJson) -> Result<Decoder> {
 
 /// With another start to the names of its tensors, as a part of a larger model.
 pub(super) fn describe_under(config: &ConfigJson, prefix: &'static str) -> Result<Decoder> {
-    let mut builder = Builder::new(config, prefix, &DEFAULTS)?;
+    let mut builder = Builder::new(config, prefix)?;
     let (has_attention_bias, has_mlp_bias) = (config.flag("attention_bias")?, config.flag("mlp_bias")?);
     for _ in builder.layers() {
         let attention = builder.add_attention(has_attention_bias, has_attention_bias);

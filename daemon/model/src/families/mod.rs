@@ -1,29 +1,47 @@
 //! Each family turns a `config.json` into a [`Decoder`].
 
 mod builder;
+mod gemma3;
+mod gemma4;
+mod glm;
+mod gpt_oss;
 mod granite;
 mod idefics3;
 mod llama;
 mod mistral;
+mod phi3;
 mod qwen;
 mod rotary;
+mod towers;
 
 use kvlodge_checkpoint::{ConfigJson, Result};
 
+pub(crate) use self::towers::is_in_unloaded_tower;
 use crate::decoder::Decoder;
 
 type Family = fn(&ConfigJson) -> Result<Decoder>;
 
 /// By `model_type`.
-const FAMILIES: [(&str, Family); 8] = [
+const FAMILIES: [(&str, Family); 19] = [
+    ("gemma3", gemma3::with_tower),
+    ("gemma3_text", gemma3::text),
+    ("gemma4", gemma4::with_towers),
+    ("gemma4_text", gemma4::text),
+    ("glm4_moe", glm::describe),
+    ("gpt_oss", gpt_oss::describe),
     ("granite", granite::dense),
     ("granitemoe", granite::with_experts),
     ("granitemoehybrid", granite::hybrid),
     ("idefics3", idefics3::describe),
     ("llama", llama::describe),
-    ("mistral", mistral::describe),
+    ("ministral3", mistral::ministral3),
+    ("mistral", mistral::mistral),
+    ("mistral3", mistral::mistral3),
+    ("mixtral", mistral::mixtral),
+    ("phi3", phi3::describe),
     ("qwen2", qwen::qwen2),
     ("qwen3", qwen::qwen3),
+    ("qwen3_moe", qwen::qwen3_moe),
 ];
 
 pub(crate) fn describe(config: &ConfigJson) -> Result<Decoder> {

@@ -3,6 +3,7 @@
 mod adapter;
 mod budget;
 mod pass;
+mod support;
 mod weights;
 mod workspace;
 
@@ -49,7 +50,8 @@ pub(crate) struct GpuBackend {
 }
 
 fn heads(decoder: &Decoder) -> Heads {
-    Heads { queries: decoder.heads.queries, kv: decoder.heads.kv, size: decoder.heads.size }
+    let heads = decoder.pools[0].heads;
+    Heads { queries: heads.queries, kv: heads.kv, size: heads.size }
 }
 
 impl GpuBackend {
@@ -60,6 +62,7 @@ impl GpuBackend {
         options: &GpuOptions,
         fused: &[Kernel],
     ) -> Result<Self> {
+        support::refuse_unsupported(&decoder)?;
         let (heads, block_size) = (heads(&decoder), options.block_size);
         let blocks = budget::pool_blocks(&decoder, stored, options, gpu.free_bytes()?)?;
 

@@ -7,10 +7,12 @@ use kvlodge_cuda::{Adapted, AdaptedProduct, Batch, Rotation, Routed, Write};
 use super::GpuBackend;
 use super::weights::Matrix;
 use super::workspace::{Buffer, LOGIT_ROWS};
-use crate::decoder::{Attention, ExpertsId, LinearId, NormId};
+use crate::decoder::{Attention, ExpertsId, LayerInputs, LinearId, NormId, VectorId};
 use crate::error::Result;
-use crate::forward::{Input, Ops, Output};
+use crate::forward::{Input, Ops, Output, Stream};
 use crate::step::{Origin, Row};
+
+const REFUSED: &str = "such a model is refused at load";
 
 /// Takes some rows and their logits, which last until it returns.
 pub(super) type TakeLogits<'a> = dyn FnMut(&[Row], &Tensor) -> candle_core::Result<()> + 'a;
@@ -34,7 +36,8 @@ impl Pass<'_, '_> {
     }
 
     fn queries_width(&self) -> usize {
-        self.model.decoder.heads.queries * self.model.decoder.heads.size
+        let heads = self.model.decoder.pools[0].heads;
+        heads.queries * heads.size
     }
 
     fn normalize_into(&self, rows: &Tensor, norm: NormId) -> candle_core::Result<Tensor> {
@@ -76,8 +79,8 @@ impl Ops for Pass<'_, '_> {
         Ok(())
     }
 
-    fn normalize(&mut self, norm: NormId) -> Result<()> {
-        self.normalize_into(&self.residual()?, norm)?;
+    fn normalize(&mut self, norm: Option<NormId>) -> Result<()> {
+        self.normalize_into(&self.residual()?, norm.expect(REFUSED))?;
         Ok(())
     }
 
@@ -92,7 +95,8 @@ impl Ops for Pass<'_, '_> {
         let (to, write) = match output {
             Output::Qkv => (Buffer::Qkv, Write::Replace(1.0)),
             Output::Gated => (Buffer::GateUp, Write::Replace(1.0)),
-            Output::Residual(scale) => (Buffer::Residual, Write::Add(scale)),
+            Output::Add(_, scale) => (Buffer::Residual, Write::Add(scale)),
+            Output::LayerInputs | Output::InputGate(_) => unreachable!("{REFUSED}"),
         };
         let (from, to) = (self.buffer(from, inputs)?, self.buffer(to, outputs)?);
         self.multiply(&from, matrix, &to, write)?;
@@ -105,37 +109,57 @@ impl Ops for Pass<'_, '_> {
         Ok(())
     }
 
-    fn store(&mut self, layer: usize, attention: &Attention) -> Result<()> {
+    fn finish_layer_inputs(&mut self, _: &LayerInputs) -> Result<()> {
+        unreachable!("{REFUSED}")
+    }
+
+    fn add_normalized(&mut self, _: Stream, _: NormId, _: Stream) -> Result<()> {
+        unreachable!("{REFUSED}")
+    }
+
+    fn scale_residual(&mut self, _: VectorId) -> Result<()> {
+        unreachable!("{REFUSED}")
+    }
+
+    fn store(&mut self, attention: &Attention) -> Result<()> {
         let GpuBackend { decoder, ops, weights, frequencies, .. } = self.model;
         let rotation = Rotation {
             frequencies: &frequencies[attention.rotary.0],
-            gains: attention.head_norms.map(|norms| norms.map(|norm| &weights.norms[norm.0])),
-            epsilon: attention.head_norms.map_or(0.0, |[norm, _]| decoder.norms[norm.0].epsilon),
-            query_scale: ((decoder.heads.size as f64).sqrt() / attention.score_divisor) as f32,
+            gains: attention
+                .query_norm
+                .zip(attention.key_norm)
+                .map(|(query, key)| [query, key].map(|norm| &weights.norms[norm.0])),
+            epsilon: attention.query_norm.map_or(0.0, |norm| decoder.norms[norm.0].epsilon),
+            query_scale: ((decoder.heads(attention).size as f64).sqrt() / attention.score_divisor) as f32,
         };
         let qkv = self.buffer(Buffer::Qkv, decoder.linears[attention.qkv.0].outputs())?;
         let queries = self.buffer(Buffer::Queries, self.queries_width())?;
-        Ok(ops.rotate_and_store(self.batch, layer, &qkv, &rotation, &queries)?)
+        Ok(ops.rotate_and_store(self.batch, attention.pool_layer, &qkv, &rotation, &queries)?)
     }
 
-    fn attend(&mut self, layer: usize, attention: &Attention) -> Result<()> {
+    fn attend(&mut self, attention: &Attention) -> Result<()> {
         let queries = self.buffer(Buffer::Queries, self.queries_width())?;
         let attended = self.buffer(Buffer::Attended, self.queries_width())?;
-        Ok(self.model.ops.attend(self.batch, layer, attention.window, &queries, &attended)?)
+        Ok(self.model.ops.attend(self.batch, attention.pool_layer, attention.window, &queries, &attended)?)
     }
 
-    fn experts(&mut self, experts: ExpertsId, _: NormId, scale: f32) -> Result<()> {
+    /// [`Self::experts`] routes.
+    fn route(&mut self, _: ExpertsId, _: NormId) -> Result<()> {
+        Ok(())
+    }
+
+    fn experts(&mut self, experts: ExpertsId, _: Stream, scale: f32) -> Result<()> {
         let GpuBackend { decoder, ops, weights, workspace, .. } = self.model;
         let described = &decoder.experts[experts.0];
         let experts = &weights.experts[experts.0];
         let input = &self.buffer(Buffer::Normal, decoder.hidden)?;
         let logits = &self.buffer(Buffer::RouterLogits, described.count)?;
         self.multiply(input, &experts.router, logits, Write::Replace(1.0))?;
-        let routed = Routed { input, logits, top_k: described.top_k, residual: &self.residual()?, scale };
+        let routed = Routed { input, logits, top_k: described.rule.top_k, residual: &self.residual()?, scale };
         Ok(ops.mix(&experts.stacks, &routed, &workspace.experts)?)
     }
 
-    fn logits(&mut self, norm: NormId, scale: f32) -> Result<()> {
+    fn logits(&mut self, norm: NormId, scale: f32, _: Option<f32>) -> Result<()> {
         let residual = self.residual()?;
         let wanted: Vec<_> = (0..self.rows.len()).filter(|&index| self.rows[index].wants_logits(self.runs)).collect();
         for wanted in wanted.chunks(LOGIT_ROWS) {

@@ -38,7 +38,7 @@ pub(super) struct Workspace {
 impl Workspace {
     /// In the order of [`Buffer`].
     fn lengths(decoder: &Decoder) -> [(usize, DType); 11] {
-        let Decoder { hidden, heads, vocabulary, .. } = *decoder;
+        let (hidden, heads, vocabulary) = (decoder.hidden, heads(decoder), decoder.vocabulary);
         let intermediate = decoder.widest_mlp().max(1);
         let rows = |width: usize| GPU_STEP_TOKENS * width;
         [
@@ -92,7 +92,7 @@ fn largest_experts(decoder: &Decoder) -> ExpertsShape {
     let mut largest = ExpertsShape { count: 1, top_k: 1, hidden: 1, width: 1 };
     for experts in &decoder.experts {
         largest.count = largest.count.max(experts.count);
-        largest.top_k = largest.top_k.max(experts.top_k);
+        largest.top_k = largest.top_k.max(experts.rule.top_k);
         largest.hidden = decoder.hidden;
         largest.width = largest.width.max(experts.down.inputs);
     }

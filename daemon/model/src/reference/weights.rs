@@ -26,6 +26,19 @@ impl Matrix {
         Ok(Self { bands, bias: bias.map(|bias| Tensor::new(bias, DEVICE)).transpose()? })
     }
 
+    /// Of one expert, whose tensor has its values in another order.
+    fn load_reordered(stored: &StoredLinear) -> Result<Self> {
+        let inputs = stored.linear.inputs;
+        let mut values = vec![0.0; stored.linear.outputs() * inputs];
+        stored.bands(|first, band| {
+            values[first * inputs..][..band.len()].copy_from_slice(band);
+            Ok(())
+        })?;
+        let bands = values.chunks(band_rows(inputs) * inputs).map(|band| narrowed(band, inputs));
+        let bias = if stored.linear.has_bias { Some(Tensor::new(stored.bias()?, DEVICE)?) } else { None };
+        Ok(Self { bands: bands.collect::<Result<_, _>>()?, bias })
+    }
+
     pub fn apply(&self, x: &Tensor) -> candle_core::Result<Tensor> {
         let rows = x.dim(0)?;
         let tiles = rows.div_ceil(TILE_ROWS);
@@ -67,6 +80,9 @@ impl Loader for TensorLoader {
     type Experts = Experts;
 
     fn matrix(&self, stored: &StoredLinear) -> Result<Linear> {
+        if stored.is_transposed || stored.is_interleaved {
+            return Ok(Linear(vec![Matrix::load_reordered(stored)?]));
+        }
         let module = |(index, weight)| Matrix::load(weight, stored.biases.get(index));
         Ok(Linear(stored.weights.iter().enumerate().map(module).collect::<Result<_>>()?))
     }

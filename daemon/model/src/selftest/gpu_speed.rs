@@ -263,7 +263,7 @@ impl Bench {
     /// Of a prompt.
     fn operations(&self, tokens: usize) -> f64 {
         let decoder = &self.config.decoder;
-        let in_attention = decoder.layers.len() * decoder.heads.queries * decoder.heads.size * tokens;
+        let in_attention = decoder.layers.len() * decoder.pools[0].heads.queries * decoder.pools[0].heads.size * tokens;
         2.0 * tokens as f64 * (self.layer_parameters() + in_attention as f64)
     }
 }

@@ -3,12 +3,15 @@
 use std::path::Path;
 
 use kvlodge_backend::{Embedded, Run};
-use kvlodge_model::{GpuOptions, Kernels, KvDtype, Model, Options, Quantization};
+use kvlodge_model::{Config, GpuOptions, Kernels, KvDtype, Model, Options, Quantization};
 
 use crate::common::{
     BLOCK_SIZE, adapted, distance, gpu_options, kernel_sets, load, load_on_gpu, log_probabilities, options, whole,
 };
 use crate::generated::{Case, REFERENCES, seeded};
+
+const NOT_ON_A_GPU: [&str; 8] =
+    ["gemma", "glm4_moe", "gpt_oss", "ministral3", "mistral3", "phi3", "qwen3-yarn", "qwen3_moe-stacked"];
 
 #[derive(Clone, Copy, Debug)]
 enum Way {
@@ -23,6 +26,12 @@ impl Way {
         let int8_kv = plain.clone().map(|options| Options { kv_dtype: KvDtype::Int8, ..options });
         let on_cpu = plain.chain(int8).chain(int8_kv);
         on_cpu.map(Self::Cpu).chain([true, false].map(|fuses| Self::Gpu { fuses }))
+    }
+
+    /// Those that can run the model of this name.
+    fn all_for(name: &str) -> impl Iterator<Item = Self> {
+        let runs_on_gpu = !NOT_ON_A_GPU.iter().any(|start| name.starts_with(start)) || name.contains("untied");
+        Self::all().filter(move |way| runs_on_gpu || matches!(way, Self::Cpu(_)))
     }
 
     fn load(self, folder: &Path) -> Model {
@@ -55,10 +64,10 @@ fn assert_agrees(model: &mut Model, way: Way, run: Run, name: &str, case: &Case)
 fn models_agree_with_transformers() {
     for (name, case) in &REFERENCES.models {
         let folder = case.as_model();
-        let hidden = kvlodge_model::Config::read(folder.path()).unwrap().hidden_size();
+        let hidden = Config::read(folder.path()).unwrap().hidden_size();
         let image = case.image.map(|[start, rows]| Embedded { start, rows: seeded("image", rows * hidden).into() });
         let run = Run { embedded: image.into_iter().collect(), ..whole(&REFERENCES.tokens) };
-        for way in Way::all() {
+        for way in Way::all_for(name) {
             assert_agrees(&mut way.load(folder.path()), way, run.clone(), name, case);
         }
     }
@@ -76,6 +85,41 @@ fn adapters_agree_with_peft() {
         let (mut model, case) = (way.load(granite.path()), &REFERENCES.granite_adapter);
         let run = adapted(whole(&REFERENCES.tokens), model.adapters.load(case.as_adapter().path()).unwrap());
         assert_agrees(&mut model, way, run, "granite", case);
+    }
+}
+
+#[test]
+fn adapters_agree_with_peft_on_every_family() {
+    for (name, (changes, case)) in &REFERENCES.family_adapters {
+        let (base, adapter) = (REFERENCES.models[name].with(changes.clone()).as_model(), case.as_adapter());
+        for way in Way::all_for(name) {
+            let mut model = way.load(base.path());
+            let run = adapted(whole(&REFERENCES.tokens), model.adapters.load(adapter.path()).unwrap());
+            assert_agrees(&mut model, way, run, name, case);
+        }
+    }
+}
+
+#[test]
+fn long_rope_takes_its_factors_from_the_context() {
+    let (folder, usual) = (REFERENCES.short_context.as_model(), options(Kernels::available()[0]));
+    let config = Config::read(folder.path()).unwrap();
+    let [short, long] = [(128, &REFERENCES.short_context), (129, &REFERENCES.models["phi3"])].map(|(context, case)| {
+        let mut model = kvlodge_model::load(folder.path(), &config.for_context(context), &usual).unwrap();
+        assert_agrees(&mut model, Way::Cpu(usual), whole(&REFERENCES.tokens), "phi3", case);
+        model
+    });
+    assert!(short.digest != long.digest && short.numerics != long.numerics);
+}
+
+#[test]
+fn full_size_models_have_the_sizes_that_transformers_gives() {
+    for (name, (config, expected)) in &REFERENCES.full_size {
+        let folder = tempfile::tempdir().unwrap();
+        std::fs::write(folder.path().join("config.json"), config.to_string()).unwrap();
+        let read = Config::read(folder.path()).unwrap();
+        let got = [read.max_context() as u64, read.kv_bytes_per_token(KvDtype::Bf16) as u64, read.parameters()];
+        assert_eq!(&got, expected, "{name}");
     }
 }
 

@@ -164,11 +164,13 @@ fn generation_settings_are_read() {
 #[test]
 fn an_unsupported_setting_is_named() {
     for (change, word) in [
-        (json!({"model_type": "gemma3"}), "gemma3"),
+        (json!({"model_type": "gemma2"}), "gemma2"),
         (json!({"architectures": ["LlamaForSequenceClassification"]}), "LlamaForSequenceClassification"),
         (json!({"quantization_config": {"quant_method": "bitsandbytes"}}), "bitsandbytes"),
         (json!({"hidden_act": "gelu"}), "hidden_act"),
-        (json!({"rope_scaling": {"type": "yarn", "factor": 4}}), "yarn"),
+        (json!({"rope_scaling": {"type": "dynamic", "factor": 4}}), "dynamic"),
+        (json!({"per_layer_config": {"1": {"head_dim": 4}}}), "per_layer_config"),
+        (json!({"is_causal": false}), "is_causal"),
         (json!({"rope_parameters": {"rope_type": "dynamic", "factor": 4}}), "rope_parameters.rope_type"),
         (json!({"partial_rotary_factor": 0.5}), "partial_rotary_factor"),
         (json!({"num_key_value_heads": 3}), "num_key_value_heads"),
@@ -181,6 +183,72 @@ fn an_unsupported_setting_is_named() {
     ] {
         assert_names(load(llama().with(change).as_model().path(), &usual()), &["config.json", word]);
     }
+}
+
+#[test]
+fn an_unsupported_setting_of_a_family_is_named() {
+    const GEMMA4: &str = "gemma4_text-experts";
+    for (family, key, value) in [
+        ("gemma3", "text_config", json!(null)),
+        ("gemma3_text", "attn_logit_softcapping", json!(50)),
+        ("gemma3_text", "use_bidirectional_attention", json!(true)),
+        ("gemma3_text", "hidden_activation", json!("silu")),
+        ("gemma3_text", "rope_parameters", json!({"rope_theta": 7})),
+        ("gemma3_text", "rope_scaling", json!({"type": "linear", "factor": 8})),
+        (GEMMA4, "use_bidirectional_attention", json!("all")),
+        (GEMMA4, "num_kv_shared_layers", json!(1)),
+        (GEMMA4, "num_kv_shared_layers", json!(99)),
+        (GEMMA4, "num_global_key_value_heads", json!(3)),
+        (GEMMA4, "global_head_dim", json!(7)),
+        (GEMMA4, "top_k_experts", json!(6)),
+        (GEMMA4, "per_layer_config", json!({"1": {"intermediate_size": 8}})),
+        (GEMMA4, "per_layer_config", json!({"2": {"head_dim": 8}})),
+        (GEMMA4, "layer_types", json!(["linear_attention", "full_attention"])),
+        ("glm4_moe", "n_group", json!(5)),
+        ("glm4_moe", "partial_rotary_factor", json!(0.2)),
+        ("glm4_moe", "partial_rotary_factor", json!(2)),
+        ("mistral3", "text_config", json!({"model_type": "mistral4"})),
+        ("mixtral", "num_experts_per_tok", json!(6)),
+        ("phi3", "rope_scaling", json!({"type": "longrope", "short_factor": [1], "long_factor": [1]})),
+        ("qwen3_moe", "decoder_sparse_step", json!(0)),
+    ] {
+        let folder = REFERENCES.models[family].with(json!({key: value})).as_model();
+        assert_names(Config::read(folder.path()), &["config.json", &format!("`{key}")]);
+    }
+}
+
+#[test]
+fn a_tower_that_is_not_served_is_not_read() {
+    for family in ["gemma3", "mistral3"] {
+        let mut case = REFERENCES.models[family].clone();
+        let (expected, all) = (answer(case.as_model().path()), case.tensors.len());
+        case.tensors.retain(|name, _| name.contains("language_model"));
+        assert!(case.tensors.len() < all);
+        assert_eq!(answer(case.as_model().path()), expected);
+    }
+}
+
+#[test]
+fn an_adapter_may_have_older_names_and_matrices_for_a_tower() {
+    let adapters = loaded(REFERENCES.models["gemma3"].as_model().path()).adapters;
+    let case = &REFERENCES.family_adapters["gemma3"].1;
+    let folder = case.as_adapter();
+    let expected = adapters.load(folder.path()).unwrap().digest;
+
+    let older =
+        |(name, tensor): (String, Tensor)| (name.replace("model.language_model", "language_model.model"), tensor);
+    let mut tensors: HashMap<_, _> = case.values().into_iter().map(older).collect();
+    let any = tensors.values().next().unwrap().clone();
+    tensors.insert("base_model.model.vision_tower.encoder.layers.0.self_attn.q_proj.lora_A.weight".into(), any);
+    save(&tensors, &folder.path().join(ADAPTER_FILES[1]));
+    assert_eq!(adapters.load(folder.path()).unwrap().digest, expected);
+}
+
+#[test]
+fn yarn_lengthens_a_context_that_was_left_as_published() {
+    let yarn = json!({"rope_type": "yarn", "factor": 4, "original_max_position_embeddings": 32_768});
+    let folder = llama().with(json!({"max_position_embeddings": 40_960, "rope_scaling": yarn})).as_model();
+    assert_eq!(Config::read(folder.path()).unwrap().max_context(), 131_072);
 }
 
 #[test]

@@ -20,12 +20,24 @@ pub struct References {
     pub adapters: BTreeMap<String, Case>,
     /// For the model `granitemoehybrid`.
     pub granite_adapter: Case,
+    /// By the model that each is for, with changes to that model's configuration.
+    pub family_adapters: BTreeMap<String, (Value, Case)>,
+    /// The model `phi3`, with the factors for its short context.
+    pub short_context: Case,
+    /// Configurations, each with its context, its bytes a token and its parameters.
+    pub full_size: BTreeMap<String, (Value, [u64; 3])>,
 }
 
 #[derive(Clone, Deserialize)]
 pub struct Case {
     pub config: Value,
     pub tensors: BTreeMap<String, Vec<usize>>,
+    /// They multiply the tensors whose names hold their keys.
+    #[serde(default)]
+    pub factors: BTreeMap<String, f32>,
+    /// Of routers, chosen so that no choice of experts is close.
+    #[serde(default)]
+    pub seeds: BTreeMap<String, u32>,
     /// The first position and the count of rows that do not come from tokens.
     pub image: Option<[usize; 2]>,
     /// The log-probability of the token after each of the positions.
@@ -34,18 +46,25 @@ pub struct Case {
     pub bf16_error: f32,
 }
 
-pub static REFERENCES: LazyLock<References> =
-    LazyLock::new(|| serde_json::from_str(include_str!("references.json")).unwrap());
+pub static REFERENCES: LazyLock<References> = LazyLock::new(|| {
+    serde_json::from_slice(&fs::read(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/model/references.json")).unwrap())
+        .unwrap()
+});
 
 pub fn seeded(name: &str, len: usize) -> Vec<f32> {
-    let shaped = |value: f32| if name.contains("norm") { (value * 16.0).floor() / 32.0 + 1.0 } else { value / 4.0 };
+    let is_gain = ["norm", "layer_scalar", "router.scale", "per_expert_scale"].iter().any(|gain| name.contains(gain));
+    let shaped = |value: f32| if is_gain { (value * 16.0).floor() / 32.0 + 1.0 } else { value / 4.0 };
     seeded_values(name, len).into_iter().map(shaped).collect()
 }
 
 impl Case {
     pub fn values(&self) -> HashMap<String, Tensor> {
         let tensor = |(name, shape): (&String, &Vec<usize>)| {
-            (name.clone(), Tensor::from_vec(seeded(name, shape.iter().product()), &shape[..], &Device::Cpu).unwrap())
+            let seed = self.seeds.get(name).map_or(name.clone(), |seed| format!("{name}{seed}"));
+            let factors = self.factors.iter().filter(|(part, _)| name.contains(*part));
+            let factor: f32 = factors.map(|(_, factor)| factor).product();
+            let values = seeded(&seed, shape.iter().product()).into_iter().map(|value| value * factor).collect();
+            (name.clone(), Tensor::from_vec(values, &shape[..], &Device::Cpu).unwrap())
         };
         self.tensors.iter().map(tensor).collect()
     }

@@ -10,12 +10,29 @@ use crate::generated::REFERENCES;
 use crate::sequences::{Adapters, FAMILY, each_alone, together};
 
 const WITH_EXPERTS: &str = "granitemoehybrid-shared-without-rotation";
+const GEMMA4_EXPERTS: &str = "gemma4_text-experts";
+const OTHERS: [&str; 9] =
+    ["gemma3", "gemma4", GEMMA4_EXPERTS, "glm4_moe", "gpt_oss", "mistral3", "mixtral", "phi3", "qwen3_moe"];
 
 /// Llama's adapters, without the modules that Granite lacks.
 fn attention_adapters() -> Adapters {
     let mut adapters = REFERENCES.adapters.clone();
     adapters.values_mut().for_each(|case| case.tensors.retain(|name, _| name.contains("self_attn")));
     adapters
+}
+
+/// The adapter of a model in [`OTHERS`], in each role that the sequences have for one.
+fn family_adapters(family: &str) -> Adapters {
+    let owner = if family == GEMMA4_EXPERTS { "gemma4" } else { family };
+    let mut case = REFERENCES.family_adapters[owner].1.clone();
+    if family == GEMMA4_EXPERTS {
+        case.tensors.retain(|name, _| name.contains("layers.0."));
+        case.tensors.retain(|name, _| !name.contains("per_layer"));
+        case.tensors =
+            case.tensors.into_iter().map(|(name, shape)| (name.replace("language_model.", ""), shape)).collect();
+    }
+    let with_alpha = |(name, alpha): (&str, u8)| (name.to_owned(), case.with(serde_json::json!({"lora_alpha": alpha})));
+    [("plain", 3), ("stabilized", 2), ("activated", 1)].map(with_alpha).into()
 }
 
 fn with_each_dtype(kernels: Kernels) -> [Options; 2] {
@@ -25,6 +42,7 @@ fn with_each_dtype(kernels: Kernels) -> [Options; 2] {
 fn assert_same_bits(family: &str, usual: Options, unit: usize, variants: &[(usize, usize)]) {
     let (case, adapters) = match family {
         "experts" => (REFERENCES.models[WITH_EXPERTS].clone(), attention_adapters()),
+        _ if OTHERS.contains(&family) => (REFERENCES.models[family].clone(), family_adapters(family)),
         _ => {
             let changes = serde_json::json!({"model_type": family, "sliding_window": 3 * unit});
             (REFERENCES.models["llama"].with(changes), REFERENCES.adapters.clone())
@@ -61,6 +79,18 @@ fn cuts_batches_shared_prefixes_adapters_blocks_and_threads_change_no_bit() {
 }
 
 #[test]
+fn nor_in_the_other_families() {
+    for family in OTHERS {
+        for options in kernel_sets().flat_map(with_each_dtype) {
+            assert_same_bits(family, options, 13, &[(16, 2), (7, 3)]);
+        }
+    }
+    for family in ["gemma4", "gpt_oss"] {
+        assert_same_bits(family, options(Kernels::Portable), 3, &[(7, 1)]);
+    }
+}
+
+#[test]
 fn nor_on_the_other_kernels() {
     for options in with_each_dtype(Kernels::Arrays) {
         assert_same_bits("llama", options, 4, &[(16, 2)]);
@@ -74,7 +104,16 @@ fn nor_on_the_other_kernels() {
 
 #[test]
 fn an_exported_block_gives_the_same_bits_elsewhere() {
-    let (folder, tokens) = (REFERENCES.models["llama"].as_model(), &REFERENCES.tokens);
+    assert_blocks_move("llama");
+}
+
+#[test]
+fn so_does_one_with_heads_of_two_shapes() {
+    assert_blocks_move("gemma4");
+}
+
+fn assert_blocks_move(family: &str) {
+    let (folder, tokens) = (REFERENCES.models[family].as_model(), &REFERENCES.tokens);
     let mut seen = BTreeSet::new();
     let ways = Kernels::available().into_iter().flat_map(with_each_dtype);
     for (usual, block_size) in ways.flat_map(|usual| [(usual, 32), (usual, 7)]) {
@@ -104,9 +143,11 @@ fn an_exported_block_gives_the_same_bits_elsewhere() {
 
 #[test]
 fn a_step_allocates_nothing() {
-    let adapter = attention_adapters()["activated"].as_adapter();
-    let ways = kernel_sets().flat_map(with_each_dtype);
-    for (usual, family) in ways.flat_map(|usual| [(usual, "llama"), (usual, WITH_EXPERTS)]) {
+    let families = ["llama", WITH_EXPERTS].into_iter().chain(OTHERS);
+    let ways = families.flat_map(|family| kernel_sets().flat_map(with_each_dtype).map(move |usual| (usual, family)));
+    for (usual, family) in ways {
+        let adapters = if OTHERS.contains(&family) { family_adapters(family) } else { attention_adapters() };
+        let adapter = adapters["activated"].as_adapter();
         let folder = REFERENCES.models[family].as_model();
         // Only this thread's allocations are counted, so it does all the work.
         let mut model = load(folder.path(), &Options { threads: 1, ..usual }).unwrap();

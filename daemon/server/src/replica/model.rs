@@ -52,6 +52,7 @@ impl Model {
             "{}: int8 cannot be used on a checkpoint that has a `quantization_config`",
             origin.names().quantization
         );
+        let config = config.for_context(settings.model.max_context.unwrap_or(config.max_context()));
         // A start that has its weights reads the tokenizer and the templates only once.
         if files.lacks_weights() {
             files.tool_syntax()?;

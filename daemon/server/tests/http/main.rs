@@ -11,6 +11,7 @@ mod commands;
 mod connections;
 mod downloads;
 mod edits;
+mod families;
 mod flags;
 mod fleet;
 #[cfg(target_os = "linux")]

@@ -79,7 +79,8 @@ impl CpuTower {
             normalize(cpu, &layer.attention_norm, hidden, &mut plain, &mut input);
             cpu.multiply(product(&input, count, &layer.qkv), Output::Replace(&mut qkv));
             cpu.store(&attention, &mut qkv, Rotation::plain(&angles), &mut pool, 0);
-            let context = Context { pool: &pool, layer: 0, tables: &|_| &[0], window: count, queries: &qkv };
+            let context =
+                Context { pool: &pool, layer: 0, tables: &|_| &[0], window: count, sinks: &[], queries: &qkv };
             cpu.attend(&attention, context, &mut plain);
             cpu.pack(&plain, 0..count, None, &mut input);
             cpu.multiply(product(&input, count, &layer.output), Output::Add(hidden, 1.0));

@@ -19,8 +19,11 @@ const TOLERANCE: f32 = 0.015;
 /// Every way to run the model, with its name and whether it rounds weights or activations to bf16.
 fn every_way(case: &Quantized) -> Vec<(String, Model, bool)> {
     let folder = case.write();
-    let gpu = load_on_gpu(folder.path(), &gpu_options(folder.path(), 32, BLOCK_SIZE)).unwrap();
-    let mut ways = vec![("the GPU".to_owned(), gpu, true)];
+    let mut ways = Vec::new();
+    if case.config["model_type"] != "gpt_oss" {
+        let gpu = load_on_gpu(folder.path(), &gpu_options(folder.path(), 32, BLOCK_SIZE)).unwrap();
+        ways.push(("the GPU".to_owned(), gpu, true));
+    }
     for kernels in Kernels::available().into_iter().chain([Kernels::Arrays]) {
         let rounds = !matches!(kernels, Kernels::Avx2 | Kernels::Avx512);
         ways.push((kernels.to_string(), load(folder.path(), &options(kernels)).unwrap(), rounds));
@@ -79,7 +82,7 @@ fn adapters_for(case: &Quantized) -> Adapters {
 fn cuts_batches_shared_prefixes_adapters_and_threads_change_no_bit() {
     let ways = kernel_sets().map(|kernels| (kernels, 18)).chain([(Kernels::Arrays, 6)]);
     for (kernels, unit) in ways {
-        for name in ["gptq-act-order", "ct-mixed", "fp8-stacked-experts"] {
+        for name in ["gptq-act-order", "ct-mixed", "fp8-stacked-experts", "mxfp4"] {
             let case = Quantized::named(name);
             let (folder, adapters) = (case.write(), adapters_for(&case));
             let blocks = 50 * unit / BLOCK_SIZE + 2 * FAMILY.len();
