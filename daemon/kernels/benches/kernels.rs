@@ -95,7 +95,7 @@ fn many_rows_by_a_large_matrix(bencher: Bencher, way: (Set, Weights)) {
     product(bencher, way, 512, [4096, 8192]);
 }
 
-#[divan::bench(args = ways(), consts = [1, 8, 16], sample_count = 10)]
+#[divan::bench(args = ways(), consts = [1, 4, 8, 16], sample_count = 10)]
 fn few_rows_by_a_matrix_beyond_the_caches<const ROWS: usize>(bencher: Bencher, way: (Set, Weights)) {
     product(bencher, way, ROWS, [1 << 17, 1024]);
 }

@@ -84,7 +84,6 @@ pub(crate) struct ByteColumns<'a> {
     pub steps: usize,
 }
 
-#[derive(Clone, Copy)]
 pub(crate) struct Tile<S: Vector, const R: usize> {
     s: S,
     sums: [[S::V; 2]; R],

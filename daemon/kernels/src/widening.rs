@@ -1,9 +1,8 @@
 //! Rows times a compressed matrix.
 //!
-//! Each group's products with the bare codes are summed from zero, and then scaled and added. A few tiles each widen
-//! the codes in their registers. More share a copy in bf16, which is exact, so both ways give the same bits.
+//! Each group's products with the bare codes are summed from zero, and then scaled and added. A few rows widen the
+//! codes as they go. More share a copy in bf16, which is exact, so both ways give the same bits.
 
-use std::array::from_fn;
 use std::ops::Range;
 
 use bytemuck::{cast_slice, cast_slice_mut};
@@ -17,10 +16,8 @@ use crate::set::compiled_for;
 use crate::tile::{Ahead, Columns, Tile, with_rows};
 use crate::vector::{Vector, prefetch};
 
-/// The most tiles that widen the codes themselves.
-const FEW_TILES: usize = 2;
-/// The groups that those take at a time. Their reordered inputs must fit in a thread's own memory.
-const FEW_TILES_DEPTH: usize = 256;
+/// The groups that a few rows take at a time. Their reordered inputs must fit in a thread's own memory.
+const FEW_ROWS_DEPTH: usize = 512;
 /// Of a widened group: a panel's group in bf16, and then the scales of its left and right columns.
 const WIDENED_VECTORS: usize = 2 * PAIRS + 2;
 
@@ -68,13 +65,9 @@ pub(crate) fn accumulate<S: Vector>(
     let row_words = Format::Bf16.row_words::<S>();
     let panels = columns.start / (2 * S::LANES)..columns.end / (2 * S::LANES);
     let tiles = rows.start / S::TILE_ROWS..rows.end.div_ceil(S::TILE_ROWS);
-    let rows_of = |tile: usize| {
-        let top = rows.start.max(tile * S::TILE_ROWS);
-        (top, rows.end.min((tile + 1) * S::TILE_ROWS) - top)
-    };
-    // The BF16 instruction needs pairs, which only the copy has.
-    let is_copied = S::DOTS || tiles.len() > FEW_TILES;
-    let depth = matrix.groups.div_ceil(matrix.groups.div_ceil(if is_copied { DEPTH } else { FEW_TILES_DEPTH }));
+    // The BF16 instruction needs pairs, which only the copy has. A full tile leaves no registers to widen in.
+    let is_copied = S::DOTS || tiles.len() > 1 || rows.len() > S::TILE_ROWS * 2 / 3;
+    let depth = matrix.groups.div_ceil(matrix.groups.div_ceil(if is_copied { DEPTH } else { FEW_ROWS_DEPTH }));
     let (widened, reordered) = cast_slice_mut::<_, u32>(spare).split_at_mut(DEPTH * WIDENED_VECTORS * S::LANES);
     for first in (0..matrix.groups).step_by(depth) {
         let groups = first..matrix.groups.min(first + depth);
@@ -89,12 +82,10 @@ pub(crate) fn accumulate<S: Vector>(
             let stretch = Stretch { words: &matrix.words, layout, panel, groups: groups.clone() };
             let sums = &mut sums[(panel - panels.start) * 2 * S::LANES..];
             if const { !S::DOTS } && !is_copied {
-                for (top, count) in tiles.clone().map(rows_of) {
-                    let (sums, inputs) = (&mut sums[(top - rows.start) * TASK_COLUMNS..], inputs_from(top));
-                    with_code!(layout.code, |CODE| {
-                        with_rows!(s: S, count, |R| coded_tile::<S, R>(s, CODE, sums, inputs, &stretch));
-                    });
-                }
+                let inputs = inputs_from(rows.start);
+                with_code!(layout.code, |CODE| {
+                    with_rows!(s: S, rows.len(), |R| coded_tile::<S, R>(s, CODE, sums, inputs, &stretch));
+                });
                 continue;
             }
             with_code!(layout.code, |CODE| compiled_for!(s, widen(s, CODE, &stretch, widened)));
@@ -108,7 +99,9 @@ pub(crate) fn accumulate<S: Vector>(
             };
             let next = matrix.words.as_ptr().wrapping_add(next * S::LANES);
             let step = ((layout.code.group_vectors() + 2) * size_of::<S::V>()).div_ceil(PAIRS * tiles.len());
-            for (index, (top, count)) in tiles.clone().map(rows_of).enumerate() {
+            for (index, tile) in tiles.clone().enumerate() {
+                let top = rows.start.max(tile * S::TILE_ROWS);
+                let count = rows.end.min((tile + 1) * S::TILE_ROWS) - top;
                 let ahead = Ahead::along(next.wrapping_byte_add(index * step * PAIRS * groups.len()), step);
                 let (sums, inputs) = (&mut sums[(top - rows.start) * TASK_COLUMNS..], inputs_from(top));
                 with_rows!(s: S, count, |R| widened_tile::<S, R>(s, sums, inputs, widened, ahead));
@@ -143,50 +136,32 @@ fn reorder<S: Vector>(s: S, input: &Operand, rows: &Range<usize>, order: &[u32],
     }
 }
 
+/// Widening takes long from start to end, so each group is widened while the one before it is multiplied.
 #[inline(always)]
 fn coded_tile<S: Vector, const R: usize>(s: S, code: Code, sums: &mut [f32], inputs: &[u32], stretch: &Stretch) {
-    // One row has too few sums to keep the processor busy, so it takes two groups at a time.
-    let paired = if R == 1 { stretch.groups.len() / 2 * 2 } else { 0 };
-    for first in (0..paired).step_by(2) {
-        add_groups::<S, R, 2>(s, code, sums, inputs, stretch, first);
-    }
-    for first in paired..stretch.groups.len() {
-        add_groups::<S, R, 1>(s, code, sums, inputs, stretch, first);
-    }
-}
-
-/// Adds `N` of a stretch's groups from `first` on.
-#[inline(always)]
-fn add_groups<S: Vector, const R: usize, const N: usize>(
-    s: S,
-    code: Code,
-    sums: &mut [f32],
-    inputs: &[u32],
-    stretch: &Stretch,
-    first: usize,
-) {
-    let groups: [Group; N] = from_fn(|index| stretch.group(s, first + index));
-    let codes: [&[u32]; N] = from_fn(|index| &groups[index].codes[..code.group_vectors() * S::LANES]);
-    let inputs: [&[u32]; N] = from_fn(|index| &inputs[(first + index) * S::TILE_ROWS * GROUP..][..R * GROUP]);
-    let mut tiles = [Tile::<S, R>::zero(s); N];
-    let mut zeros = [[s.splat(0.0); 2]; N];
-    for index in 0..N {
-        zeros[index] = code.zeros(s, groups[index]);
-    }
-    for vector in 0..code.group_vectors() {
-        prefetch(codes[0].as_ptr().wrapping_add(LEAD + N * vector * S::LANES).cast());
-        if N * S::LANES > 16 {
-            prefetch(codes[0].as_ptr().wrapping_add(LEAD + (N * vector + 1) * S::LANES).cast());
+    let mut group = stretch.group(s, 0);
+    let mut weights = [[s.splat(0.0); 2]; GROUP];
+    let zeros = code.zeros(s, group);
+    for (vector, weights) in weights.chunks_exact_mut(code.per_vector()).enumerate() {
+        for (field, weights) in weights.iter_mut().enumerate() {
+            *weights = code.widen(s, s.load(&group.codes[vector * S::LANES..]), field, zeros);
         }
-        for field in 0..code.per_vector() {
-            for index in 0..N {
-                let weights = code.widen(s, s.load(&codes[index][vector * S::LANES..]), field, zeros[index]);
-                tiles[index].add_floats(&inputs[index][vector * code.per_vector() + field..], GROUP, weights);
+    }
+    for index in 0..stretch.groups.len() {
+        let next = stretch.group(s, (index + 1).min(stretch.groups.len() - 1));
+        let (codes, zeros) = (&next.codes[..code.group_vectors() * S::LANES], code.zeros(s, next));
+        let inputs = &inputs[index * S::TILE_ROWS * GROUP..][..R * GROUP];
+        let mut tile = Tile::<S, R>::zero(s);
+        for vector in 0..code.group_vectors() {
+            prefetch(codes.as_ptr().wrapping_add(LEAD + vector * S::LANES).cast());
+            for field in 0..code.per_vector() {
+                let input = vector * code.per_vector() + field;
+                tile.add_floats(&inputs[input..], GROUP, weights[input]);
+                weights[input] = code.widen(s, s.load(&codes[vector * S::LANES..]), field, zeros);
             }
         }
-    }
-    for index in 0..N {
-        tiles[index].add_scaled_to(sums, TASK_COLUMNS, code.scales(s, groups[index]));
+        tile.add_scaled_to(sums, TASK_COLUMNS, code.scales(s, group));
+        group = next;
     }
 }
 

@@ -75,7 +75,7 @@ fn multiply(cpu: &mut Cpu, inputs: &Table, matrix: &Matrix, outputs: usize) -> T
 #[test]
 fn any_shape_and_span_is_multiplied() {
     let every_tile = (1..=13).map(|rows| ([rows, 33, 101], 64, rows % 2 == 0));
-    let others = [([110, 170, 40], 40, true), ([27, 40, 1570], 128, true), ([13, 8, 16_380], 96, true)];
+    let others = [([110, 170, 40], 40, true), ([27, 40, 1570], 128, true), ([4, 8, 16_380], 96, true)];
     for ([rows, outputs, inputs], span, is_reordered) in every_tile.chain(others) {
         for code in Code::ALL {
             let (coded, inputs) = (Coded::new(code, span, is_reordered, [outputs, inputs]), random(1, rows, inputs));
