@@ -225,8 +225,13 @@ CASES = {
     "fp8-stacked-experts": ({**EXPERTS, "model_type": "granitemoe"}, Fp8(weight_block_size=(32, 32))),
     "mxfp4": (GPT_OSS, Mxfp4()),
     "awq": (LLAMA, Awq(32)),
+    "awq-listed-experts": ({**EXPERTS, "model_type": "mixtral"}, Awq(32)),
     "gptq": (LLAMA, Gptq(group_size=32, desc_act=False, format="gptq")),
     "gptq-act-order": (DEEP, Gptq(group_size=64, desc_act=True, format="gptq")),
+    "gptq-act-order-listed-experts": (
+        {**EXPERTS, "model_type": "mixtral"},
+        Gptq(group_size=32, desc_act=True, format="gptq"),
+    ),
     "gptq-v2-channels-and-head": (LLAMA, Gptq(group_size=-1, desc_act=False, format="gptq_v2")),
     "ct-fp8-tensors": (LLAMA, CompressedTensors(fp8("tensor"))),
     "ct-fp8-channels-odd": (ODD, CompressedTensors(fp8("channel"), ignore=["k_proj"])),
