@@ -168,6 +168,8 @@ impl<'a> QuantizedFiles<'a> {
         if fitting.iter().any(|other| wanted.block(other) != wanted.block(first)) {
             return Err(scales.error("has a shape that fits two of the groups in `quantization_config`"));
         }
-        Ok(*fitting.into_iter().find(|variant| variant.has_zeros == has_zeros).unwrap_or(first))
+        let has_act_order = fitting.iter().all(|variant| variant.has_act_order);
+        let chosen = fitting.into_iter().find(|variant| variant.has_zeros == has_zeros).unwrap_or(first);
+        Ok(Variant { has_act_order, ..*chosen })
     }
 }

@@ -123,6 +123,12 @@ fn other_writers_spellings_and_scales_of_activations_change_nothing() {
     }
     assert_eq!(answer(&case), expected);
 
+    // A group for other modules differs only in the tensors that it needs.
+    let case = Quantized::named("ct-int4");
+    let own = case.config["quantization_config"]["config_groups"]["group_0"].clone();
+    let with_other = case.clone().with("config_groups.group_1", own);
+    assert_eq!(answer(&with_other.with("config_groups.group_0.weights.actorder", json!("group"))), answer(&case));
+
     let mut case = Quantized::named("gptq");
     let expected = answer(&case);
     case.config["quantization_config"] =
