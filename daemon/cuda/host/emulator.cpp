@@ -36,8 +36,12 @@ const std::map<std::string, Kernel> KERNELS = {
     {"adapt_down", describe(DOWN_THREADS, adapt_down)},
     {"adapt_up_bf16", describe(UP_THREADS, adapt_up_bf16)},
     {"adapt_up_f32", describe(UP_THREADS, adapt_up_f32)},
+    {"add_normalized", describe(ROW_THREADS, add_normalized)},
     {"attend_128", describe(ATTENTION_THREADS, attend_128)},
+    {"attend_256", describe(ATTENTION_THREADS, attend_256)},
+    {"attend_512", describe(ATTENTION_THREADS, attend_512)},
     {"attend_64", describe(ATTENTION_THREADS, attend_64)},
+    {"attend_96", describe(ATTENTION_THREADS, attend_96)},
     {"attend_wide_128", describe(WIDE_THREADS, attend_wide_128)},
     {"attend_wide_64", describe(WIDE_THREADS, attend_wide_64)},
     {"choose_experts", describe(ROUTE_THREADS, choose_experts)},
@@ -49,7 +53,7 @@ const std::map<std::string, Kernel> KERNELS = {
     {"mix_experts", describe(ROUTE_THREADS, mix_experts)},
     {"normalize", describe(ROW_THREADS, normalize)},
     {"pick_tokens", describe(PICK_THREADS, pick_tokens)},
-    {"rotate_and_store", describe(ROW_THREADS, rotate_and_store)},
+    {"rotate_and_store", describe(ROTARY_THREADS, rotate_and_store)},
 };
 
 }  // namespace

@@ -9,7 +9,7 @@
 
 #include "threads.h"
 
-#define KERNEL(threads) static void
+#define KERNEL(...) static void
 #define INLINE inline
 
 inline void check_access(size_t offset, size_t size, size_t alignment, size_t bytes, const void* data) {

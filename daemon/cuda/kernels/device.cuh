@@ -5,7 +5,8 @@
 #include <stddef.h>
 #include <stdint.h>
 
-#define KERNEL(threads) extern "C" __global__ void __launch_bounds__(threads)
+// Takes the threads of a block, and perhaps how many blocks a multiprocessor must have registers for.
+#define KERNEL(...) extern "C" __global__ void __launch_bounds__(__VA_ARGS__)
 #define INLINE __device__ __forceinline__
 
 // The host works out every index beforehand, so only the emulator checks them.

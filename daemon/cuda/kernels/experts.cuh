@@ -24,25 +24,42 @@ struct Group {
     int expert, first, count;
 };
 
-// A warp for each row, whose lane n makes the nth choice. Of equal logits, the first expert's wins.
-KERNEL(ROUTE_THREADS) choose_experts(Span<float> logits, Span<Choice> choices, int rows, int experts, int top_k) {
+INLINE float sigmoid(float logit) { return 1.0f / (1.0f + expf(-logit)); }
+
+// A warp for each row, whose lane n makes the nth choice. Of equal ones, the first expert wins. `biases` and `scales`
+// have a value for each expert, or are empty.
+KERNEL(ROUTE_THREADS)
+choose_experts(Span<float> logits, Span<float> biases, Span<float> scales, Span<Choice> choices, int rows, int experts,
+               int top_k, int by_sigmoid, int is_normalized) {
     await_earlier_kernels();
     const int row = (blockIdx.x * ROUTE_THREADS + threadIdx.x) / WARP, lane = threadIdx.x % WARP;
     if (row >= rows) return;
-    u64 latest = ~0ull, own = 0;
+    const auto logit = [&](int expert) { return logits[row * experts + expert]; };
+    u64 latest = ~0ull;
+    // Logits that are not numbers leave no candidate, and must still name an expert.
+    int own = 0;
     for (int nth = 0; nth < top_k; nth++) {
         u64 best = 0;
         for (int expert = lane; expert < experts; expert += WARP) {
-            const u64 next = candidate(logits[row * experts + expert], expert);
+            const u64 next = candidate(biases.bytes > 0 ? sigmoid(logit(expert)) + biases[expert] : logit(expert), expert);
             if (next < latest && next > best) best = next;
         }
         latest = over_lanes(best, Greatest());
-        if (lane == nth) own = latest;
+        if (lane == nth && latest != 0) own = token_of(latest);
     }
-    const float greatest = logit_of(over_lanes(own, Greatest()));
-    const float weight = lane < top_k ? expf(logit_of(own) - greatest) : 0.0f, total = over_lanes(weight, Sum());
-    // Logits that are not numbers leave no candidate, and must still name an expert.
-    if (lane < top_k) choices[row * top_k + lane] = {own == 0 ? 0 : static_cast<int>(token_of(own)), weight / total};
+
+    const float greatest = over_lanes(lane < top_k ? logit(own) : -INFINITY, Greatest());
+    const auto score = [&](int expert) { return by_sigmoid ? sigmoid(logit(expert)) : expf(logit(expert) - greatest); };
+    float total = 1.0f;
+    if (is_normalized) {
+        // Sigmoids can all be zero.
+        total = over_lanes(lane < top_k ? score(own) : 0.0f, Sum()) + 1e-20f;
+    } else if (!by_sigmoid) {
+        float sum = 0.0f;
+        for (int expert = lane; expert < experts; expert += WARP) sum += score(expert);
+        total = over_lanes(sum, Sum());
+    }
+    if (lane < top_k) choices[row * top_k + lane] = {own, score(own) / total * (scales.bytes > 0 ? scales[own] : 1.0f)};
 }
 
 // One block. The order within an expert may differ from run to run, which changes no result.
@@ -112,7 +129,7 @@ struct GroupProducts {
     }
 
     INLINE void start_stage(int nth) const {
-        const Both both(nth % STAGES);
+        const Both both(nth % STAGES * Both::COUNT);
         const int row = threadIdx.x / 8, column = threadIdx.x % 8 * 8, input_column = nth * COLUMNS + column;
         if (nth * COLUMNS < inputs) {
 #pragma unroll
@@ -132,7 +149,7 @@ struct GroupProducts {
     // For `PARTS` times 16 choices.
     template <int PARTS>
     INLINE void add_stage(int nth) {
-        const Both both(nth % STAGES);
+        const Both both(nth % STAGES * Both::COUNT);
         const int lane = threadIdx.x % WARP, weight = GROUP_CHOICES + threadIdx.x / WARP * 16 + lane / 16 * 8 + lane % 8;
 #pragma unroll
         for (int depth = 0; depth < COLUMNS; depth += 16) {
@@ -181,11 +198,16 @@ struct GroupProducts {
     }
 };
 
+// `biases` has one for each row of weights, or is empty.
+INLINE float2 biased(float2 products, Span<float> biases, int row) {
+    return biases.bytes == 0 ? products : float2{products.x + biases[row], products.y + biases[row + 1]};
+}
+
 // A block for each group and 64 outputs. An expert has `width` gates, and then as many values. The rows of `out` are in
 // the order of the choices.
 KERNEL(EXPERT_THREADS)
-experts_gated(Span<bf16> input, Span<bf16> weights, Span<int> order, Span<Group> groups, Span<bf16> out, int hidden,
-              int width, int top_k) {
+experts_gated(Span<bf16> input, Span<bf16> weights, Span<float> biases, Span<int> order, Span<Group> groups,
+              Span<bf16> out, int hidden, int width, int top_k, float linear, float cubic, float limit, float shift) {
     await_earlier_kernels();
     const int blocks = (width + 63) / 64, first = blockIdx.x % blocks * 64;
     const Group group = groups[blockIdx.x / blocks];
@@ -196,17 +218,20 @@ experts_gated(Span<bf16> input, Span<bf16> weights, Span<int> order, Span<Group>
     products.find_weights(0, gates + first, values);
     products.find_weights(1, values + first, values + width);
     products.multiply();
+    const Activation gated = {linear, cubic, limit, shift};
     products.for_each([&](int member, int place, float2 gate, float2 up) {
         const size_t choice = order[group.first + member];
         if (first + place >= width) return;
+        gate = biased(gate, biases, gates + first + place);
+        up = biased(up, biases, values + first + place);
         out.as<uint32_t>(choice * width + first + place) = pack(gated(gate.x, up.x), gated(gate.y, up.y));
     });
 }
 
 // A block for each group and 128 outputs.
 KERNEL(EXPERT_THREADS)
-experts_down(Span<bf16> input, Span<bf16> weights, Span<int> order, Span<Group> groups, Span<float> out, int hidden,
-             int width) {
+experts_down(Span<bf16> input, Span<bf16> weights, Span<float> biases, Span<int> order, Span<Group> groups,
+             Span<float> out, int hidden, int width) {
     await_earlier_kernels();
     const int blocks = (hidden + 127) / 128, first = blockIdx.x % blocks * 128;
     const Group group = groups[blockIdx.x / blocks];
@@ -219,8 +244,9 @@ experts_down(Span<bf16> input, Span<bf16> weights, Span<int> order, Span<Group> 
     products.multiply();
     products.for_each([&](int member, int place, float2 low, float2 high) {
         const size_t choice = order[group.first + member];
-        if (first + place < hidden) out.as<float2>(choice * hidden + first + place) = low;
-        if (first + place + 64 < hidden) out.as<float2>(choice * hidden + first + place + 64) = high;
+        const int left = first + place, right = left + 64;
+        if (left < hidden) out.as<float2>(choice * hidden + left) = biased(low, biases, own + left);
+        if (right < hidden) out.as<float2>(choice * hidden + right) = biased(high, biases, own + right);
     });
 }
 

@@ -9,5 +9,6 @@
 #include "copy.cuh"
 #include "experts.cuh"
 #include "pick.cuh"
+#include "rotary.cuh"
 #include "rows.cuh"
 #include "wide_attention.cuh"

@@ -23,38 +23,60 @@ struct Attention {
     Span<int> tables;
     Span<Tile> tiles;
     Span<Member> members;
-    Span<float> partials, log_sums;
+    // `sinks` has a score for each head, or is empty.
+    Span<float> partials, log_sums, sinks;
     int layer_line, block_lines, block_size, heads, kv_heads, window;
+    // Into so many the values of a head are cut.
+    int parts;
 
-    // There is a block for each tile and KV head.
-    INLINE Tile tile() const { return tiles[blockIdx.x / kv_heads]; }
-    INLINE int kv_head() const { return blockIdx.x % kv_heads; }
+    // There is a block for each tile, KV head and part.
+    INLINE Tile tile() const { return tiles[blockIdx.x / parts / kv_heads]; }
+    INLINE int kv_head() const { return blockIdx.x / parts % kv_heads; }
+    INLINE int part() const { return blockIdx.x % parts; }
     INLINE int group() const { return heads / kv_heads; }
 };
 
-#define ATTENTION_KERNEL(NAME, THREADS, SIZE)                                                                          \
-    KERNEL(THREADS)                                                                                                    \
+// The columns of values whose sums a thread has registers for, beside its queries.
+template <int SIZE>
+constexpr int PART = SIZE > 256 ? 128 : SIZE;
+
+#define ATTENTION_KERNEL(NAME, THREADS, SIZE, RESIDENT)                                                                \
+    KERNEL(THREADS, RESIDENT)                                                                                          \
     NAME##_##SIZE(Span<bf16> queries, Span<bf16> pool, Span<bf16> out, Span<Place> places, Span<int> tables,           \
-                  Span<Tile> tiles, Span<Member> members, Span<float> partials, Span<float> log_sums, int layer_line,  \
-                  int block_lines, int block_size, int heads, int kv_heads, int window) {                              \
+                  Span<Tile> tiles, Span<Member> members, Span<float> partials, Span<float> log_sums,                  \
+                  Span<float> sinks, int layer_line, int block_lines, int block_size, int heads, int kv_heads,         \
+                  int window) {                                                                                        \
         await_earlier_kernels();                                                                                       \
-        NAME<SIZE>({queries, pool, out, places, tables, tiles, members, partials, log_sums, layer_line, block_lines,   \
-                    block_size, heads, kv_heads, window});                                                             \
+        NAME<SIZE>({queries, pool, out, places, tables, tiles, members, partials, log_sums, sinks, layer_line,         \
+                    block_lines, block_size, heads, kv_heads, window, (SIZE) / PART<SIZE>});                           \
     }
+
+// Exponents are in base 2.
+constexpr float LOG2_E = 1.4426950409f;
+
+// The weight of a head's sink, where `greatest` has a weight of one.
+INLINE float sink_weight(Span<float> sinks, int head, float greatest) {
+    return sinks.bytes == 0 ? 0.0f : power_of_two(sinks[head] * LOG2_E - greatest);
+}
 
 // The keys and values that a block works on at a time, while it fills another stage.
 template <int SIZE, int KEYS>
 struct Stage {
-    Staged<KEYS, SIZE> keys, values;
+    using Keys = Staged<KEYS, SIZE>;
+    using Values = Staged<KEYS, PART<SIZE>>;
+    static constexpr int COUNT = Keys::COUNT + Values::COUNT;
 
-    INLINE explicit Stage(int nth) : keys(2 * nth), values(2 * nth + 1) {}
+    Keys keys;
+    Values values;
+
+    INLINE explicit Stage(int nth) : keys(nth * COUNT), values(nth * COUNT + Keys::COUNT) {}
 
     // Slots past the tile's end hold leftovers that may not be numbers, so zeros take their place.
     template <int THREADS>
     INLINE void start(const Attention& a, const Tile& tile, int first) const {
         constexpr int ROUNDS = KEYS * 8 / THREADS;
         // A copy waits for what comes before it, so all blocks are looked up first.
-        size_t lines[ROUNDS];
+        int lines[ROUNDS];
 #pragma unroll
         for (int round = 0; round < ROUNDS; round++) {
             const int key = round * THREADS / 8 + threadIdx.x / 8;
@@ -66,12 +88,13 @@ struct Stage {
         for (int round = 0; round < ROUNDS; round++) {
             const int key = round * THREADS / 8 + threadIdx.x / 8;
             const bool is_present = first + key < tile.to;
-            const size_t from = (lines[round] * 2 * a.kv_heads + a.kv_head()) * SIZE;
+            const size_t from = (static_cast<size_t>(lines[round]) * 2 * a.kv_heads + a.kv_head()) * SIZE;
+            const size_t values_from = from + a.kv_heads * SIZE + a.part() * PART<SIZE>;
 #pragma unroll
-            for (int band = 0; band < SIZE / 64; band++) {
+            for (int band = 0; band < Keys::BANDS; band++) {
                 const int column = band * 64 + threadIdx.x % 8 * 8;
-                start_copy(keys.at(key, column), a.pool.vector(from + column), is_present);
-                start_copy(values.at(key, column), a.pool.vector(from + a.kv_heads * SIZE + column), is_present);
+                if (column < SIZE) start_copy(keys.at(key, column), a.pool.vector(from + column), is_present);
+                if (column < PART<SIZE>) start_copy(values.at(key, column), a.pool.vector(values_from + column), is_present);
             }
         }
         group_copies();
@@ -90,7 +113,7 @@ struct Queries {
     float greatest[2], total[2];
     // What the latest scores leave of the weight of earlier ones.
     float kept[2];
-    float sum[SIZE / 8][4];
+    float sum[PART<SIZE> / 8][4];
 
     INLINE static int number(int which) { return threadIdx.x / WARP * 16 + threadIdx.x % WARP / 4 + 8 * which; }
 
@@ -127,14 +150,13 @@ struct Queries {
 
     // Turns scores into weights relative to the greatest so far.
     INLINE void weigh(Scores& scores) {
-        // Exponents are in base 2: log2(e) / sqrt(SIZE).
-        constexpr float SCALE = 1.4426950409f * (SIZE == 64 ? 0.125f : 0.08838834765f);
+        const float scale = LOG2_E / sqrtf(SIZE);
 #pragma unroll
         for (int which = 0; which < 2; which++) {
             float top = -INFINITY;
 #pragma unroll
             for (int i = 0; i < KEYS / 4; i++) top = fmaxf(top, scores[i / 2][which * 2 + i % 2]);
-            top = fmaxf(greatest[which], over_lanes<4>(top, Greatest()) * SCALE);
+            top = fmaxf(greatest[which], over_lanes<4>(top, Greatest()) * scale);
             const float base = top == -INFINITY ? 0.0f : top;
             kept[which] = power_of_two(greatest[which] - base);
             greatest[which] = top;
@@ -142,7 +164,7 @@ struct Queries {
 #pragma unroll
             for (int i = 0; i < KEYS / 4; i++) {
                 float& score = scores[i / 2][which * 2 + i % 2];
-                score = power_of_two(score * SCALE - base);
+                score = power_of_two(score * scale - base);
                 total[which] += score;
             }
         }
@@ -155,7 +177,7 @@ struct Queries {
             weights[i / 4][i % 4] = pack(weighed[i / 2][i % 2 * 2], weighed[i / 2][i % 2 * 2 + 1]);
         }
 #pragma unroll
-        for (int i = 0; i < SIZE / 2; i++) sum[i / 4][i % 4] *= kept[i % 4 / 2];
+        for (int i = 0; i < PART<SIZE> / 2; i++) sum[i / 4][i % 4] *= kept[i % 4 / 2];
     }
 
     INLINE void write(const Attention& a, const Tile& tile) const {
@@ -164,22 +186,24 @@ struct Queries {
         for (int which = 0; which < 2; which++) {
             const float whole = over_lanes<4>(total[which], Sum());
             if (number(which) >= tile.members * a.group()) continue;
-            // A piece that lies wholly outside the row's window has no weight.
-            const float share = whole == 0.0f ? 0.0f : 1.0f / whole;
             const Member member = a.members[tile.first_member + number(which) / a.group()];
             const bool is_partial = member.partial >= 0;
-            const size_t row = is_partial ? member.partial : member.row;
-            const size_t head = row * a.heads + a.kv_head() * a.group() + number(which) % a.group();
+            const int own_head = a.kv_head() * a.group() + number(which) % a.group();
+            const float sink = is_partial ? 0.0f : sink_weight(a.sinks, own_head, greatest[which]);
+            // A piece that lies wholly outside the row's window has no weight.
+            const float share = whole == 0.0f ? 0.0f : 1.0f / (whole + sink);
+            const size_t head = static_cast<size_t>(is_partial ? member.partial : member.row) * a.heads + own_head;
+            const size_t first = head * SIZE + a.part() * PART<SIZE> + pair;
 #pragma unroll
-            for (int i = 0; i < SIZE / 8; i++) {
+            for (int i = 0; i < PART<SIZE> / 8; i++) {
                 const float x = sum[i][which * 2] * share, y = sum[i][which * 2 + 1] * share;
                 if (is_partial) {
-                    a.partials.as<float2>(head * SIZE + i * 8 + pair) = {x, y};
+                    a.partials.as<float2>(first + i * 8) = {x, y};
                 } else {
-                    a.out.as<uint32_t>(head * SIZE + i * 8 + pair) = pack(x, y);
+                    a.out.as<uint32_t>(first + i * 8) = pack(x, y);
                 }
             }
-            if (is_partial && pair == 0) a.log_sums[head] = greatest[which] + log2f(whole);
+            if (is_partial && pair == 0 && a.part() == 0) a.log_sums[head] = greatest[which] + log2f(whole);
         }
     }
 };

@@ -5,10 +5,11 @@
 // eight rows of a matrix load into different banks.
 template <int ROWS, int COLUMNS>
 struct Staged {
+    static constexpr int BANDS = (COLUMNS + 63) / 64, COUNT = BANDS * ROWS * 64;
     Span<bf16> values;
 
-    // The nth of several.
-    INLINE explicit Staged(int nth) : values(shared<bf16>(nth * ROWS * COLUMNS * sizeof(bf16), ROWS * COLUMNS)) {}
+    // After so many values of others.
+    INLINE explicit Staged(int first) : values(shared<bf16>(first * sizeof(bf16), COUNT)) {}
 
     INLINE Vector& at(unsigned row, unsigned column) const {
         return values.vector((column / 64 * ROWS + row) * 64 + (column % 64 / 8 ^ row % 8) * 8);

@@ -81,5 +81,5 @@ INLINE void attend_wide(const Attention& a) {
     queries.write(a, tile);
 }
 
-ATTENTION_KERNEL(attend_wide, WIDE_THREADS, 64)
-ATTENTION_KERNEL(attend_wide, WIDE_THREADS, 128)
+ATTENTION_KERNEL(attend_wide, WIDE_THREADS, 64, 1)
+ATTENTION_KERNEL(attend_wide, WIDE_THREADS, 128, 1)

@@ -6,6 +6,7 @@ use candle_core::{Device, Result, Tensor, bail};
 use kvlodge_backend::BlockId;
 
 use crate::driver::int;
+use crate::ops::AttentionKernel;
 use crate::plan::Planner;
 use crate::{Kernel, Ops, Pool, Scratch};
 
@@ -69,14 +70,15 @@ impl<'a> Batch<'a> {
             tables.extend(table);
             rows.extend(stretch.positions().map(|position| [position as u32, pool.line(table, position) as u32]));
         }
-        if pool.heads != ops.heads || scratch.heads != ops.heads || windows.contains(&0) {
-            bail!("the pool, the scratch or a window does not fit the model");
+        if windows.contains(&0) {
+            bail!("a window has no positions");
         }
 
         let device = ops.gpu.device();
         let mut tilings = Vec::<Tiling>::new();
-        let widths: Vec<_> = ops.attention_kernels().map(|kernel| kernel.width(ops)).collect();
-        for &window in windows.iter().filter(|_| ops.is_fused(Kernel::Attention)) {
+        let widths: Vec<_> =
+            AttentionKernel::all(&ops.gpu, pool.heads).map(|kernel| kernel.width(&ops.gpu, pool.heads)).collect();
+        for &window in windows.iter().filter(|_| ops.fuses(Kernel::Attention, pool.heads)) {
             if tilings.iter().any(|tiling| tiling.window == window) {
                 continue;
             }
@@ -86,7 +88,7 @@ impl<'a> Batch<'a> {
                 block_size: pool.block_size,
                 widths: &widths,
                 window,
-                most_partials: scratch.partials.dim(0)?,
+                most_partials: scratch.most_partials(pool.heads),
             };
             let plan = planner.plan();
             let [tiles, members, merges] =

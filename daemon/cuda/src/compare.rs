@@ -3,9 +3,11 @@
 use candle_core::{DType, Result, Tensor};
 use kvlodge_backend::{Adjustment, BlockId, Draw, Pick, Picked};
 
+use kvlodge_kernels::{Activation, Projected};
+
 use crate::{
-    Adapted, AdaptedProduct, Batch, Experts, ExpertsScratch, ExpertsShape, Gpu, Heads, Kernel, LowRank, Ops, Pool,
-    Rotation, Routed, Scratch, Stretch, Write,
+    Adapted, AdaptedProduct, Batch, Columns, Experts, ExpertsScratch, ExpertsShape, Gpu, Heads, Kernel, LowRank, Ops,
+    Pool, Rotation, Routed, Rule, Scratch, Stretch, Write,
 };
 
 /// The two forms round to bf16 at different points, and one step of bf16 is up to 0.008 of a value.
@@ -16,6 +18,8 @@ const VOCABULARY: usize = 3001;
 /// several tiles and stages, streams on prefixes of two depths, a context that is split, and a first token.
 const STRETCHES: [[usize; 3]; 7] =
     [[0, 471, 1], [320, 325, 3], [320, 320, 1], [130, 163, 1], [130, 141, 2], [0, 401, 70], [0, 0, 1]];
+const ACTIVATIONS: [Activation; 3] =
+    [Activation::Silu, Activation::Gelu, Activation::Clamped { alpha: 1.7, limit: 3.0 }];
 const WINDOWS: [usize; 2] = [usize::MAX, 50];
 
 #[derive(Clone, Debug, PartialEq)]
@@ -58,10 +62,10 @@ pub struct Comparison {
 impl Comparison {
     /// An error means that the portable form cannot run either.
     pub fn run(&self, gpu: &Gpu, kernel: Kernel) -> Result<Verdict> {
-        if !kernel.suits(self.heads, self.intermediate) {
+        if !kernel.suits(self.heads) {
             return Ok(Verdict::Unsuited);
         }
-        let outputs = |fused: &[Kernel]| self.outputs(&Ops::new(gpu, self.heads, self.intermediate, fused)?, kernel);
+        let outputs = |fused: &[Kernel]| self.outputs(&Ops::new(gpu, fused)?, kernel);
         let expected = outputs(&[])?;
         Ok(match outputs(&[kernel]).map(|got| distance(&expected, &got)) {
             Ok(error) if error <= TOLERANCE => Verdict::Agrees(error),
@@ -84,13 +88,22 @@ impl Comparison {
             }
             Kernel::Norm => {
                 let out = values(1, &[3, self.hidden], DType::BF16)?;
-                ops.normalize(&values(2, out.dims(), DType::F32)?, &values(3, &[self.hidden], DType::F32)?, 0.1, &out)?;
-                vec![out]
+                let rows = values(2, out.dims(), DType::F32)?;
+                let gain = values(3, &[self.hidden], DType::F32)?;
+                let sums = values(4, out.dims(), DType::F32)?;
+                ops.normalize(&rows, &gain, 0.1, &out)?;
+                ops.add_normalized(&rows, &gain, 0.1, &sums)?;
+                vec![out, rows, sums]
             }
             Kernel::Activation => {
-                let out = values(1, &[3, self.intermediate], DType::BF16)?;
-                ops.activate(&(values(2, &[3, 2 * self.intermediate], DType::BF16)? * 6.0)?, &out)?;
-                vec![out]
+                let gates = (values(2, &[3, self.intermediate + 8], DType::BF16)? * 6.0)?;
+                let ups = (values(3, &[3, self.intermediate + 24], DType::BF16)? * 6.0)?;
+                let activated = |activation| {
+                    let out = values(1, &[3, self.intermediate], DType::BF16)?;
+                    ops.activate(activation, &gates, Columns { matrix: &ups, first: 16 }, &out)?;
+                    Ok(out)
+                };
+                ACTIVATIONS.into_iter().map(activated).collect::<Result<_>>()?
             }
             Kernel::Copy => {
                 let pool = self.pool(ops, 5)?;
@@ -114,34 +127,18 @@ impl Comparison {
     }
 
     fn paged(&self, ops: &Ops, kernel: Kernel, partials: usize) -> Result<Vec<Tensor>> {
-        let Heads { queries: heads, kv, size } = self.heads;
+        let Heads { queries: heads, size, .. } = self.heads;
         let tables = self.tables();
         let stretches: Vec<_> =
             STRETCHES.iter().zip(&tables).map(|(&[_, start, len], table)| Stretch { start, len, table }).collect();
         let pool = self.pool(ops, tables.iter().flatten().fold(0, |count, &block| count.max(block as usize + 1)))?;
-        let scratch = Scratch::new(ops, partials, 1, 1)?;
+        let scratch = Scratch::new(ops, self.heads, partials, 1, 1)?;
         let batch = Batch::new(ops, &pool, &scratch, &stretches, &WINDOWS)?;
         let (rows, values) = (batch.rows.len(), |seed, shape: &[usize], dtype| generated(ops, seed, shape, dtype));
-        let mut outs =
-            vec![values(1, &[rows, heads * size], DType::BF16)?, values(2, &[rows, heads * size], DType::BF16)?];
         if kernel == Kernel::Rotary {
-            let qkv = values(3, &[rows, (heads + 2 * kv) * size], DType::F32)?;
-            let gains = values(4, &[2, size], DType::F32)?;
-            let frequencies = &values(5, &[size / 2], DType::F32)?;
-            let query_gain = gains.get(0)?;
-            let key_gain = gains.get(1)?;
-            for (layer, gains) in [None, Some([&query_gain, &key_gain])].into_iter().enumerate() {
-                ops.rotate_and_store(
-                    &batch,
-                    layer,
-                    &qkv,
-                    &Rotation { frequencies, gains, epsilon: 0.1, query_scale: 0.75 },
-                    &outs[layer],
-                )?;
-            }
-            outs.push(pool.lines.clone());
-            return Ok(outs);
+            return rotated(ops, &batch);
         }
+        let outs = vec![values(1, &[rows, heads * size], DType::BF16)?, values(2, &[rows, heads * size], DType::BF16)?];
         // What follows a sequence's end is left over from others, and must not matter.
         let leftover = Tensor::full(half::bf16::NAN, (1, self.heads.line_width()), ops.gpu.device())?;
         for stretch in stretches.iter().filter(|stretch| !stretch.positions().end.is_multiple_of(self.block_size)) {
@@ -149,8 +146,9 @@ impl Comparison {
         }
         // Large queries give a few keys most of the weight, so that each key matters to some.
         let queries = (values(3, &[rows, heads * size], DType::BF16)? * 8.0)?;
-        for (layer, window) in WINDOWS.into_iter().enumerate() {
-            ops.attend(&batch, layer, window, &queries, &outs[layer])?;
+        let sinks = (values(4, &[heads], DType::F32)? + 6.0)?;
+        for (layer, (window, sinks)) in WINDOWS.into_iter().zip([Some(&sinks), None]).enumerate() {
+            ops.attend(&batch, layer, window, sinks, &queries, &outs[layer])?;
         }
         Ok(outs)
     }
@@ -195,23 +193,81 @@ impl Comparison {
     }
 }
 
+/// Plainly, and with all that a model can add. The last stores nothing.
+fn rotated(ops: &Ops, batch: &Batch) -> Result<Vec<Tensor>> {
+    let Heads { queries: heads, kv, size } = batch.pool.heads;
+    let values = |seed, shape: &[usize]| generated(ops, seed, shape, DType::F32);
+    let frequencies = values(1, &[size / 2])?;
+    let gains = [values(2, &[size])?, values(3, &[size])?, values(4, &[size])?];
+    let plain = Rotation {
+        projected: Projected::QueriesKeysValues,
+        frequencies: &frequencies,
+        amplitude: 1.0,
+        gains: [None; 3],
+        epsilon: 0.1,
+        query_scale: 0.75,
+        growth_rate: 0.0,
+        growth_period: 1,
+    };
+    let full = Rotation {
+        projected: Projected::QueriesKeys,
+        frequencies: &frequencies.narrow(0, 0, size.div_ceil(8))?,
+        amplitude: 1.25,
+        gains: gains.each_ref().map(Some),
+        growth_rate: 0.5,
+        growth_period: 100,
+        ..plain
+    };
+    let alone = Rotation { projected: Projected::Queries, ..plain };
+
+    let mut outs = vec![batch.pool.lines.clone()];
+    for (layer, given, rotation) in [(0, heads + 2 * kv, plain), (1, heads + kv, full), (0, heads, alone)] {
+        let queries = generated(ops, 5, &[batch.rows.len(), heads * size], DType::BF16)?;
+        ops.rotate_and_store(batch, layer, &values(6, &[batch.rows.len(), given * size])?, &rotation, &queries)?;
+        outs.push(queries);
+    }
+    Ok(outs)
+}
+
 /// A real model's experts would take too long to generate. Here one is chosen by every row, and some by none.
 fn mixed(ops: &Ops) -> Result<Vec<Tensor>> {
     const ROWS: usize = 85;
     let shape @ ExpertsShape { count, top_k, hidden, width } =
         ExpertsShape { count: 35, top_k: 3, hidden: 264, width: 72 };
     let values = |seed, shape: &[usize], dtype| generated(ops, seed, shape, dtype);
-    let experts = Experts {
+    let plain = Experts {
         gate_up: (values(1, &[count, 2 * width, hidden], DType::BF16)? * 0.25)?,
         down: values(2, &[count, hidden, width], DType::BF16)?,
+        gate_up_biases: None,
+        down_biases: None,
+    };
+    let biased = Experts {
+        gate_up_biases: Some(values(6, &[count, 2 * width], DType::F32)?),
+        down_biases: Some(values(7, &[count, hidden], DType::F32)?),
+        ..plain.clone()
     };
     let favour = (0..count).map(|expert| if expert == 33 { 2.0 } else { -((expert % 4) as f32) });
     let logits = values(3, &[ROWS, count], DType::F32)?.broadcast_add(&Tensor::from_iter(favour, ops.gpu.device())?)?;
     let input = values(4, &[ROWS, hidden], DType::BF16)?;
-    let residual = values(5, &[ROWS, hidden], DType::F32)?;
-    let routed = Routed { input: &input, logits: &logits, top_k, residual: &residual, scale: 0.75 };
-    ops.mix(&experts, &routed, &ExpertsScratch::new(ops, shape, ROWS)?)?;
-    Ok(vec![residual])
+    let of_each = (values(8, &[count], DType::F32)? + 1.0)?;
+    let softmax = Rule { top_k, by_sigmoid: false, selection_biases: None, is_normalized: true, scales: None };
+    // The later ones take few rows, which keeps the emulator quick.
+    let cases = [
+        (ROWS, &plain, softmax),
+        (2, &plain, Rule { is_normalized: false, scales: Some(&of_each), ..softmax }),
+        (3, &biased, Rule { by_sigmoid: true, selection_biases: Some(&of_each), ..softmax }),
+    ];
+
+    let scratch = ExpertsScratch::new(ops, shape, ROWS)?;
+    let mut outs = Vec::new();
+    for ((rows, experts, rule), activation) in cases.into_iter().zip(ACTIVATIONS) {
+        let residual = values(5, &[rows, hidden], DType::F32)?;
+        let input = &input.narrow(0, 0, rows)?;
+        let logits = &logits.narrow(0, 0, rows)?;
+        ops.mix(experts, &Routed { input, logits, rule, activation, residual: &residual, scale: 0.75 }, &scratch)?;
+        outs.push(residual);
+    }
+    Ok(outs)
 }
 
 /// A token counts as its bits, so that a wrong one is far from the right one.
@@ -233,7 +289,9 @@ fn sampled(ops: &Ops) -> Result<Vec<f32>> {
     let given = Pick { given: Some(77), top: Some(0), ..Pick::default() };
     let picks: Vec<_> =
         draws.into_iter().map(|draw| Pick { given: None, top: Some(2), draw }).chain([given]).map(Some).collect();
-    let picked = ops.pick(&logits, &picks, &Scratch::new(ops, 1, picks.len(), VOCABULARY)?)?.wait()?;
+    let picked = ops
+        .pick(&logits, &picks, &Scratch::new(ops, Heads { queries: 1, kv: 1, size: 1 }, 1, picks.len(), VOCABULARY)?)?
+        .wait()?;
     let scored = |Picked { token, score }| {
         score.into_iter().flat_map(move |score| [vec![(token, score.logprob)], score.top].concat())
     };

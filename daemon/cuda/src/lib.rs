@@ -17,7 +17,7 @@ pub use batch::{Batch, Stretch};
 pub use compare::{Comparison, Verdict};
 pub use gpu::{Facts, Gpu};
 pub use ops::{
-    Adapted, AdaptedProduct, Experts, ExpertsScratch, ExpertsShape, Kernel, LowRank, Ops, Picks, Rotation, Routed,
-    Scratch, Write,
+    Adapted, AdaptedProduct, Columns, Experts, ExpertsScratch, ExpertsShape, Kernel, LowRank, Ops, Picks, Rotation,
+    Routed, Rule, Scratch, Write,
 };
 pub use pool::{Heads, Pool};

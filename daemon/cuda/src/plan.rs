@@ -6,8 +6,6 @@ use bytemuck::{Pod, Zeroable};
 
 use crate::Stretch;
 
-/// Queries in a tile of the kernel that every GPU has.
-pub const TILE_QUERIES: usize = 64;
 const LEAST_SHARED: usize = 64;
 
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]

@@ -38,10 +38,17 @@ pub struct Pool {
 
 impl Pool {
     pub fn new(device: &Device, heads: Heads, layers: usize, blocks: usize, block_size: usize) -> Result<Self> {
+        if heads.queries == 0 || !heads.queries.is_multiple_of(heads.kv) {
+            bail!("cannot attend with {heads:?}");
+        }
         let lines = blocks.saturating_mul(layers).saturating_mul(block_size);
         int(lines)?;
         let lines = Tensor::zeros((lines, heads.line_width()), DType::BF16, device)?;
         Ok(Self { lines, heads, blocks, layers, block_size })
+    }
+
+    pub fn block_bytes(&self) -> usize {
+        self.block_lines() * self.heads.line_width() * size_of::<bf16>()
     }
 
     pub(crate) fn block_lines(&self) -> usize {

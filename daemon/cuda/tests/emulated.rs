@@ -24,6 +24,10 @@ fn every_kernel_agrees_on_every_kind_of_shape() {
         let verdict = shape.run(&gpu, kernel).unwrap();
         assert!(matches!(verdict, Verdict::Agrees(_)), "{kernel} {verdict} on {shape:?}");
     }
+    for shape in [shape(2, 2, 96, 16), shape(2, 1, 256, 5), shape(2, 1, 512, 16)] {
+        let verdict = shape.run(&gpu, Kernel::Attention).unwrap();
+        assert!(matches!(verdict, Verdict::Agrees(_)), "attention {verdict} on {shape:?}");
+    }
     assert_eq!(shape(2, 1, 80, 16).run(&gpu, Kernel::Attention).unwrap(), Verdict::Unsuited);
 }
 
@@ -43,9 +47,9 @@ fn wrong_arithmetic_is_found() {
         (Kernel::Norm, "/ width + epsilon", "/ width - epsilon", "differs"),
         (Kernel::Rotary, "y * cosines[i] + x", "y * cosines[i] - x", "differs"),
         (Kernel::Attention, "position[which] - window + 1", "position[which] - window", "differs"),
-        (Kernel::Activation, "expf(-gate)", "exp2f(-gate)", "differs"),
+        (Kernel::Activation, "expf(-gate *", "exp2f(-gate *", "differs"),
         (Kernel::Adapters, "values[i] = scale * products", "values[i] = scale * scale * products", "differs"),
-        (Kernel::Experts, "weight / total};", "weight / total / total};", "differs"),
+        (Kernel::Experts, "score(own) / total *", "score(own) / total / total *", "differs"),
         (Kernel::Copy, "i < copy.slots * line_width", "i < block_size * line_width", "differs"),
         (
             Kernel::Sampling,
@@ -103,6 +107,17 @@ fn a_stage_that_is_filled_too_early_and_rows_of_another_group_are_found() {
     ]);
 }
 
+#[test]
+fn leaving_out_what_only_some_models_have_is_found() {
+    assert_found(&[
+        (Kernel::Norm, "rows[first + i] = 0.0f;", "", "differs"),
+        (Kernel::Rotary, "place.position / growth_period", "0 / growth_period", "differs"),
+        (Kernel::Attention, "total += sink_weight(", "total += 0.0f * sink_weight(", "differs"),
+        (Kernel::Activation, "gate = gate > limit ? limit : gate;", "", "differs"),
+        (Kernel::Experts, "sigmoid(logit(expert)) + biases[expert]", "sigmoid(logit(expert))", "differs"),
+    ]);
+}
+
 fn random_pick(random: &mut StdRng, vocabulary: u32) -> Pick {
     let step = *[1, 7, usize::MAX].choose(random).unwrap();
     let adjust = |token| Adjustment { token, is_repeated: random.random(), shift: random.random_range(-3.0..3.0) };
@@ -123,14 +138,15 @@ fn random_pick(random: &mut StdRng, vocabulary: u32) -> Pick {
 
 #[test]
 fn the_gpu_picks_the_token_that_the_host_would() {
-    let ops = Ops::new(&gpu(&[]), Heads { queries: 1, kv: 1, size: 2 }, 8, &[Kernel::Sampling]).unwrap();
+    let ops = Ops::new(&gpu(&[]), &[Kernel::Sampling]).unwrap();
     let mut random = StdRng::seed_from_u64(0);
     for vocabulary in [3, 2500] {
         let picks: Vec<_> = (0..150).map(|row| (row % 10 > 0).then(|| random_pick(&mut random, vocabulary))).collect();
         // Coarse values give many ties.
         let row = |_| (0..vocabulary).map(|_| random.random_range(-40..40) as f32 / 4.0).collect::<Vec<_>>();
         let rows: Vec<_> = picks.iter().map(row).collect();
-        let scratch = Scratch::new(&ops, 1, picks.len(), vocabulary as usize).unwrap();
+        let scratch =
+            Scratch::new(&ops, Heads { queries: 1, kv: 1, size: 1 }, 1, picks.len(), vocabulary as usize).unwrap();
         let got =
             ops.pick(&Tensor::new(rows.clone(), &Device::Cpu).unwrap(), &picks, &scratch).unwrap().wait().unwrap();
         assert_eq!(got.len(), 135);

@@ -319,10 +319,6 @@ impl Decoder {
     pub fn heads(&self, attention: &Attention) -> Heads {
         self.pools[attention.pool.0].heads
     }
-
-    pub fn windows(&self) -> Vec<usize> {
-        self.attentions().map(|attention| attention.window).collect()
-    }
 }
 
 impl Pool {

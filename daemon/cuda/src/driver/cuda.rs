@@ -17,13 +17,17 @@ use super::{Argument, Driver, Launch, Product};
 use crate::{Facts, Gpu};
 
 const FATBIN: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/kernels.fatbin"));
-const KERNELS: [&str; 18] = [
+const KERNELS: [&str; 22] = [
     "activate",
     "adapt_down",
     "adapt_up_bf16",
     "adapt_up_f32",
+    "add_normalized",
     "attend_128",
+    "attend_256",
+    "attend_512",
     "attend_64",
+    "attend_96",
     "attend_wide_128",
     "attend_wide_64",
     "choose_experts",

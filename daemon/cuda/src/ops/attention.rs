@@ -6,8 +6,8 @@ use candle_core::{Context, D, DType, Result, Tensor};
 
 use super::{Kernel, Ops, expect, store};
 use crate::driver::{Launch, int};
-use crate::plan::{TILE_QUERIES, Tile, Width};
-use crate::{Batch, Heads, Pool, Stretch};
+use crate::plan::{Tile, Width};
+use crate::{Batch, Gpu, Heads, Pool, Stretch};
 
 const MERGE_THREADS: u32 = 128;
 /// The portable form holds the scores of this many rows and keys at a time.
@@ -16,73 +16,79 @@ const PORTABLE_KEYS: usize = 2048;
 /// The score of a hidden key. Unlike infinity, it can be taken from itself.
 const HIDDEN: f32 = -1e30;
 
-/// What the host must know of `attend` or `attend_wide`.
+/// Queries in a tile of the kernels that every GPU has, and of the wide ones. Each warp has 16.
+const NARROW: usize = 64;
+const WIDE: usize = 128;
+
+/// What the host must know of an attention kernel.
 pub(crate) struct AttentionKernel {
-    /// For heads of 64, and of 128.
-    names: [&'static str; 2],
-    /// Each warp has 16.
+    name: &'static str,
+    head_size: usize,
     queries: usize,
-    stages: usize,
     stage_keys: usize,
-    /// As many blocks as a multiprocessor has registers for, with heads of 64 and of 128.
-    resident: [usize; 2],
+    shared_kib: usize,
+    /// A head's values are cut into so many, each with a block of its own.
+    parts: usize,
+    /// As many blocks as a multiprocessor has registers for.
+    resident: usize,
 }
 
-const KERNELS: [AttentionKernel; 2] = [
-    AttentionKernel {
-        names: ["attend_64", "attend_128"],
-        queries: TILE_QUERIES,
-        stages: 2,
-        stage_keys: 64,
-        resident: [3, 2],
-    },
-    AttentionKernel {
-        names: ["attend_wide_64", "attend_wide_128"],
-        queries: 128,
-        stages: 3,
-        stage_keys: 128,
-        resident: [1, 1],
-    },
+#[rustfmt::skip]
+const KERNELS: [AttentionKernel; 7] = [
+    AttentionKernel { name: "attend_64", head_size: 64, queries: NARROW, stage_keys: 64, shared_kib: 32, parts: 1, resident: 3 },
+    AttentionKernel { name: "attend_96", head_size: 96, queries: NARROW, stage_keys: 64, shared_kib: 64, parts: 1, resident: 2 },
+    AttentionKernel { name: "attend_128", head_size: 128, queries: NARROW, stage_keys: 64, shared_kib: 64, parts: 1, resident: 2 },
+    AttentionKernel { name: "attend_256", head_size: 256, queries: NARROW, stage_keys: 16, shared_kib: 32, parts: 1, resident: 2 },
+    AttentionKernel { name: "attend_512", head_size: 512, queries: NARROW, stage_keys: 16, shared_kib: 40, parts: 4, resident: 2 },
+    AttentionKernel { name: "attend_wide_64", head_size: 64, queries: WIDE, stage_keys: 128, shared_kib: 96, parts: 1, resident: 1 },
+    AttentionKernel { name: "attend_wide_128", head_size: 128, queries: WIDE, stage_keys: 128, shared_kib: 192, parts: 1, resident: 1 },
 ];
 
+pub(super) fn suits(heads: Heads) -> bool {
+    heads.group() <= NARROW && KERNELS.iter().any(|kernel| kernel.head_size == heads.size)
+}
+
 impl AttentionKernel {
-    pub fn width(&self, ops: &Ops) -> Width {
-        let blocks = ops.gpu.facts().multiprocessors * self.resident[usize::from(ops.heads.size == 128)];
-        Width {
-            rows: self.queries / ops.heads.group(),
-            stage_keys: self.stage_keys,
-            resident_tiles: blocks / ops.heads.kv,
-        }
+    /// Those that a GPU has for these heads, from the narrowest to the widest.
+    pub fn all(gpu: &Gpu, heads: Heads) -> impl Iterator<Item = &'static Self> {
+        let widest = if gpu.facts().has_wide_products { WIDE } else { NARROW };
+        KERNELS.iter().filter(move |kernel| kernel.head_size == heads.size && kernel.queries <= widest)
+    }
+
+    pub fn width(&self, gpu: &Gpu, heads: Heads) -> Width {
+        let resident_tiles = gpu.facts().multiprocessors * self.resident / (heads.kv * self.parts);
+        Width { rows: self.queries / heads.group(), stage_keys: self.stage_keys, resident_tiles }
     }
 
     fn launch(&self, heads: Heads, tiles: usize) -> Launch {
-        Launch {
-            kernel: self.names[usize::from(heads.size == 128)],
-            blocks: tiles * heads.kv,
-            threads: 2 * self.queries as u32,
-            shared_bytes: self.stages * 2 * self.stage_keys * heads.size * DType::BF16.size_in_bytes(),
-        }
+        let blocks = tiles * heads.kv * self.parts;
+        Launch { kernel: self.name, blocks, threads: 2 * self.queries as u32, shared_bytes: self.shared_kib << 10 }
     }
 }
 
 impl Ops {
-    /// Those that this GPU has, from the narrowest to the widest.
-    pub(crate) fn attention_kernels(&self) -> impl Iterator<Item = &'static AttentionKernel> {
-        KERNELS.iter().take(if self.gpu.facts().has_wide_products { 2 } else { 1 })
-    }
-
-    /// Both `queries` and `out` are in bf16. `window` is one of the batch's.
-    pub fn attend(&self, batch: &Batch, layer: usize, window: usize, queries: &Tensor, out: &Tensor) -> Result<()> {
+    /// Both `queries` and `out` are in bf16. `window` is one of the batch's. `sinks` has one more score for each head's
+    /// softmax, whose value is zero.
+    pub fn attend(
+        &self,
+        batch: &Batch,
+        layer: usize,
+        window: usize,
+        sinks: Option<&Tensor>,
+        queries: &Tensor,
+        out: &Tensor,
+    ) -> Result<()> {
         let pool = batch.pool;
         let Heads { queries: heads, kv, size } = batch.pool.heads;
         expect(queries, DType::BF16, &[batch.rows.len(), heads * size])?;
         expect(out, DType::BF16, queries.dims())?;
-        if !self.is_fused(Kernel::Attention) {
+        let sink_scores = self.optional(sinks, &[heads])?;
+        if !self.fuses(Kernel::Attention, pool.heads) {
             let mut row = 0;
             for stretch in batch.stretches {
                 for start in stretch.positions().step_by(PORTABLE_ROWS) {
                     let rows = Stretch { start, len: PORTABLE_ROWS.min(stretch.positions().end - start), ..*stretch };
-                    let attended = portable(pool, layer, window, rows, &queries.narrow(0, row, rows.len)?)?;
+                    let attended = portable(pool, layer, window, sinks, rows, &queries.narrow(0, row, rows.len)?)?;
                     store(&out.narrow(0, row, rows.len)?, &attended)?;
                     row += rows.len;
                 }
@@ -96,12 +102,24 @@ impl Ops {
         let log_sums = &batch.scratch.log_sums;
         let ints = [pool.layer_line(layer)?, pool.block_lines(), pool.block_size, heads, kv, window.min(1 << 30)];
         let mut first = 0;
-        for (kernel, &count) in self.attention_kernels().zip(&tiling.tile_counts).filter(|(_, count)| **count > 0) {
+        for (kernel, &count) in
+            AttentionKernel::all(&self.gpu, pool.heads).zip(&tiling.tile_counts).filter(|(_, count)| **count > 0)
+        {
             let words = count * size_of::<Tile>() / size_of::<u32>();
             let tiles = &tiling.tiles.narrow(0, first, words)?;
             first += words;
-            let spans =
-                [queries, &pool.lines, out, &batch.places, &batch.tables, tiles, &tiling.members, partials, log_sums];
+            let spans = [
+                queries,
+                &pool.lines,
+                out,
+                &batch.places,
+                &batch.tables,
+                tiles,
+                &tiling.members,
+                partials,
+                log_sums,
+                sink_scores,
+            ];
             // SAFETY: the sizes and types are checked above. A batch has a tiling only if the kernels suit its heads,
             // and its tiles name only its own rows, blocks of its pool and partials of its scratch.
             unsafe { self.gpu.launch(kernel.launch(pool.heads, count), &spans, &ints, &[]) }?;
@@ -109,12 +127,19 @@ impl Ops {
         let blocks = (int(tiling.merge_count * heads * size)? as usize / 2).div_ceil(MERGE_THREADS as usize);
         let merge = Launch { kernel: "merge_partials", blocks, threads: MERGE_THREADS, shared_bytes: 0 };
         // SAFETY: as above.
-        unsafe { self.gpu.launch(merge, &[&tiling.merges, partials, log_sums, out], &[heads, size], &[]) }
+        unsafe { self.gpu.launch(merge, &[&tiling.merges, partials, log_sums, sink_scores, out], &[heads, size], &[]) }
     }
 }
 
 /// Takes the keys a piece at a time, so that a long context needs no more memory than a short one.
-fn portable(pool: &Pool, layer: usize, window: usize, rows: Stretch, queries: &Tensor) -> Result<Tensor> {
+fn portable(
+    pool: &Pool,
+    layer: usize,
+    window: usize,
+    sinks: Option<&Tensor>,
+    rows: Stretch,
+    queries: &Tensor,
+) -> Result<Tensor> {
     let Heads { queries: heads, kv, size } = pool.heads;
     let end = rows.positions().end;
     let queries = queries.to_dtype(DType::F32)?.reshape((rows.len, heads, size))?.transpose(0, 1)?.contiguous()?;
@@ -135,6 +160,9 @@ fn portable(pool: &Pool, layer: usize, window: usize, rows: Stretch, queries: &T
         total = ((total * &kept)? + weights.sum_keepdim(D::Minus1)?)?;
         sum = (sum.broadcast_mul(&kept)? + added)?;
         greatest = top;
+    }
+    if let Some(sinks) = sinks {
+        total = (total + sinks.reshape((heads, 1, 1))?.broadcast_sub(&greatest)?.exp()?)?;
     }
     sum.broadcast_div(&total)?.transpose(0, 1)
 }

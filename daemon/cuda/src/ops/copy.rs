@@ -16,7 +16,7 @@ impl Ops {
         let is_inside = |&(from, to, slots): &(BlockId, BlockId, usize)| {
             (from.max(to) as usize) < pool.blocks && slots <= pool.block_size
         };
-        if pool.heads != self.heads || !copies.iter().all(is_inside) {
+        if !copies.iter().all(is_inside) {
             bail!("a copy is outside the pool");
         }
         let mut together = Vec::new();
@@ -36,7 +36,7 @@ impl Ops {
     }
 
     fn copy_independent(&self, pool: &Pool, copies: &[[u32; 3]]) -> Result<()> {
-        if !self.is_fused(Kernel::Copy) || copies.is_empty() {
+        if !self.fuses(Kernel::Copy, pool.heads) || copies.is_empty() {
             let layers = |block| pool.block(block)?.reshape((pool.layers, pool.block_size, ()));
             return copies.iter().try_for_each(|&[from, to, slots]| {
                 layers(to)?.slice_set(&layers(from)?.narrow(1, 0, slots as usize)?.force_contiguous()?, 1, 0)

@@ -1,8 +1,10 @@
 //! Mixtures of experts.
 
 use candle_core::{D, DType, Result, Tensor, bail};
-use candle_nn::ops::softmax_last_dim;
+use candle_nn::ops::{sigmoid, softmax_last_dim};
+use kvlodge_kernels::Activation;
 
+use super::rows::{coefficients, gated};
 use super::{Kernel, Ops, Write, expect, store};
 use crate::driver::{Launch, int};
 
@@ -14,11 +16,47 @@ const GROUP_CHOICES: usize = 64;
 const PRODUCT_SHARED_BYTES: usize = 3 * (GROUP_CHOICES + 128) * 64 * 2;
 const MOST_EXPERTS: usize = 4096;
 
-/// Both have a matrix in bf16 for each expert.
+/// `gate_up` and `down` have a matrix in bf16 for each expert.
+#[derive(Clone)]
 pub struct Experts {
     /// The gates' rows, and then as many for the values.
     pub gate_up: Tensor,
     pub down: Tensor,
+    /// In f32, with a row for each expert.
+    pub gate_up_biases: Option<Tensor>,
+    pub down_biases: Option<Tensor>,
+}
+
+/// How a row's logits become its experts and their weights.
+#[derive(Clone, Copy)]
+pub struct Rule<'a> {
+    pub top_k: usize,
+    /// Otherwise the scores are a softmax over all experts.
+    pub by_sigmoid: bool,
+    /// Added to the sigmoids for the choice, and not for the weights.
+    pub selection_biases: Option<&'a Tensor>,
+    /// Whether the chosen scores are divided by their sum.
+    pub is_normalized: bool,
+    /// What each expert's weight is multiplied by.
+    pub scales: Option<&'a Tensor>,
+}
+
+impl Rule<'_> {
+    /// In portable form: each row's experts, and their weights.
+    fn choose(&self, logits: &Tensor) -> Result<(Tensor, Tensor)> {
+        let logits = logits.force_contiguous()?;
+        let scores = if self.by_sigmoid { sigmoid(&logits)? } else { softmax_last_dim(&logits)? };
+        let ranks = self.selection_biases.map_or(Ok(logits), |biases| scores.broadcast_add(biases))?;
+        let chosen = ranks.arg_sort_last_dim(false)?.narrow(D::Minus1, 0, self.top_k)?.force_contiguous()?;
+        let mut weights = scores.gather(&chosen, D::Minus1)?;
+        if self.is_normalized {
+            weights = weights.broadcast_div(&(weights.sum_keepdim(D::Minus1)? + 1e-20)?)?;
+        }
+        let chosen = chosen.flatten_all()?;
+        let weights = weights.flatten_all()?;
+        let scaled = self.scales.map_or(Ok(weights.clone()), |scales| weights * scales.index_select(&chosen, 0)?)?;
+        Ok((chosen, scaled))
+    }
 }
 
 #[derive(Clone, Copy)]
@@ -75,9 +113,10 @@ impl ExpertsScratch {
 pub struct Routed<'a> {
     /// In bf16.
     pub input: &'a Tensor,
-    /// The router's, in f32. The `top_k` greatest of a row choose its experts, and their softmax weighs them.
+    /// The router's, in f32.
     pub logits: &'a Tensor,
-    pub top_k: usize,
+    pub rule: Rule<'a>,
+    pub activation: Activation,
     /// In f32. It gets `scale` times the mixture added.
     pub residual: &'a Tensor,
     pub scale: f32,
@@ -85,7 +124,8 @@ pub struct Routed<'a> {
 
 impl Ops {
     pub fn mix(&self, experts: &Experts, routed: &Routed, scratch: &ExpertsScratch) -> Result<()> {
-        let Routed { input, logits, top_k, residual, scale } = *routed;
+        let Routed { input, logits, rule, activation, residual, scale } = *routed;
+        let top_k = rule.top_k;
         let (count, hidden, width) = experts.down.dims3()?;
         let rows = input.dim(0)?;
         expect(&experts.gate_up, DType::BF16, &[count, 2 * width, hidden])?;
@@ -93,6 +133,10 @@ impl Ops {
         expect(input, DType::BF16, &[rows, hidden])?;
         expect(logits, DType::F32, &[rows, count])?;
         expect(residual, DType::F32, &[rows, hidden])?;
+        let gate_up_biases = self.optional(experts.gate_up_biases.as_ref(), &[count, 2 * width])?;
+        let down_biases = self.optional(experts.down_biases.as_ref(), &[count, hidden])?;
+        let selection_biases = self.optional(rule.selection_biases, &[count])?;
+        let scales = self.optional(rule.scales, &[count])?;
         if top_k == 0 || top_k > count {
             bail!("cannot choose {top_k} of {count} experts");
         }
@@ -105,9 +149,9 @@ impl Ops {
         int(rows * hidden.max(count))?;
 
         let lengths = shape.buffers(rows);
-        let [choices, order, groups, gated, results] =
+        let [choices, order, groups, middle, results] =
             std::array::from_fn(|index| scratch.0[index].narrow(0, 0, lengths[index].0));
-        let [choices, order, groups, gated, results] = [&choices?, &order?, &groups?, &gated?, &results?];
+        let [choices, order, groups, middle, results] = [&choices?, &order?, &groups?, &middle?, &results?];
         let for_threads = |kernel, threads: usize| Launch {
             kernel,
             blocks: threads.div_ceil(ROUTE_THREADS),
@@ -126,24 +170,29 @@ impl Ops {
         let first = for_groups("experts_gated", width.div_ceil(64));
         let second = for_groups("experts_down", hidden.div_ceil(128));
         let mix = for_threads("mix_experts", rows * hidden / 4);
+        let choose_ints = [rows, count, top_k, rule.by_sigmoid.into(), rule.is_normalized.into()];
+        let first_spans = [input, &experts.gate_up, gate_up_biases, order, groups, middle];
         // SAFETY: the sizes and types are checked above, and whatever the logits are, each choice names an expert.
         unsafe {
-            self.gpu.launch(choose, &[logits, choices], &[rows, count, top_k], &[])?;
+            self.gpu.launch(choose, &[logits, selection_biases, scales, choices], &choose_ints, &[])?;
             self.gpu.launch(group, &[choices, order, groups], &[count], &[])?;
-            self.gpu.launch(first, &[input, &experts.gate_up, order, groups, gated], &[hidden, width, top_k], &[])?;
-            self.gpu.launch(second, &[gated, &experts.down, order, groups, results], &[hidden, width], &[])?;
+            self.gpu.launch(first, &first_spans, &[hidden, width, top_k], &coefficients(activation))?;
+            self.gpu.launch(
+                second,
+                &[middle, &experts.down, down_biases, order, groups, results],
+                &[hidden, width],
+                &[],
+            )?;
             self.gpu.launch(mix, &[choices, results, residual], &[rows, hidden, top_k], &[scale])
         }
     }
 
     /// Waits for the choices, and then takes one expert after another.
     fn mix_portably(&self, experts: &Experts, routed: &Routed) -> Result<()> {
-        let Routed { input, logits, top_k, residual, scale } = *routed;
-        let (count, hidden, width) = experts.down.dims3()?;
+        let Routed { input, logits, rule, activation, residual, scale } = *routed;
+        let (count, _, width) = experts.down.dims3()?;
         let device = input.device();
-        let logits = logits.force_contiguous()?;
-        let chosen = logits.arg_sort_last_dim(false)?.narrow(D::Minus1, 0, top_k)?.force_contiguous()?.flatten_all()?;
-        let weights = softmax_last_dim(&logits.gather(&chosen.reshape(((), top_k))?, D::Minus1)?)?.flatten_all()?;
+        let (chosen, weights) = rule.choose(logits)?;
         let mut members = vec![Vec::new(); count];
         for (choice, expert) in (0u32..).zip(chosen.to_vec1::<u32>()?) {
             // Logits that are not numbers sort to no purpose.
@@ -152,15 +201,16 @@ impl Ops {
 
         let mut sum = residual.force_contiguous()?;
         for (expert, choices) in members.iter().enumerate().filter(|(_, choices)| !choices.is_empty()) {
-            let rows = Tensor::from_iter(choices.iter().map(|choice| choice / top_k as u32), device)?;
-            let gate_up = Tensor::zeros((choices.len(), 2 * width), DType::BF16, device)?;
-            let gated = Tensor::zeros((choices.len(), width), DType::BF16, device)?;
-            let results = Tensor::zeros((choices.len(), hidden), DType::F32, device)?;
-            let own_rows = input.index_select(&rows, 0)?;
-            self.multiply(&own_rows, &experts.gate_up.get(expert)?, &gate_up, Write::Replace(1.0))?;
-            self.activate(&gate_up, &gated)?;
-            self.multiply(&gated, &experts.down.get(expert)?, &results, Write::Replace(scale))?;
-            let own_weights = weights.index_select(&Tensor::new(&choices[..], device)?, 0)?;
+            let product = |input: &Tensor, matrices: &Tensor, biases: &Option<Tensor>| {
+                let out = Tensor::zeros((choices.len(), matrices.dim(1)?), DType::F32, device)?;
+                self.multiply(input, &matrices.get(expert)?, &out, Write::Replace(1.0))?;
+                biases.as_ref().map_or(Ok(out.clone()), |biases| out.broadcast_add(&biases.get(expert)?))
+            };
+            let rows = Tensor::from_iter(choices.iter().map(|choice| choice / rule.top_k as u32), device)?;
+            let gate_up = product(&input.index_select(&rows, 0)?, &experts.gate_up, &experts.gate_up_biases)?;
+            let middle = gated(activation, &gate_up.narrow(1, 0, width)?, &gate_up.narrow(1, width, width)?)?;
+            let results = product(&middle.to_dtype(DType::BF16)?, &experts.down, &experts.down_biases)?;
+            let own_weights = (weights.index_select(&Tensor::new(&choices[..], device)?, 0)? * f64::from(scale))?;
             sum = sum.index_add(&rows, &results.broadcast_mul(&own_weights.unsqueeze(1)?)?, 0)?;
         }
         store(residual, &sum)

@@ -14,11 +14,12 @@ use std::fmt;
 use candle_core::{DType, Result, Tensor, bail};
 
 pub use self::adapters::{Adapted, AdaptedProduct, LowRank};
-pub use self::experts::{Experts, ExpertsScratch, ExpertsShape, Routed};
+pub(crate) use self::attention::AttentionKernel;
+pub use self::experts::{Experts, ExpertsScratch, ExpertsShape, Routed, Rule};
 pub use self::multiply::Write;
 pub use self::pick::Picks;
 pub use self::rotary::Rotation;
-use crate::plan::TILE_QUERIES;
+pub use self::rows::Columns;
 use crate::{Gpu, Heads};
 
 /// `ROW_THREADS` and `REDUCE_BYTES` of the kernels.
@@ -53,11 +54,10 @@ impl Kernel {
         Self::Experts,
     ];
 
-    /// Whether the fused form exists for a model's shape.
-    pub(crate) fn suits(self, heads: Heads, intermediate: usize) -> bool {
+    /// Whether the fused form exists for these heads.
+    pub(crate) fn suits(self, heads: Heads) -> bool {
         match self {
-            Self::Attention => [64, 128].contains(&heads.size) && heads.group() <= TILE_QUERIES,
-            Self::Activation => intermediate.is_multiple_of(8),
+            Self::Attention => attention::suits(heads),
             Self::Copy => heads.line_width().is_multiple_of(8),
             _ => true,
         }
@@ -70,22 +70,20 @@ impl fmt::Display for Kernel {
     }
 }
 
-/// Runs operations for one model's shape. Nothing here waits for the GPU but [`Picks::wait`], and portable sampling and experts.
+/// Runs a model's operations. Nothing here waits for the GPU but [`Picks::wait`], and portable sampling and experts.
 #[derive(Clone)]
 pub struct Ops {
     pub(crate) gpu: Gpu,
-    pub(crate) heads: Heads,
     fused: Vec<Kernel>,
+    /// What a kernel gets in the place of a list of floats that a model does not have.
+    nothing: Tensor,
 }
 
 impl Ops {
-    /// Those of `fused` that suit the shape run fused, and all else in portable form.
-    pub fn new(gpu: &Gpu, heads: Heads, intermediate: usize, fused: &[Kernel]) -> Result<Self> {
-        if heads.queries == 0 || !heads.queries.is_multiple_of(heads.kv) || !heads.size.is_multiple_of(2) {
-            bail!("cannot attend with {heads:?}");
-        }
-        let fused = fused.iter().copied().filter(|kernel| kernel.suits(heads, intermediate)).collect();
-        Ok(Self { gpu: gpu.clone(), heads, fused })
+    /// Those of `fused` run fused wherever they suit the shape, and all else in portable form.
+    pub fn new(gpu: &Gpu, fused: &[Kernel]) -> Result<Self> {
+        let nothing = Tensor::zeros(1, DType::F32, gpu.device())?.narrow(0, 0, 0)?;
+        Ok(Self { gpu: gpu.clone(), fused: fused.to_vec(), nothing })
     }
 
     pub fn gpu(&self) -> &Gpu {
@@ -95,31 +93,41 @@ impl Ops {
     pub fn is_fused(&self, kernel: Kernel) -> bool {
         self.fused.contains(&kernel)
     }
+
+    pub(crate) fn fuses(&self, kernel: Kernel, heads: Heads) -> bool {
+        self.is_fused(kernel) && kernel.suits(heads)
+    }
+
+    /// Floats of this shape, or nothing.
+    fn optional<'a>(&'a self, values: Option<&'a Tensor>, shape: &[usize]) -> Result<&'a Tensor> {
+        values.map_or(Ok(&self.nothing), |values| expect(values, DType::F32, shape).map(|()| values))
+    }
 }
 
 /// Working memory of the fused kernels.
 pub struct Scratch {
-    pub(crate) heads: Heads,
-    pub(crate) partials: Tensor,
+    partials: Tensor,
     log_sums: Tensor,
     candidates: Tensor,
 }
 
 impl Scratch {
-    /// For so many partial rows of attention, and so many rows of logits at a time.
-    pub fn new(ops: &Ops, partials: usize, logit_rows: usize, vocabulary: usize) -> Result<Self> {
-        let heads = ops.heads;
+    /// For so many partial rows of attention with the widest heads, and so many rows of logits at a time.
+    pub fn new(ops: &Ops, heads: Heads, partials: usize, logit_rows: usize, vocabulary: usize) -> Result<Self> {
         let device = ops.gpu.device();
         Ok(Self {
-            heads,
-            partials: Tensor::zeros((partials, heads.queries * heads.size), DType::F32, device)?,
-            log_sums: Tensor::zeros((partials, heads.queries), DType::F32, device)?,
+            partials: Tensor::zeros(partials * heads.queries * heads.size, DType::F32, device)?,
+            log_sums: Tensor::zeros(partials * heads.queries, DType::F32, device)?,
             candidates: Tensor::zeros((logit_rows, vocabulary), DType::I64, device)?,
         })
     }
 
     pub fn bytes(heads: Heads, partials: usize, logit_rows: usize, vocabulary: usize) -> usize {
         partials * heads.queries * (heads.size + 1) * size_of::<f32>() + logit_rows * vocabulary * size_of::<i64>()
+    }
+
+    pub(crate) fn most_partials(&self, heads: Heads) -> usize {
+        (self.partials.elem_count() / heads.size).min(self.log_sums.elem_count()) / heads.queries
     }
 }
 

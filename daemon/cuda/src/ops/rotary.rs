@@ -1,24 +1,31 @@
 //! Rotates queries and keys by their position, and writes keys and values into the pool.
 
-use candle_core::{DType, Result, Tensor};
+use candle_core::{DType, Result, Tensor, bail};
 use candle_nn::ops::rms_norm;
+use kvlodge_kernels::Projected;
 
-use super::{Kernel, Ops, ROW_THREADS, expect, store};
+use super::{Kernel, Ops, expect, store};
 use crate::driver::Launch;
 use crate::{Batch, Heads};
 
 pub struct Rotation<'a> {
-    /// Radians a position, for each pair of a head's values.
+    pub projected: Projected,
+    /// Radians a position. With `n` of them, a head's values `i` and `n + i` turn as a pair, and later ones stay.
     pub frequencies: &'a Tensor,
-    /// Of an RMS norm that comes first: for query heads, and for key heads.
-    pub gains: Option<[&'a Tensor; 2]>,
+    /// What the cosines and the sines are multiplied by.
+    pub amplitude: f32,
+    /// Of RMS norms that come first: for query heads, key heads and value heads.
+    pub gains: [Option<&'a Tensor>; 3],
     pub epsilon: f32,
     /// For a model whose scores are not divided by the root of the head size, as attention divides them.
     pub query_scale: f32,
+    /// A query is also multiplied by `1 + growth_rate * ln(1 + floor(position / growth_period))`.
+    pub growth_rate: f32,
+    pub growth_period: usize,
 }
 
 impl Ops {
-    /// A row of `qkv` has the query, key and value heads in f32. `queries` gets the first of these, in bf16.
+    /// A row of `qkv` has the projected heads in f32. `queries` gets the first of these, in bf16.
     pub fn rotate_and_store(
         &self,
         batch: &Batch,
@@ -28,44 +35,68 @@ impl Ops {
         queries: &Tensor,
     ) -> Result<()> {
         let Heads { queries: heads, kv, size } = batch.pool.heads;
+        let Rotation { frequencies, amplitude, epsilon, query_scale, growth_rate, growth_period, .. } = *rotation;
         let rows = batch.rows.len();
-        expect(qkv, DType::F32, &[rows, (heads + 2 * kv) * size])?;
+        let given = match rotation.projected {
+            Projected::QueriesKeysValues => heads + 2 * kv,
+            Projected::QueriesKeys => heads + kv,
+            Projected::Queries => heads,
+        };
+        expect(qkv, DType::F32, &[rows, given * size])?;
         expect(queries, DType::BF16, &[rows, heads * size])?;
-        expect(rotation.frequencies, DType::F32, &[size / 2])?;
-        rotation.gains.iter().flatten().try_for_each(|gain| expect(gain, DType::F32, &[size]))?;
+        expect(frequencies, DType::F32, &[frequencies.elem_count().min(size / 2)])?;
+        if growth_period == 0 {
+            bail!("queries cannot grow every 0 positions");
+        }
+        let [query_gain, key_gain, value_gain] = rotation.gains.map(|gain| self.optional(gain, &[size]));
         let layer_line = batch.pool.layer_line(layer)?;
+        let spans = [qkv, &batch.places, frequencies, query_gain?, key_gain?, value_gain?, queries, &batch.pool.lines];
         if !self.is_fused(Kernel::Rotary) {
-            return portable(batch, layer_line, &qkv.reshape((rows, (), size))?, rotation, queries);
+            return portable(batch, layer_line, &qkv.reshape((rows, given, size))?, rotation, queries);
         }
-        let empty = rotation.frequencies.narrow(0, 0, 0)?;
-        let [query_gain, key_gain] = rotation.gains.unwrap_or([&empty; 2]);
-        let shared_bytes = size * size_of::<f32>();
-        let launch = Launch { kernel: "rotate_and_store", blocks: rows, threads: ROW_THREADS, shared_bytes };
-        let spans = [qkv, &batch.places, rotation.frequencies, query_gain, key_gain, queries, &batch.pool.lines];
+        let launch =
+            Launch { kernel: "rotate_and_store", blocks: rows, threads: 512, shared_bytes: size * size_of::<f32>() };
+        let ints = [layer_line, heads, kv, given, size, growth_period.min(i32::MAX as usize)];
         // SAFETY: the sizes and types are checked above, and a batch's lines are inside its pool.
-        unsafe {
-            self.gpu.launch(launch, &spans, &[layer_line, heads, kv, size], &[rotation.epsilon, rotation.query_scale])
-        }
+        unsafe { self.gpu.launch(launch, &spans, &ints, &[growth_rate, epsilon, amplitude, query_scale]) }
     }
 }
 
 fn portable(batch: &Batch, layer_line: usize, qkv: &Tensor, rotation: &Rotation, queries: &Tensor) -> Result<()> {
-    let Heads { queries: heads, kv, .. } = batch.pool.heads;
-    let positions = Tensor::from_iter(batch.rows.iter().map(|[position, _]| *position as f32), qkv.device())?;
-    let angles = positions.reshape(((), 1, 1))?.broadcast_mul(rotation.frequencies)?;
-    let cosines = angles.cos()?;
-    let sines = angles.sin()?;
-    let rotate = |which: usize, first: usize, count: usize| {
-        let mut heads = qkv.narrow(1, first, count)?.contiguous()?;
-        if let Some(gains) = rotation.gains {
-            heads = rms_norm(&heads, gains[which], rotation.epsilon)?;
-        }
-        let halves = heads.chunk(2, 2)?;
-        let times = |half: usize, factors: &Tensor| halves[half].broadcast_mul(factors);
-        Tensor::cat(&[(times(0, &cosines)? - times(1, &sines)?)?, (times(1, &cosines)? + times(0, &sines)?)?], 2)
+    let Heads { queries: heads, kv, size } = batch.pool.heads;
+    let pairs = rotation.frequencies.elem_count();
+    let by_position = |value: &dyn Fn(usize) -> f32| {
+        let values = batch.rows.iter().map(|[position, _]| value(*position as usize));
+        Tensor::from_iter(values, qkv.device())?.reshape(((), 1, 1))
     };
-    store(queries, &(rotate(0, 0, heads)? * f64::from(rotation.query_scale))?)?;
-    let lines = Tensor::cat(&[rotate(1, heads, kv)?, qkv.narrow(1, heads + kv, kv)?.contiguous()?], 1)?;
+    let normalized = |which: usize, first: usize, count: usize| {
+        let heads = qkv.narrow(1, first, count)?.contiguous()?;
+        rotation.gains[which].map_or(Ok(heads.clone()), |gain| rms_norm(&heads, gain, rotation.epsilon))
+    };
+    let rotated = |heads: Tensor| {
+        if pairs == 0 {
+            return Ok(heads);
+        }
+        let angles = by_position(&|position| position as f32)?.broadcast_mul(rotation.frequencies)?;
+        let cosines = (angles.cos()? * f64::from(rotation.amplitude))?;
+        let sines = (angles.sin()? * f64::from(rotation.amplitude))?;
+        let times = |half: usize, factors: &Tensor| heads.narrow(2, half * pairs, pairs)?.broadcast_mul(factors);
+        let mut parts = vec![(times(0, &cosines)? - times(1, &sines)?)?, (times(1, &cosines)? + times(0, &sines)?)?];
+        if 2 * pairs < size {
+            parts.push(heads.narrow(2, 2 * pairs, size - 2 * pairs)?.contiguous()?);
+        }
+        Tensor::cat(&parts, 2)
+    };
+
+    let growth = |position: usize| 1.0 + rotation.growth_rate * ((position / rotation.growth_period) as f32).ln_1p();
+    let scales = by_position(&|position| rotation.query_scale * growth(position))?;
+    store(queries, &rotated(normalized(0, 0, heads)?)?.broadcast_mul(&scales)?)?;
+    let first_value = match rotation.projected {
+        Projected::QueriesKeysValues => heads + kv,
+        Projected::QueriesKeys => heads,
+        Projected::Queries => return Ok(()),
+    };
+    let lines = Tensor::cat(&[rotated(normalized(1, heads, kv)?)?, normalized(2, first_value, kv)?], 1)?;
     let lines = lines.to_dtype(DType::BF16)?.contiguous()?.flatten_from(1)?;
     let mut row = 0;
     for neighbours in batch.rows.chunk_by(|[_, a], [_, b]| a + 1 == *b) {

@@ -3,7 +3,7 @@
 mod adapter;
 mod budget;
 mod pass;
-mod support;
+mod pools;
 mod weights;
 mod workspace;
 
@@ -11,10 +11,11 @@ use std::sync::Arc;
 
 use candle_core::Tensor;
 use kvlodge_backend::{Backend, BackendError, BlockId, Chooser, LogitSink, Run, Sampler, Shape};
-use kvlodge_cuda::{Adapted, Batch, Comparison, Gpu, Heads, Kernel, Ops, Picks, Pool, Stretch, Verdict};
+use kvlodge_cuda::{Adapted, Comparison, Gpu, Kernel, Ops, Picks, Stretch, Verdict};
 
 pub(crate) use self::adapter::{AdapterBudget, GpuAdapter};
 use self::pass::{Pass, TakeLogits};
+use self::pools::{Pools, heads};
 use self::weights::Uploader;
 use self::workspace::Workspace;
 use crate::decoder::Decoder;
@@ -42,16 +43,28 @@ pub(crate) struct GpuBackend {
     weights: Loaded<Uploader>,
     /// For each of the decoder's rotaries.
     frequencies: Vec<Tensor>,
-    pool: Pool,
+    pools: Pools,
     workspace: Workspace,
     /// How each fused kernel compared with its portable form.
     pub verdicts: Vec<(Kernel, Verdict)>,
     pending: Pending,
 }
 
-fn heads(decoder: &Decoder) -> Heads {
-    let heads = decoder.pools[0].heads;
-    Heads { queries: heads.queries, kv: heads.kv, size: heads.size }
+/// On each shape of heads. A fault outweighs a shape that does not suit, and that outweighs agreement.
+fn compare(gpu: &Gpu, decoder: &Decoder, block_size: usize, kernel: Kernel) -> Result<Verdict> {
+    let intermediate = decoder.widest_mlp().max(decoder.widest_expert());
+    let mut worst = Verdict::Agrees(0.0);
+    for pool in &decoder.pools {
+        let verdict =
+            Comparison { heads: heads(pool), hidden: decoder.hidden, intermediate, block_size }.run(gpu, kernel)?;
+        if verdict.is_fault() {
+            return Ok(verdict);
+        }
+        if worst != Verdict::Unsuited {
+            worst = verdict;
+        }
+    }
+    Ok(worst)
 }
 
 impl GpuBackend {
@@ -62,28 +75,28 @@ impl GpuBackend {
         options: &GpuOptions,
         fused: &[Kernel],
     ) -> Result<Self> {
-        support::refuse_unsupported(&decoder)?;
-        let (heads, block_size) = (heads(&decoder), options.block_size);
+        let block_size = options.block_size;
         let blocks = budget::pool_blocks(&decoder, stored, options, gpu.free_bytes()?)?;
 
-        let intermediate = decoder.widest_mlp().max(decoder.widest_expert());
-        let comparison = Comparison { heads, hidden: decoder.hidden, intermediate, block_size };
-        let (mut verdicts, mut proven) = (Vec::new(), Vec::new());
+        let mut verdicts = Vec::new();
+        let mut proven = Vec::new();
         for &kernel in fused {
-            let verdict = comparison.run(gpu, kernel)?;
-            if let Verdict::Agrees(_) = verdict {
+            let verdict = compare(gpu, &decoder, block_size, kernel)?;
+            if !verdict.is_fault() {
                 proven.push(kernel);
             }
             verdicts.push((kernel, verdict));
         }
-        let ops = Ops::new(gpu, heads, intermediate, &proven)?;
-        let frequencies = decoder.rotaries.iter().map(|rotary| Tensor::new(&rotary.frequencies[..], gpu.device()));
+        let ops = Ops::new(gpu, &proven)?;
+        // A GPU cannot allocate nothing, and a rotary may have no frequencies.
+        let upload = |values: &[f32]| Tensor::new([values, &[0.0]].concat(), gpu.device())?.narrow(0, 0, values.len());
+        let frequencies = decoder.rotaries.iter().map(|rotary| upload(&rotary.frequencies));
         Ok(Self {
             shape: Shape { vocabulary: decoder.vocabulary, blocks, block_size },
             weights: stored.load(&Uploader(gpu.device().clone()), options.threads)?,
             frequencies: frequencies.collect::<Result<_, _>>()?,
             workspace: Workspace::new(&ops, &decoder)?,
-            pool: Pool::new(gpu.device(), heads, decoder.layers.len(), blocks, block_size)?,
+            pools: Pools::new(gpu.device(), &decoder, blocks, block_size)?,
             decoder,
             ops,
             verdicts,
@@ -100,11 +113,10 @@ impl GpuBackend {
             let stretch =
                 |rows: &[Row]| Stretch { start: rows[0].position, len: rows.len(), table: &runs[rows[0].run].blocks };
             let stretches: Vec<_> = rows.chunk_by(|a, b| a.run == b.run).map(stretch).collect();
-            let batch =
-                &Batch::new(&self.ops, &self.pool, &self.workspace.scratch, &stretches, &self.decoder.windows())?;
+            let batches = &self.pools.batches(&self.ops, &self.workspace.scratch, &stretches)?;
             let adapted = step::adapted::<GpuAdapter>(rows, runs).map(|(rows, adapter)| (rows, &adapter.matrices));
             let adapted = Adapted::new(&self.ops, adapted)?;
-            forward(&self.decoder, &mut Pass { model: self, batch, runs, rows, adapted, take })
+            forward(&self.decoder, &mut Pass { model: self, batches, runs, rows, adapted, take })
         });
         outcome.map_err(failed::<Error>)
     }
@@ -125,7 +137,7 @@ impl Backend for GpuBackend {
     }
 
     fn probe(&mut self) -> Result<(), BackendError> {
-        self.frequencies[0].to_vec1::<f32>().map(drop).map_err(failed)
+        self.weights.norms[0].to_vec1::<f32>().map(drop).map_err(failed)
     }
 
     fn copy(&mut self, from: BlockId, to: BlockId, slots: usize) -> Result<(), BackendError> {
@@ -133,7 +145,7 @@ impl Backend for GpuBackend {
     }
 
     fn copy_all(&mut self, copies: &[(BlockId, BlockId, usize)]) -> Result<(), BackendError> {
-        self.ops.copy(&self.pool, copies).map_err(failed)
+        self.pools.copy(&self.ops, copies).map_err(failed)
     }
 
     fn export(&self, block: BlockId) -> Result<Vec<u8>, BackendError> {
@@ -141,12 +153,12 @@ impl Backend for GpuBackend {
     }
 
     fn export_all(&self, blocks: &[BlockId]) -> Result<Vec<Vec<u8>>, BackendError> {
-        self.pool.export(blocks).map_err(failed)
+        self.pools.export(blocks).map_err(failed)
     }
 
     fn import(&mut self, block: BlockId, bytes: &[u8]) -> Result<(), BackendError> {
         step::check_import(bytes, self.shape, &self.decoder, crate::KvDtype::Bf16)?;
-        self.pool.import(block, bytes).map_err(failed)
+        self.pools.import(block, bytes).map_err(failed)
     }
 
     fn forward(&mut self, runs: &[Run], sink: &mut LogitSink) -> Result<(), BackendError> {

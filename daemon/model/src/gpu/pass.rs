@@ -1,29 +1,41 @@
 //! The decoder's operations on a GPU.
 
+use std::f64::consts::FRAC_1_SQRT_2;
+
 use candle_core::{DType, Tensor};
+use candle_nn::ops::rms_norm;
 use kvlodge_backend::Run;
-use kvlodge_cuda::{Adapted, AdaptedProduct, Batch, Rotation, Routed, Write};
+use kvlodge_cuda::{Adapted, AdaptedProduct, Batch, Columns, Rotation, Routed, Rule, Write};
 
 use super::GpuBackend;
 use super::weights::Matrix;
 use super::workspace::{Buffer, LOGIT_ROWS};
-use crate::decoder::{Attention, ExpertsId, LayerInputs, LinearId, NormId, VectorId};
+use crate::decoder::{Attention, ExpertsId, LayerInputs, LinearId, NormId, Scores, VectorId};
 use crate::error::Result;
 use crate::forward::{Input, Ops, Output, Stream};
 use crate::step::{Origin, Row};
-
-const REFUSED: &str = "such a model is refused at load";
 
 /// Takes some rows and their logits, which last until it returns.
 pub(super) type TakeLogits<'a> = dyn FnMut(&[Row], &Tensor) -> candle_core::Result<()> + 'a;
 
 pub(super) struct Pass<'a, 't> {
     pub model: &'a GpuBackend,
-    pub batch: &'a Batch<'a>,
+    /// One for each pool.
+    pub batches: &'a [Batch<'a>],
     pub runs: &'a [Run],
     pub rows: &'a [Row],
     pub adapted: Adapted<'a>,
     pub take: &'a mut TakeLogits<'t>,
+}
+
+impl From<Stream> for Buffer {
+    fn from(stream: Stream) -> Self {
+        match stream {
+            Stream::Residual => Self::Residual,
+            Stream::Branch => Self::Branch,
+            Stream::Sum => Self::Sum,
+        }
+    }
 }
 
 impl Pass<'_, '_> {
@@ -35,9 +47,28 @@ impl Pass<'_, '_> {
         self.buffer(Buffer::Residual, self.model.decoder.hidden)
     }
 
-    fn queries_width(&self) -> usize {
-        let heads = self.model.decoder.pools[0].heads;
-        heads.queries * heads.size
+    fn stream(&self, stream: Stream) -> candle_core::Result<Tensor> {
+        self.buffer(stream.into(), self.model.decoder.hidden)
+    }
+
+    /// A buffer with a row of query heads for each row.
+    fn heads(&self, buffer: Buffer, attention: &Attention) -> candle_core::Result<Tensor> {
+        let heads = self.model.decoder.heads(attention);
+        self.buffer(buffer, heads.queries * heads.size)
+    }
+
+    fn layer_inputs(&self, buffer: Buffer) -> candle_core::Result<Tensor> {
+        self.buffer(buffer, self.model.decoder.layers.len() * self.model.decoder.layer_input_width())
+    }
+
+    fn vector(&self, vector: Option<VectorId>) -> Option<&Tensor> {
+        vector.map(|vector| &self.model.weights.vectors[vector.0])
+    }
+
+    /// The row of a table for each row's token, in f32.
+    fn look_up(&self, table: &Matrix) -> candle_core::Result<Tensor> {
+        let tokens = self.rows.iter().map(|row| self.runs[row.run].tokens[row.position - self.runs[row.run].start]);
+        table.weight.index_select(&Tensor::from_iter(tokens, table.weight.device())?, 0)?.to_dtype(DType::F32)
     }
 
     fn normalize_into(&self, rows: &Tensor, norm: NormId) -> candle_core::Result<Tensor> {
@@ -63,9 +94,7 @@ impl Ops for Pass<'_, '_> {
             let scaled = if scale == 1.0 { values } else { (values * f64::from(scale))? };
             residual.slice_set(&scaled, 0, first)
         };
-        let tokens = self.rows.iter().map(|row| self.runs[row.run].tokens[row.position - self.runs[row.run].start]);
-        let tokens = Tensor::from_iter(tokens, residual.device())?;
-        place(self.model.weights.embedding.weight.index_select(&tokens, 0)?.to_dtype(DType::F32)?, 0)?;
+        place(self.look_up(&self.model.weights.embedding)?, 0)?;
 
         let embedded = |(index, row): (usize, &Row)| match row.origin(self.runs, width) {
             Origin::Embedded(values) => Some((index, values)),
@@ -80,7 +109,11 @@ impl Ops for Pass<'_, '_> {
     }
 
     fn normalize(&mut self, norm: Option<NormId>) -> Result<()> {
-        self.normalize_into(&self.residual()?, norm.expect(REFUSED))?;
+        let residual = self.residual()?;
+        match norm {
+            Some(norm) => _ = self.normalize_into(&residual, norm)?,
+            None => self.buffer(Buffer::Normal, residual.dim(1)?)?.slice_set(&residual.to_dtype(DType::BF16)?, 0, 0)?,
+        }
         Ok(())
     }
 
@@ -94,72 +127,105 @@ impl Ops for Pass<'_, '_> {
         };
         let (to, write) = match output {
             Output::Qkv => (Buffer::Qkv, Write::Replace(1.0)),
-            Output::Gated => (Buffer::GateUp, Write::Replace(1.0)),
-            Output::Add(_, scale) => (Buffer::Residual, Write::Add(scale)),
-            Output::LayerInputs | Output::InputGate(_) => unreachable!("{REFUSED}"),
+            Output::Gated | Output::InputGate(_) => (Buffer::GateUp, Write::Replace(1.0)),
+            Output::LayerInputs => (Buffer::Projected, Write::Replace(1.0)),
+            Output::Add(stream, scale) => (stream.into(), Write::Add(scale)),
         };
         let (from, to) = (self.buffer(from, inputs)?, self.buffer(to, outputs)?);
         self.multiply(&from, matrix, &to, write)?;
         let reduced = self.model.workspace.whole(Buffer::Reduced);
         let product = AdaptedProduct { index: linear.0, input: &from, out: &to, scale: write.scale(), reduced };
         self.model.ops.adapt(&self.adapted, &product)?;
-        if let Output::Gated = output {
-            self.model.ops.activate(&to, &self.buffer(Buffer::Gated, outputs / 2)?)?;
-        }
-        Ok(())
+
+        let (ups, width) = match output {
+            Output::Gated => (Columns { matrix: &to, first: outputs / 2 }, outputs / 2),
+            Output::InputGate(layer) => {
+                (Columns { matrix: &self.layer_inputs(Buffer::LayerInputs)?, first: layer * outputs }, outputs)
+            }
+            _ => return Ok(()),
+        };
+        Ok(self.model.ops.activate(self.model.decoder.activation, &to, ups, &self.buffer(Buffer::Gated, width)?)?)
     }
 
-    fn finish_layer_inputs(&mut self, _: &LayerInputs) -> Result<()> {
-        unreachable!("{REFUSED}")
+    fn finish_layer_inputs(&mut self, inputs: &LayerInputs) -> Result<()> {
+        let GpuBackend { decoder, weights, .. } = self.model;
+        let table = weights.layer_table.as_ref().expect("it is loaded with the layers' inputs");
+        let projected = (self.layer_inputs(Buffer::Projected)? / (decoder.hidden as f64).sqrt())?;
+        let epsilon = decoder.norms[inputs.norm.0].epsilon;
+        let normal = rms_norm(&projected.reshape(((), inputs.width))?, &weights.norms[inputs.norm.0], epsilon)?;
+        let of_tokens = (self.look_up(table)? * (inputs.width as f64).sqrt())?;
+        let both = ((normal.reshape(projected.shape())? + of_tokens)? * FRAC_1_SQRT_2)?;
+        Ok(self.layer_inputs(Buffer::LayerInputs)?.slice_set(&both.to_dtype(DType::BF16)?, 0, 0)?)
     }
 
-    fn add_normalized(&mut self, _: Stream, _: NormId, _: Stream) -> Result<()> {
-        unreachable!("{REFUSED}")
+    fn add_normalized(&mut self, from: Stream, norm: NormId, to: Stream) -> Result<()> {
+        let GpuBackend { decoder, ops, weights, .. } = self.model;
+        let epsilon = decoder.norms[norm.0].epsilon;
+        Ok(ops.add_normalized(&self.stream(from)?, &weights.norms[norm.0], epsilon, &self.stream(to)?)?)
     }
 
-    fn scale_residual(&mut self, _: VectorId) -> Result<()> {
-        unreachable!("{REFUSED}")
+    fn scale_residual(&mut self, scale: VectorId) -> Result<()> {
+        let residual = self.residual()?;
+        Ok(residual.slice_set(&residual.broadcast_mul(&self.model.weights.vectors[scale.0])?, 0, 0)?)
     }
 
     fn store(&mut self, attention: &Attention) -> Result<()> {
         let GpuBackend { decoder, ops, weights, frequencies, .. } = self.model;
+        let rotary = &decoder.rotaries[attention.rotary.0];
+        let norms = [attention.query_norm, attention.key_norm, attention.value_norm];
         let rotation = Rotation {
+            projected: attention.projected,
             frequencies: &frequencies[attention.rotary.0],
-            gains: attention
-                .query_norm
-                .zip(attention.key_norm)
-                .map(|(query, key)| [query, key].map(|norm| &weights.norms[norm.0])),
-            epsilon: attention.query_norm.map_or(0.0, |norm| decoder.norms[norm.0].epsilon),
+            amplitude: rotary.amplitude,
+            gains: norms.map(|norm| norm.map(|norm| &weights.norms[norm.0])),
+            // No family gives them different ones.
+            epsilon: norms.iter().flatten().next().map_or(0.0, |norm| decoder.norms[norm.0].epsilon),
             query_scale: ((decoder.heads(attention).size as f64).sqrt() / attention.score_divisor) as f32,
+            growth_rate: rotary.query_growth.map_or(0.0, |growth| growth.rate),
+            growth_period: rotary.query_growth.map_or(1, |growth| growth.period),
         };
         let qkv = self.buffer(Buffer::Qkv, decoder.linears[attention.qkv.0].outputs())?;
-        let queries = self.buffer(Buffer::Queries, self.queries_width())?;
-        Ok(ops.rotate_and_store(self.batch, attention.pool_layer, &qkv, &rotation, &queries)?)
+        let queries = self.heads(Buffer::Queries, attention)?;
+        Ok(ops.rotate_and_store(&self.batches[attention.pool.0], attention.pool_layer, &qkv, &rotation, &queries)?)
     }
 
     fn attend(&mut self, attention: &Attention) -> Result<()> {
-        let queries = self.buffer(Buffer::Queries, self.queries_width())?;
-        let attended = self.buffer(Buffer::Attended, self.queries_width())?;
-        Ok(self.model.ops.attend(self.batch, attention.pool_layer, attention.window, &queries, &attended)?)
+        let Attention { pool, pool_layer, window, sinks, .. } = *attention;
+        let queries = self.heads(Buffer::Queries, attention)?;
+        let attended = self.heads(Buffer::Attended, attention)?;
+        Ok(self.model.ops.attend(&self.batches[pool.0], pool_layer, window, self.vector(sinks), &queries, &attended)?)
     }
 
-    /// [`Self::experts`] routes.
-    fn route(&mut self, _: ExpertsId, _: NormId) -> Result<()> {
-        Ok(())
+    /// Only the logits: the choice is made with the products.
+    fn route(&mut self, experts: ExpertsId, _: NormId) -> Result<()> {
+        let GpuBackend { decoder, weights, .. } = self.model;
+        let input = self.buffer(Buffer::Normal, decoder.hidden)?;
+        let logits = self.buffer(Buffer::RouterLogits, decoder.experts[experts.0].count)?;
+        Ok(self.multiply(&input, &weights.experts[experts.0].router, &logits, Write::Replace(1.0))?)
     }
 
-    fn experts(&mut self, experts: ExpertsId, _: Stream, scale: f32) -> Result<()> {
+    fn experts(&mut self, experts: ExpertsId, to: Stream, scale: f32) -> Result<()> {
         let GpuBackend { decoder, ops, weights, workspace, .. } = self.model;
         let described = &decoder.experts[experts.0];
-        let experts = &weights.experts[experts.0];
-        let input = &self.buffer(Buffer::Normal, decoder.hidden)?;
-        let logits = &self.buffer(Buffer::RouterLogits, described.count)?;
-        self.multiply(input, &experts.router, logits, Write::Replace(1.0))?;
-        let routed = Routed { input, logits, top_k: described.rule.top_k, residual: &self.residual()?, scale };
-        Ok(ops.mix(&experts.stacks, &routed, &workspace.experts)?)
+        let rule = &described.rule;
+        let routed = Routed {
+            input: &self.buffer(Buffer::Normal, decoder.hidden)?,
+            logits: &self.buffer(Buffer::RouterLogits, described.count)?,
+            rule: Rule {
+                top_k: rule.top_k,
+                by_sigmoid: rule.scores == Scores::Sigmoid,
+                selection_biases: self.vector(rule.selection_bias),
+                is_normalized: rule.is_normalized,
+                scales: self.vector(rule.expert_scales),
+            },
+            activation: decoder.activation,
+            residual: &self.stream(to)?,
+            scale: scale * rule.scale,
+        };
+        Ok(ops.mix(&weights.experts[experts.0].stacks, &routed, &workspace.experts)?)
     }
 
-    fn logits(&mut self, norm: NormId, scale: f32, _: Option<f32>) -> Result<()> {
+    fn logits(&mut self, norm: NormId, scale: f32, cap: Option<f32>) -> Result<()> {
         let residual = self.residual()?;
         let wanted: Vec<_> = (0..self.rows.len()).filter(|&index| self.rows[index].wants_logits(self.runs)).collect();
         for wanted in wanted.chunks(LOGIT_ROWS) {
@@ -173,6 +239,9 @@ impl Ops for Pass<'_, '_> {
             let normal = self.normalize_into(&chosen, norm)?;
             let logits = self.model.workspace.rows(Buffer::Logits, count, self.model.decoder.vocabulary)?;
             self.multiply(&normal, self.model.weights.head(), &logits, Write::Replace(scale))?;
+            if let Some(cap) = cap.map(f64::from) {
+                logits.slice_set(&((&logits / cap)?.tanh()? * cap)?, 0, 0)?;
+            }
             (self.take)(&wanted.iter().map(|&index| self.rows[index]).collect::<Vec<_>>(), &logits)?;
         }
         Ok(())

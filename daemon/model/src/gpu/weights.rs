@@ -4,7 +4,7 @@ use candle_core::{DType, Device, Tensor};
 use half::bf16;
 use half::slice::HalfFloatSliceExt;
 
-use crate::error::{Error, Result};
+use crate::error::Result;
 use crate::weights::{Loader, StoredExperts, StoredLinear};
 
 /// A product's modules, one below the other.
@@ -39,26 +39,23 @@ impl Loader for Uploader {
     }
 
     fn experts(&self, stored: &StoredExperts) -> Result<Experts> {
-        let stacks = kvlodge_cuda::Experts {
-            gate_up: self.stack(&stored.gate_ups().collect::<Vec<_>>())?,
-            down: self.stack(&stored.downs().collect::<Vec<_>>())?,
-        };
+        let (gate_up, gate_up_biases) = self.stack(&stored.gate_ups().collect::<Vec<_>>())?;
+        let (down, down_biases) = self.stack(&stored.downs().collect::<Vec<_>>())?;
+        let stacks = kvlodge_cuda::Experts { gate_up, down, gate_up_biases, down_biases };
         Ok(Experts { router: self.matrix(&stored.router)?, stacks })
     }
 }
 
 impl Uploader {
-    /// Of at least one matrix.
-    fn stack(&self, matrices: &[StoredLinear]) -> Result<Tensor> {
+    /// At least one matrix, and their biases if they have any.
+    fn stack(&self, matrices: &[StoredLinear]) -> Result<(Tensor, Option<Tensor>)> {
         let linear = matrices[0].linear;
-        if linear.has_bias {
-            return Err(Error::Options("experts with biases cannot run on a GPU".into()));
-        }
         let stack = Tensor::zeros((matrices.len(), linear.outputs(), linear.inputs), DType::BF16, &self.0)?;
         for (index, stored) in matrices.iter().enumerate() {
             fill(&stack.get(index)?, stored)?;
         }
-        Ok(stack)
+        let biases = matrices.iter().map(StoredLinear::bias).collect::<Result<Vec<_>>>()?;
+        Ok((stack, linear.has_bias.then(|| Tensor::new(biases, &self.0)).transpose()?))
     }
 }
 

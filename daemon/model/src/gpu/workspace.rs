@@ -1,9 +1,9 @@
 //! Everything large that a step writes, set aside once.
 
 use candle_core::{DType, Result, Tensor};
-use kvlodge_cuda::{ExpertsScratch, ExpertsShape, Ops, Scratch};
+use kvlodge_cuda::{ExpertsScratch, ExpertsShape, Heads, Ops, Scratch};
 
-use super::{GPU_STEP_TOKENS, heads};
+use super::GPU_STEP_TOKENS;
 use crate::decoder::Decoder;
 use crate::lora::most_fused_ranks;
 
@@ -14,6 +14,12 @@ const PARTIALS: usize = 2 * GPU_STEP_TOKENS;
 #[derive(Clone, Copy)]
 pub(super) enum Buffer {
     Residual,
+    /// These two hold zeros, but for the time from a result to its norm.
+    Branch,
+    Sum,
+    /// What the layers' own inputs are made from, and then those.
+    Projected,
+    LayerInputs,
     Normal,
     Qkv,
     Queries,
@@ -37,12 +43,19 @@ pub(super) struct Workspace {
 
 impl Workspace {
     /// In the order of [`Buffer`].
-    fn lengths(decoder: &Decoder) -> [(usize, DType); 11] {
-        let (hidden, heads, vocabulary) = (decoder.hidden, heads(decoder), decoder.vocabulary);
-        let intermediate = decoder.widest_mlp().max(1);
-        let rows = |width: usize| GPU_STEP_TOKENS * width;
+    fn lengths(decoder: &Decoder) -> [(usize, DType); 15] {
+        let Decoder { hidden, vocabulary, .. } = *decoder;
+        let heads = largest_heads(decoder);
+        let intermediate = decoder.widest_mlp();
+        let layer_inputs = decoder.layers.len() * decoder.layer_input_width();
+        // A GPU cannot allocate nothing.
+        let rows = |width: usize| GPU_STEP_TOKENS * width.max(1);
         [
             (rows(hidden), DType::F32),
+            (rows(hidden), DType::F32),
+            (rows(hidden), DType::F32),
+            (rows(layer_inputs), DType::F32),
+            (rows(layer_inputs), DType::BF16),
             (rows(hidden), DType::BF16),
             (rows((heads.queries + 2 * heads.kv) * heads.size), DType::F32),
             (rows(heads.queries * heads.size), DType::BF16),
@@ -58,7 +71,7 @@ impl Workspace {
 
     pub fn bytes(decoder: &Decoder) -> u64 {
         let buffers = Self::lengths(decoder).map(|(len, dtype)| len * dtype.size_in_bytes());
-        let scratch = Scratch::bytes(heads(decoder), PARTIALS, LOGIT_ROWS, decoder.vocabulary);
+        let scratch = Scratch::bytes(largest_heads(decoder), PARTIALS, LOGIT_ROWS, decoder.vocabulary);
         let experts = ExpertsScratch::bytes(largest_experts(decoder), GPU_STEP_TOKENS);
         // Portable operations make copies of the widest rows in f32.
         let widest = decoder.hidden.max(decoder.widest_mlp()).max(decoder.widest_expert());
@@ -72,7 +85,7 @@ impl Workspace {
         buffers[Buffer::Ones as usize] = buffers[Buffer::Ones as usize].ones_like()?;
         Ok(Self {
             buffers,
-            scratch: Scratch::new(ops, PARTIALS, LOGIT_ROWS, decoder.vocabulary)?,
+            scratch: Scratch::new(ops, largest_heads(decoder), PARTIALS, LOGIT_ROWS, decoder.vocabulary)?,
             experts: ExpertsScratch::new(ops, largest_experts(decoder), GPU_STEP_TOKENS)?,
         })
     }
@@ -85,6 +98,16 @@ impl Workspace {
     pub fn rows(&self, buffer: Buffer, count: usize, width: usize) -> Result<Tensor> {
         self.whole(buffer).narrow(0, 0, count * width)?.reshape((count, width))
     }
+}
+
+fn largest_heads(decoder: &Decoder) -> Heads {
+    let mut largest = Heads { queries: 1, kv: 1, size: 1 };
+    for pool in &decoder.pools {
+        largest.queries = largest.queries.max(pool.heads.queries);
+        largest.kv = largest.kv.max(pool.heads.kv);
+        largest.size = largest.size.max(pool.heads.size);
+    }
+    largest
 }
 
 /// A model without experts gets the least, since a GPU cannot allocate nothing.

@@ -53,8 +53,7 @@ fn right_kernels_pass_and_each_row_comes_as_it_runs() {
 #[test]
 #[ignore = "its pool takes 6 GiB"]
 fn an_index_that_overflows_in_a_large_pool_is_found() {
-    let faults =
-        [("const size_t from = (lines[round] * 2 * a.kv_heads", "const int from = (lines[round] * 2 * a.kv_heads")];
+    let faults = [("const size_t from = (static_cast<size_t>(lines", "const int from = (static_cast<size_t>(lines")];
     let mut command = on_emulator(&faults);
     let output = command.env("KVLODGE_GPU_EMULATOR_GIB", "8").args(ON_CUDA).args(["--kernel", "attention,model"]);
     let output = output.output().unwrap();
