@@ -13,6 +13,7 @@ import subprocess
 import time
 import urllib.error
 import urllib.request
+from collections import namedtuple
 from concurrent.futures import ThreadPoolExecutor
 
 import peft
@@ -34,15 +35,25 @@ SHAPE = {
     "num_key_value_heads": 2,
     "max_position_embeddings": 8192,
     "initializer_range": 0.06,
+    # With tied ones, an untrained model only repeats its last token.
+    "tie_word_embeddings": False,
 }
+LAYER_TYPES = ["sliding_attention", "sliding_attention", "full_attention"]
 MODELS = {
     "llama": {"head_dim": 128},
     "mistral": {"sliding_window": 300, "num_key_value_heads": 8},
     "qwen2": {"hidden_size": 896, "num_attention_heads": 14},
     "qwen3": {"head_dim": 128, "num_key_value_heads": 4},
     "granitemoe": {"num_local_experts": 40, "num_experts_per_tok": 8, "attention_multiplier": 0.125},
+    "gpt_oss": {"num_local_experts": 8, "head_dim": 64, "max_position_embeddings": 131_072},
+    "glm4_moe": {"n_routed_experts": 16, "num_experts_per_tok": 4, "moe_intermediate_size": 128, "head_dim": 128},
+    "phi3": {"hidden_size": 768, "pad_token_id": 0, "eos_token_id": 2},
+    "gemma3_text": {"layer_types": LAYER_TYPES, "sliding_window": 300},
+    "gemma4_text": {"layer_types": LAYER_TYPES, "vocab_size_per_layer_input": VOCABULARY},
 }
 RANKS = {"small": 3, "usual": 16, "large": 64}
+
+Error = namedtuple("Error", "mean percentile_99")
 
 
 def save_model(family, folder):
@@ -74,7 +85,7 @@ def served(folder, adapters):
     spec = {
         "source": {"path": str(folder)},
         "device": "cuda",
-        "kvCache": {"memory": "512Mi"},
+        "kvCache": {"memory": "384Mi"},
         "adapterMemory": "64Mi",
         "adapters": [{"name": name, "source": {"path": str(path)}} for name, path in adapters.items()],
     }
@@ -148,6 +159,7 @@ def test_prompts_and_streams_on_one_prefix_agree_with_transformers(family, tmp_p
 
     exact = {name: load(base, torch.float32, adapters.get(name)) for name in names}
     rounded = {name: load(base, torch.bfloat16, adapters.get(name)) for name in names}
+    errors = {}
     for kind, sequences in results.items():
         ours, theirs = [], []
         for name, tokens, logprobs in sequences:
@@ -155,7 +167,9 @@ def test_prompts_and_streams_on_one_prefix_agree_with_transformers(family, tmp_p
             ours.append((torch.tensor(logprobs) - expected).abs())
             theirs.append((scored(rounded[name], tokens, len(logprobs)) - expected).abs())
         ours, theirs = torch.cat(ours), torch.cat(theirs)
-        print(f"\n{family} {kind}: mean error {ours.mean():.4f}, worst {ours.max():.3f};", end=" ")
-        print(f"transformers in bf16: {theirs.mean():.4f}, {theirs.max():.3f}")
-        assert ours.mean() <= theirs.mean()
-        assert ours.max() <= 2 * theirs.max()
+        errors[kind] = [Error(each.mean().item(), each.quantile(0.99).item()) for each in (ours, theirs)]
+        print(f"{family} {kind}: {errors[kind][0]}, and transformers in bf16 {errors[kind][1]}")
+    for ours, theirs in errors.values():
+        assert ours.mean <= theirs.mean
+        # Not the worst, which is a matter of chance where rounding tips a choice of experts.
+        assert ours.percentile_99 <= 1.5 * theirs.percentile_99
