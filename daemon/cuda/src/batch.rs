@@ -77,7 +77,7 @@ impl<'a> Batch<'a> {
         let device = ops.gpu.device();
         let mut tilings = Vec::<Tiling>::new();
         let widths: Vec<_> =
-            AttentionKernel::all(&ops.gpu, pool.heads).map(|kernel| kernel.width(&ops.gpu, pool.heads)).collect();
+            AttentionKernel::all(ops, pool.heads).map(|kernel| kernel.width(&ops.gpu, pool.heads)).collect();
         for &window in windows.iter().filter(|_| ops.fuses(Kernel::Attention, pool.heads)) {
             if tilings.iter().any(|tiling| tiling.window == window) {
                 continue;

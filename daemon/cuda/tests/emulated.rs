@@ -92,7 +92,7 @@ fn reading_a_blocks_leftovers_is_found() {
 #[test]
 fn results_that_are_used_before_they_have_come_are_found() {
     assert_found(&[
-        (Kernel::Attention, "finish_products<1>(queries.scores);", "finish_products<2>(queries.scores);", "differs"),
+        (Kernel::Wide, "finish_products<1>(queries.scores);", "finish_products<2>(queries.scores);", "differs"),
         (Kernel::Adapters, "    __syncthreads();\n    // Warp i adds", "    // Warp i adds", "differs"),
         (Kernel::Experts, "finish_copies<STAGES - 2>();", "finish_copies<STAGES - 1>();", "differs by NaN"),
     ]);
@@ -101,7 +101,7 @@ fn results_that_are_used_before_they_have_come_are_found() {
 #[test]
 fn a_stage_that_is_filled_too_early_and_rows_of_another_group_are_found() {
     assert_found(&[
-        (Kernel::Attention, "constexpr int WIDE_STAGES = 3;", "constexpr int WIDE_STAGES = 2;", "differs by NaN"),
+        (Kernel::Wide, "constexpr int WIDE_STAGES = 3;", "constexpr int WIDE_STAGES = 2;", "differs by NaN"),
         (Kernel::Adapters, "if (row >= own.count || output >= outputs)", "if (output >= outputs)", "out of bounds"),
         (Kernel::Experts, "left -= GROUP_CHOICES, first += GROUP_CHOICES", "left -= GROUP_CHOICES", "differs"),
     ]);

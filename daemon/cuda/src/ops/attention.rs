@@ -17,8 +17,8 @@ const PORTABLE_KEYS: usize = 2048;
 const HIDDEN: f32 = -1e30;
 
 /// Queries in a tile of the kernels that every GPU has, and of the wide ones. Each warp has 16.
-const NARROW: usize = 64;
-const WIDE: usize = 128;
+pub(super) const NARROW: usize = 64;
+pub(super) const WIDE: usize = 128;
 
 /// What the host must know of an attention kernel.
 pub(crate) struct AttentionKernel {
@@ -44,14 +44,14 @@ const KERNELS: [AttentionKernel; 7] = [
     AttentionKernel { name: "attend_wide_128", head_size: 128, queries: WIDE, stage_keys: 128, shared_kib: 192, parts: 1, resident: 1 },
 ];
 
-pub(super) fn suits(heads: Heads) -> bool {
-    heads.group() <= NARROW && KERNELS.iter().any(|kernel| kernel.head_size == heads.size)
+pub(super) fn suits(heads: Heads, queries: usize) -> bool {
+    heads.group() <= NARROW && KERNELS.iter().any(|kernel| kernel.head_size == heads.size && kernel.queries == queries)
 }
 
 impl AttentionKernel {
-    /// Those that a GPU has for these heads, from the narrowest to the widest.
-    pub fn all(gpu: &Gpu, heads: Heads) -> impl Iterator<Item = &'static Self> {
-        let widest = if gpu.facts().has_wide_products { WIDE } else { NARROW };
+    /// Those that are used for these heads, from the narrowest to the widest.
+    pub fn all(ops: &Ops, heads: Heads) -> impl Iterator<Item = &'static Self> {
+        let widest = if ops.fuses(Kernel::Wide, heads) { WIDE } else { NARROW };
         KERNELS.iter().filter(move |kernel| kernel.head_size == heads.size && kernel.queries <= widest)
     }
 
@@ -103,7 +103,7 @@ impl Ops {
         let ints = [pool.layer_line(layer)?, pool.block_lines(), pool.block_size, heads, kv, window.min(1 << 30)];
         let mut first = 0;
         for (kernel, &count) in
-            AttentionKernel::all(&self.gpu, pool.heads).zip(&tiling.tile_counts).filter(|(_, count)| **count > 0)
+            AttentionKernel::all(self, pool.heads).zip(&tiling.tile_counts).filter(|(_, count)| **count > 0)
         {
             let words = count * size_of::<Tile>() / size_of::<u32>();
             let tiles = &tiling.tiles.narrow(0, first, words)?;

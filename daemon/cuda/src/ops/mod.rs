@@ -34,6 +34,8 @@ pub enum Kernel {
     Norm,
     Rotary,
     Attention,
+    /// Attention's tiles of many queries, on the GPUs that have wide products. Without it, `Attention` takes those too.
+    Wide,
     Activation,
     Copy,
     Sampling,
@@ -47,6 +49,7 @@ impl Kernel {
         Self::Norm,
         Self::Rotary,
         Self::Attention,
+        Self::Wide,
         Self::Activation,
         Self::Copy,
         Self::Sampling,
@@ -54,10 +57,11 @@ impl Kernel {
         Self::Experts,
     ];
 
-    /// Whether the fused form exists for these heads.
-    pub(crate) fn suits(self, heads: Heads) -> bool {
+    /// Whether the fused form exists on this GPU for these heads.
+    pub(crate) fn suits(self, gpu: &Gpu, heads: Heads) -> bool {
         match self {
-            Self::Attention => attention::suits(heads),
+            Self::Attention => attention::suits(heads, attention::NARROW),
+            Self::Wide => gpu.facts().has_wide_products && attention::suits(heads, attention::WIDE),
             Self::Copy => heads.line_width().is_multiple_of(8),
             _ => true,
         }
@@ -95,7 +99,7 @@ impl Ops {
     }
 
     pub(crate) fn fuses(&self, kernel: Kernel, heads: Heads) -> bool {
-        self.is_fused(kernel) && kernel.suits(heads)
+        self.is_fused(kernel) && kernel.suits(&self.gpu, heads)
     }
 
     /// Floats of this shape, or nothing.

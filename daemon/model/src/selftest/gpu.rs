@@ -7,13 +7,20 @@ use super::gpu_models::{self, Scenario};
 use super::gpu_speed::{self, Bench, Benchmark};
 use crate::error::{Error, Result};
 
-/// Both head sizes, groups of query heads that do and do not divide a tile, and blocks that do and do not. The last is
+/// The usual head sizes, groups of query heads that do and do not divide a tile, and blocks that do and do not. The last is
 /// Llama 3.1 8B.
 const SHAPES: [Comparison; 4] = [
     Comparison { heads: Heads { queries: 8, kv: 2, size: 64 }, hidden: 2048, intermediate: 8192, block_size: 16 },
     Comparison { heads: Heads { queries: 7, kv: 1, size: 128 }, hidden: 3584, intermediate: 18944, block_size: 32 },
     Comparison { heads: Heads { queries: 3, kv: 3, size: 128 }, hidden: 577, intermediate: 1528, block_size: 7 },
     Comparison { heads: Heads { queries: 32, kv: 8, size: 128 }, hidden: 4096, intermediate: 14336, block_size: 16 },
+];
+
+/// The heads of Phi-3 and of Gemma, whose attention has kernels of its own.
+const OTHER_HEADS: [Heads; 3] = [
+    Heads { queries: 2, kv: 2, size: 96 },
+    Heads { queries: 4, kv: 2, size: 256 },
+    Heads { queries: 2, kv: 1, size: 512 },
 ];
 
 pub struct GpuCheck {
@@ -48,7 +55,8 @@ impl Outcome {
 pub fn gpu_checks() -> Vec<GpuCheck> {
     let mut checks = Vec::new();
     for &kernel in Kernel::ALL {
-        for shape in SHAPES {
+        let other_heads = OTHER_HEADS.into_iter().filter(|_| kernel == Kernel::Attention);
+        for shape in SHAPES.into_iter().chain(other_heads.map(|heads| Comparison { heads, ..SHAPES[0] })) {
             let Heads { queries, kv, size } = shape.heads;
             let case = format!("{queries}/{kv} heads of {size}, blocks of {}", shape.block_size);
             checks.push(GpuCheck { subject: kernel.to_string(), case, task: Task::Kernel(kernel, shape) });
@@ -106,6 +114,7 @@ impl GpuSelftest {
     fn compare(&self, kernel: Kernel, shape: Comparison) -> Result<Outcome> {
         Ok(match shape.run(&self.gpu, kernel)? {
             verdict @ Verdict::Agrees(_) => Outcome::Passed(verdict.to_string()),
+            verdict @ Verdict::Unsuited => Outcome::Skipped(verdict.to_string()),
             verdict => Outcome::Failed(verdict.to_string()),
         })
     }

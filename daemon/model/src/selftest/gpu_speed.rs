@@ -197,7 +197,7 @@ impl Bench {
         let mut figures = vec![format!("{:.2} ms", seconds * 1e3), format!("{:.0} tokens/s", count as f64 / seconds)];
         figures.extend(achieved);
         figures.extend(benchmark.target.map(|target| format!("target on an H100: {target}")));
-        figures.extend(portable.iter().map(|kernel| format!("with portable {kernel}")));
+        figures.extend(portable.iter().map(|kernel| format!("without the fused {kernel}")));
         Ok(figures.join(", "))
     }
 

@@ -5,7 +5,7 @@ use std::path::Path;
 use anyhow::{Context, Result, anyhow, ensure};
 use kvlodge_backend::ImageOpener;
 use kvlodge_crds::settings::{self, Device};
-use kvlodge_cuda::{Gpu, Verdict};
+use kvlodge_cuda::{Gpu, Kernel, Verdict};
 use kvlodge_model::{Config, GPU_STEP_TOKENS, GpuOptions, Kernels, KvDtype, MatrixBytes, Options, Quantization};
 use kvlodge_text::Processor;
 use kvlodge_vision::{Compute, Vision};
@@ -99,7 +99,7 @@ impl Hardware {
                 let adapter_bytes = settings.adapter_bytes.unwrap_or(DEFAULT_ADAPTER_BYTES);
                 let options = GpuOptions { block_size, pool_bytes: settings.pool_bytes, adapter_bytes, threads, fuses };
                 let weights = kvlodge_model::load_on_gpu(folder, config, gpu, &options)?;
-                weights.verdicts.iter().for_each(|(kernel, verdict)| log(&kernel.to_string(), verdict));
+                weights.verdicts.iter().for_each(|(kernel, verdict)| log(*kernel, verdict));
                 Ok((weights, processor))
             }
         }
@@ -111,11 +111,11 @@ fn load_processor(folder: &Path, config: &Config, vision: Option<Vision>) -> Res
     Ok(Processor::load(folder, config.end_tokens(), image_opener)?)
 }
 
-fn log(kernel: &str, verdict: &Verdict) {
+fn log(kernel: Kernel, verdict: &Verdict) {
     if verdict.is_fault() {
-        tracing::error!(kernel, %verdict, "A FUSED KERNEL IS WRONG ON THIS GPU: the slower portable path replaces it");
-    } else if *verdict == Verdict::Unsuited {
-        tracing::warn!(kernel, "no fused kernel suits this model's shape: the slower portable path is used");
+        tracing::error!(%kernel, %verdict, "A FUSED KERNEL IS WRONG ON THIS GPU: the slower portable path replaces it");
+    } else if *verdict == Verdict::Unsuited && kernel != Kernel::Wide {
+        tracing::warn!(%kernel, "no fused kernel suits this model's shape: the slower portable path is used");
     }
 }
 

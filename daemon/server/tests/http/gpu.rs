@@ -54,7 +54,9 @@ fn a_gpu_serves_reuses_scores_and_follows_a_schema() {
 fn a_wrong_kernel_is_replaced_and_a_failed_launch_ends_the_daemon() {
     let mut daemon = start(&FAULTS);
     assert_eq!(daemon.metric("kvlodge_kernel_fallback", &[("kernel", "attention")]), 1.0);
-    assert_eq!(daemon.metric("kvlodge_kernel_fallback", &[]), 1.0);
+    // The wide kernel leaves some tiles to that one.
+    assert_eq!(daemon.metric("kvlodge_kernel_fallback", &[("kernel", "wide")]), 1.0);
+    assert_eq!(daemon.metric("kvlodge_kernel_fallback", &[]), 2.0);
     assert!(daemon.log().contains("A FUSED KERNEL IS WRONG"));
     assert_knows_the_capital(&daemon);
     assert_eq!(daemon.admin().get("/healthz").status, 200);

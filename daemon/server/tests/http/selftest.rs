@@ -27,7 +27,11 @@ fn one_run_tells_of_every_kernel_whatever_the_others_do() {
     ];
     let output = on_emulator(&faults).args(ON_CUDA).output().unwrap();
     assert_eq!(output.status.code(), Some(1), "{output:?}");
-    assert_eq!(subjects(&output, "FAILED"), [["norm"; 4], ["rotary"; 4], ["attention"; 4]].concat(), "{output:?}");
+    assert_eq!(
+        subjects(&output, "FAILED"),
+        [&["norm"; 4][..], &["rotary"; 4], &["attention"; 7], &["wide"; 4]].concat(),
+        "{output:?}"
+    );
     let mut passed = subjects(&output, "ok");
     assert_eq!(passed.len(), 6 * 4 + 8 + 1 + 14, "{output:?}");
     passed.dedup();
@@ -35,7 +39,7 @@ fn one_run_tells_of_every_kernel_whatever_the_others_do() {
         passed,
         ["multiply", "activation", "copy", "sampling", "adapters", "experts", "model", "vision", "speed"]
     );
-    assert_eq!(String::from_utf8_lossy(&output.stdout).matches("with portable attention").count(), 14);
+    assert_eq!(String::from_utf8_lossy(&output.stdout).matches("without the fused attention").count(), 14);
 }
 
 #[test]
@@ -46,7 +50,7 @@ fn right_kernels_pass_and_each_row_comes_as_it_runs() {
     assert!(rows.next().unwrap().starts_with("attention"));
     assert!(child.try_wait().unwrap().is_none(), "the first row came only at the end");
     let rest: Vec<_> = rows.collect();
-    assert!(rest.len() == 3 + 8 && rest.iter().all(|row| row.contains(" ok ")), "{rest:#?}");
+    assert!(rest.len() == 6 + 8 && rest.iter().all(|row| row.contains(" ok ")), "{rest:#?}");
     assert!(child.wait().unwrap().success());
 }
 

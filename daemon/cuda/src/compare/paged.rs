@@ -1,0 +1,102 @@
+//! The cases for the kernels that use the pool.
+
+use candle_core::{DType, Result, Tensor};
+use kvlodge_backend::BlockId;
+use kvlodge_kernels::Projected;
+
+use super::{Comparison, generated};
+use crate::{Batch, Heads, Kernel, Ops, Pool, Rotation, Scratch, Stretch};
+
+const LAYERS: usize = 2;
+/// For each stretch: how many positions it shares with the first, its start, and its length. They make a prompt of
+/// several tiles and stages, streams on prefixes of two depths, a context that is split, and a first token.
+const STRETCHES: [[usize; 3]; 7] =
+    [[0, 471, 1], [320, 325, 3], [320, 320, 1], [130, 163, 1], [130, 141, 2], [0, 401, 70], [0, 0, 1]];
+const WINDOWS: [usize; 2] = [usize::MAX, 50];
+
+impl Comparison {
+    pub(super) fn pool(&self, ops: &Ops, blocks: usize) -> Result<Pool> {
+        let pool = Pool::new(ops.gpu.device(), self.heads, LAYERS, blocks, self.block_size)?;
+        Ok(Pool { lines: generated(ops, 4, pool.lines.dims(), DType::BF16)?, ..pool })
+    }
+
+    pub(super) fn paged(&self, ops: &Ops, kernel: Kernel, partials: usize) -> Result<Vec<Tensor>> {
+        let Heads { queries: heads, size, .. } = self.heads;
+        let tables = self.tables();
+        let stretches: Vec<_> =
+            STRETCHES.iter().zip(&tables).map(|(&[_, start, len], table)| Stretch { start, len, table }).collect();
+        let pool = self.pool(ops, tables.iter().flatten().fold(0, |count, &block| count.max(block as usize + 1)))?;
+        let scratch = Scratch::new(ops, self.heads, partials, 1, 1)?;
+        let batch = Batch::new(ops, &pool, &scratch, &stretches, &WINDOWS)?;
+        let (rows, values) = (batch.rows.len(), |seed, shape: &[usize], dtype| generated(ops, seed, shape, dtype));
+        if kernel == Kernel::Rotary {
+            return rotated(ops, &batch);
+        }
+        let outs = vec![values(1, &[rows, heads * size], DType::BF16)?, values(2, &[rows, heads * size], DType::BF16)?];
+        // What follows a sequence's end is left over from others, and must not matter.
+        let leftover = Tensor::full(half::bf16::NAN, (1, self.heads.line_width()), ops.gpu.device())?;
+        for stretch in stretches.iter().filter(|stretch| !stretch.positions().end.is_multiple_of(self.block_size)) {
+            pool.lines.slice_set(&leftover, 0, pool.line(stretch.table, stretch.positions().end))?;
+        }
+        // Large queries give a few keys most of the weight, so that each key matters to some.
+        let queries = (values(3, &[rows, heads * size], DType::BF16)? * 8.0)?;
+        let sinks = (values(4, &[heads], DType::F32)? + 6.0)?;
+        for (layer, (window, sinks)) in WINDOWS.into_iter().zip([Some(&sinks), None]).enumerate() {
+            ops.attend(&batch, layer, window, sinks, &queries, &outs[layer])?;
+        }
+        Ok(outs)
+    }
+
+    /// The stretches take blocks in turn, so that none has two neighbours.
+    fn tables(&self) -> Vec<Vec<BlockId>> {
+        let mut tables = vec![Vec::new(); STRETCHES.len()];
+        let mut free = 0..;
+        for first in (0..=STRETCHES[0][1]).step_by(self.block_size) {
+            for (index, [shared, start, len]) in STRETCHES.into_iter().enumerate() {
+                let block = match first {
+                    _ if first >= start + len => None,
+                    _ if first + self.block_size <= shared => tables[0].last().copied(),
+                    _ => free.next(),
+                };
+                tables[index].extend(block);
+            }
+        }
+        tables
+    }
+}
+
+/// Plainly, and with all that a model can add. The last stores nothing.
+fn rotated(ops: &Ops, batch: &Batch) -> Result<Vec<Tensor>> {
+    let Heads { queries: heads, kv, size } = batch.pool.heads;
+    let values = |seed, shape: &[usize]| generated(ops, seed, shape, DType::F32);
+    let frequencies = values(1, &[size / 2])?;
+    let gains = [values(2, &[size])?, values(3, &[size])?, values(4, &[size])?];
+    let plain = Rotation {
+        projected: Projected::QueriesKeysValues,
+        frequencies: &frequencies,
+        amplitude: 1.0,
+        gains: [None; 3],
+        epsilon: 0.1,
+        query_scale: 0.75,
+        growth_rate: 0.0,
+        growth_period: 1,
+    };
+    let full = Rotation {
+        projected: Projected::QueriesKeys,
+        frequencies: &frequencies.narrow(0, 0, size.div_ceil(8))?,
+        amplitude: 1.25,
+        gains: gains.each_ref().map(Some),
+        growth_rate: 0.5,
+        growth_period: 100,
+        ..plain
+    };
+    let alone = Rotation { projected: Projected::Queries, ..plain };
+
+    let mut outs = vec![batch.pool.lines.clone()];
+    for (layer, given, rotation) in [(0, heads + 2 * kv, plain), (1, heads + kv, full), (0, heads, alone)] {
+        let queries = generated(ops, 5, &[batch.rows.len(), heads * size], DType::BF16)?;
+        ops.rotate_and_store(batch, layer, &values(6, &[batch.rows.len(), given * size])?, &rotation, &queries)?;
+        outs.push(queries);
+    }
+    Ok(outs)
+}
