@@ -10,9 +10,6 @@ use crate::common::{
 };
 use crate::generated::{Case, REFERENCES, seeded};
 
-const NOT_ON_A_GPU: [&str; 8] =
-    ["gemma", "glm4_moe", "gpt_oss", "ministral3", "mistral3", "phi3", "qwen3-yarn", "qwen3_moe-stacked"];
-
 #[derive(Clone, Copy, Debug)]
 enum Way {
     Cpu(Options),
@@ -26,12 +23,6 @@ impl Way {
         let int8_kv = plain.clone().map(|options| Options { kv_dtype: KvDtype::Int8, ..options });
         let on_cpu = plain.chain(int8).chain(int8_kv);
         on_cpu.map(Self::Cpu).chain([true, false].map(|fuses| Self::Gpu { fuses }))
-    }
-
-    /// Those that can run the model of this name.
-    fn all_for(name: &str) -> impl Iterator<Item = Self> {
-        let runs_on_gpu = !NOT_ON_A_GPU.iter().any(|start| name.starts_with(start)) || name.contains("untied");
-        Self::all().filter(move |way| runs_on_gpu || matches!(way, Self::Cpu(_)))
     }
 
     fn load(self, folder: &Path) -> Model {
@@ -67,7 +58,7 @@ fn models_agree_with_transformers() {
         let hidden = Config::read(folder.path()).unwrap().hidden_size();
         let image = case.image.map(|[start, rows]| Embedded { start, rows: seeded("image", rows * hidden).into() });
         let run = Run { embedded: image.into_iter().collect(), ..whole(&REFERENCES.tokens) };
-        for way in Way::all_for(name) {
+        for way in Way::all() {
             assert_agrees(&mut way.load(folder.path()), way, run.clone(), name, case);
         }
     }
@@ -92,7 +83,7 @@ fn adapters_agree_with_peft() {
 fn adapters_agree_with_peft_on_every_family() {
     for (name, (changes, case)) in &REFERENCES.family_adapters {
         let (base, adapter) = (REFERENCES.models[name].with(changes.clone()).as_model(), case.as_adapter());
-        for way in Way::all_for(name) {
+        for way in Way::all() {
             let mut model = way.load(base.path());
             let run = adapted(whole(&REFERENCES.tokens), model.adapters.load(adapter.path()).unwrap());
             assert_agrees(&mut model, way, run, name, case);
