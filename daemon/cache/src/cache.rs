@@ -281,6 +281,7 @@ impl Cache {
             capacity: *capacity,
             free: tree.free(),
             pinned,
+            reserved: ledger.reserved() - ledger[AccountId::SHARED].reserved,
             pressure: need.blocks() / (*capacity).max(1) as f64,
             window_prompt_tokens: hits.prompts,
             window_hit_tokens: hits.total(),

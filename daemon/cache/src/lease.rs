@@ -208,7 +208,7 @@ impl Cache {
     }
 
     pub fn unreserve(&mut self, chain: &Chain, lease: &mut Lease) {
-        self.pool.ledger.update(chain.account, |account| account.reserved -= lease.reserved);
+        self.pool.unreserve(chain.account, lease.reserved);
         lease.reserved = 0;
     }
 
@@ -224,6 +224,19 @@ impl Cache {
         } else {
             Ok(())
         }
+    }
+
+    /// Whether [`Self::reserve`] would succeed if none of the tenant's sequences ran.
+    pub fn fits_alone(&self, chain: &Chain, found: &Match) -> bool {
+        let pinned = found.whole.iter().take_while(|id| self.pool.tree[**id].account == AccountId::SHARED).count();
+        self.has_room_alone(chain.account, chain.tokens().len().div_ceil(self.block_size) - pinned)
+    }
+
+    /// Whether the account's guarantee, or what the others leave of the pool, holds this many blocks.
+    pub fn has_room_alone(&self, id: AccountId, blocks: usize) -> bool {
+        let account = &self.pool.ledger[id];
+        let closed_by_others = self.pool.ledger.closed_to(id) - account.leased();
+        blocks <= account.guaranteed() || closed_by_others + blocks <= self.pool.capacity
     }
 
     /// Cuts a handed-over chain to the whole blocks that fit beside the running ones.

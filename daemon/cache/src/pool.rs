@@ -43,11 +43,17 @@ impl Pool {
     /// guaranteed blocks: held any longer, they would count as protected twice.
     pub fn reserve(&mut self, account: AccountId, blocks: usize) {
         self.ledger.update(account, |account| account.reserved += blocks);
+        self.note_leased(account);
         while self.is_overcommitted()
             && let Some(&(_, own)) = self.ledger[account].leaves.first()
         {
             self.evict(own, Departure::Evicted);
         }
+    }
+
+    pub fn unreserve(&mut self, account: AccountId, blocks: usize) {
+        self.ledger.update(account, |account| account.reserved -= blocks);
+        self.note_leased(account);
     }
 
     pub fn is_overcommitted(&self) -> bool {
@@ -216,6 +222,11 @@ impl Pool {
             account.running = account.running.strict_add_signed(running);
             account.retained = account.retained.strict_add_signed(retained);
         });
-        self.reuse.note_running(id, self.ledger[id].running, self.now);
+        self.note_leased(id);
+    }
+
+    /// Pressure counts a reserved block as running, since no other request can have it.
+    fn note_leased(&mut self, id: AccountId) {
+        self.reuse.note_running(id, self.ledger[id].leased(), self.now);
     }
 }

@@ -63,6 +63,8 @@ pub struct CacheReport {
     pub capacity: usize,
     pub free: usize,
     pub pinned: usize,
+    /// Those that requests will still take. Until then they count as free or retained.
+    pub reserved: usize,
     /// The memory that recent traffic needed, over the pool's size.
     pub pressure: f64,
     /// The prompt tokens of recent traffic, and those of them that the pool held.

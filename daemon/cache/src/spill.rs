@@ -4,6 +4,7 @@
 //! nothing, and a burst of evictions finds its first victims on disk already.
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::ops::Bound::{Excluded, Unbounded};
 use std::time::Duration;
 
 use kvlodge_backend::BlockId;
@@ -37,6 +38,17 @@ pub(crate) struct Spilling {
     victims: BTreeMap<AccountId, VecDeque<(BlockId, Duration)>>,
     /// The accounts with evictions since [`Cache::list_victims`].
     evicting: BTreeSet<AccountId>,
+    /// The account that last had its turn at writing ahead.
+    last_turn: Option<AccountId>,
+}
+
+impl Spilling {
+    fn next_turn(&mut self) -> Option<AccountId> {
+        let later = self.victims.range((self.last_turn.map_or(Unbounded, Excluded), Unbounded));
+        let (account, _) = later.chain(&self.victims).next()?;
+        self.last_turn = Some(*account);
+        self.last_turn
+    }
 }
 
 fn is_unwritten(node: &Node) -> bool {
@@ -127,12 +139,13 @@ impl Cache {
     pub fn take_victims(&mut self, count: usize) -> Vec<Export> {
         let Some(mut spilling) = self.pool.spilling.take() else { return Vec::new() };
         let mut exports = Vec::new();
-        while exports.len() < count && !spilling.victims.is_empty() {
-            for (account, victims) in spilling.victims.iter_mut().take(count - exports.len()) {
-                let Some((block, last_used)) = victims.pop_front() else { continue };
-                exports.extend(self.pool.write_ahead(*account, block, last_used));
+        while exports.len() < count {
+            let Some(account) = spilling.next_turn() else { break };
+            let next = spilling.victims.get_mut(&account).and_then(VecDeque::pop_front);
+            match next {
+                Some((block, last_used)) => exports.extend(self.pool.write_ahead(account, block, last_used)),
+                None => _ = spilling.victims.remove(&account),
             }
-            spilling.victims.retain(|_, victims| !victims.is_empty());
         }
         self.pool.spilling = Some(spilling);
         exports

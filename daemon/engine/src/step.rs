@@ -20,8 +20,6 @@ use crate::{Rejection, Tier};
 const IDLE_TICK: Duration = Duration::from_millis(250);
 /// Not zero, since handed-over blocks were last used before this replica started.
 const CLOCK_START: Duration = Duration::from_secs(365 * 24 * 3600);
-/// A step with fewer tokens in a run is bound by reading memory, and says nothing of how fast a prompt is computed.
-const TIMED_TOKENS: usize = 32;
 /// What one tenant's masks may add to a step.
 const MASK_TIME: Duration = Duration::from_millis(50);
 /// A step whose masks took more than this part of it says little about the model.
@@ -158,11 +156,6 @@ impl Worker {
     fn complete(&mut self, state: &Mutex<State>, took: Duration, on_masks: Duration) {
         let batch = &mut self.batch;
         let mut state = lock(state);
-        if batch.runs.iter().any(|run| run.tokens.len() >= TIMED_TOKENS) {
-            let tokens: usize = batch.runs.iter().map(|run| run.tokens.len()).sum();
-            let pace = took.div_f64(tokens as f64);
-            state.scheduler.token_pace = (state.scheduler.token_pace + pace) / 2;
-        }
         if !batch.runs.is_empty() && on_masks <= took.mul_f64(MOST_MASK_SHARE) {
             state.scheduler.measure(&batch.runs, took);
         }

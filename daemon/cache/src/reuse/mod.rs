@@ -27,6 +27,9 @@ use self::waits::Waits;
 use crate::ledger::{AccountId, Rank};
 use crate::{CacheConfig, Departure};
 
+/// Longer than a stopping replica spends on its handover, so a chain that comes after such a pause is another's.
+const HANDOVER_PAUSE: Duration = Duration::from_secs(30);
+
 /// Given a block's tokens, says when it is next needed.
 type NextUse = Box<dyn FnMut(&[Token]) -> u64 + Send>;
 
@@ -52,6 +55,7 @@ struct Handover {
     wait: Wait,
     /// Since it began.
     taken_blocks: usize,
+    last_arrival: Duration,
 }
 
 pub(crate) struct ReuseTracker {
@@ -116,19 +120,49 @@ impl ReuseTracker {
     }
 
     /// Ranks a block with no history here as part of a conversation that goes on. Those that another replica hands over
-    /// come most valuable first, so within a pool's worth of blocks each ranks below the one before.
+    /// come most valuable first, so within one handover each ranks below the one before.
     pub fn rank_now(&mut self, is_handed_over: bool) -> (Option<Wait>, Rank) {
         self.serial += 1;
-        let mut wait = Wait::unwatched(self.waits.now());
+        let now = self.waits.now();
+        let mut wait = Wait::unwatched(now);
         let mut serial = self.serial;
         if is_handed_over {
-            let ongoing = self.handover.filter(|handover| handover.taken_blocks <= self.config.blocks);
-            let handover = ongoing.unwrap_or(Handover { wait, taken_blocks: 0 });
-            self.handover = Some(handover);
+            let goes_on = |handover: &Handover| {
+                handover.taken_blocks <= self.config.blocks && now - handover.last_arrival <= HANDOVER_PAUSE
+            };
+            let first = Handover { wait, taken_blocks: 0, last_arrival: now };
+            let handover = self.handover.filter(goes_on).unwrap_or(first);
+            self.handover = Some(Handover { last_arrival: now, ..handover });
             wait = handover.wait;
             serial = u64::MAX - serial;
         }
         let learns = matches!(self.config.eviction, Eviction::Learned);
         (learns.then_some(wait), Rank { worth: 0, serial })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_later_handover_is_not_as_old_as_the_one_before() {
+        let mut tracker = ReuseTracker::new(CacheConfig {
+            blocks: 100,
+            block_size: 16,
+            max_context: 1600,
+            pressure_window: Duration::from_secs(60),
+            eviction: Eviction::Learned,
+            explains_misses: false,
+        });
+        let mut waits = Vec::new();
+        for (second, is_handed_over) in [(0, true), (15, true), (3600, true), (3600, false)] {
+            tracker.advance(Duration::from_secs(second));
+            waits.extend(tracker.rank_now(is_handed_over).0);
+        }
+        let worths: Vec<_> = waits.iter().map(|wait| tracker.worth(wait)).collect();
+        assert_eq!(worths[0], worths[1], "one handover's chains keep their order");
+        assert!(worths[2] > worths[0]);
+        assert_eq!(worths[2], worths[3]);
     }
 }

@@ -7,8 +7,9 @@ use std::collections::BTreeMap;
 
 use kvlodge_cache::{AccountId, BlockCopy, Match, MissReason, Shortage};
 
-use super::job::{Running, Sequence, Ticket};
+use super::job::{Key, Running, Sequence, Ticket};
 use super::order::Remaining;
+use super::queue::Queue;
 use super::restore::Restore;
 use super::{Scheduler, Source};
 use crate::Admission;
@@ -26,11 +27,6 @@ impl Claim {
     fn is_oldest(self) -> bool {
         self.oldest == Some(self.ticket)
     }
-
-    /// For a sequence that is waiting: it does not displace its own tenant's work.
-    fn may_preempt(self, shortage: Shortage) -> bool {
-        self.is_oldest() || shortage == Shortage::Pool { within_guarantee: true }
-    }
 }
 
 /// What a tenant's running sequences mean for its waiting ones.
@@ -38,6 +34,7 @@ impl Claim {
 pub(super) struct Load {
     /// Those that have more than their latest token to compute.
     pub prefilling: Vec<Ticket>,
+    pub oldest: Option<Ticket>,
     /// Whether one was admitted with a size that the limit no longer allows.
     pub outgrown: bool,
     /// Whether a long sequence has found no room in this step.
@@ -47,7 +44,7 @@ pub(super) struct Load {
 impl Scheduler {
     pub(super) fn assign_blocks(&mut self, copies: &mut Vec<BlockCopy>) {
         self.start_pins(copies);
-        self.queues.retain(|_, queue| !queue.sequences.is_empty());
+        self.queues.retain(|_, queue| !queue.is_empty());
         let mut loads: BTreeMap<AccountId, Load> = self.queues.keys().map(|id| (*id, Load::default())).collect();
         for (ticket, running) in &self.running {
             if let Some(load) = loads.get_mut(&running.account()) {
@@ -85,6 +82,7 @@ impl Scheduler {
 
     fn add_load(&self, load: &mut Load, ticket: Ticket) {
         let running = &self.running[&ticket];
+        load.oldest = Some(load.oldest.map_or(ticket, |oldest| oldest.min(ticket)));
         if running.uncomputed() > 1 && !self.jobs[&running.sequence.job].is_handover() {
             load.prefilling.push(ticket);
         }
@@ -108,14 +106,9 @@ impl Scheduler {
         }
     }
 
-    pub(super) fn is_awaiting(&self, sequence: &Sequence) -> bool {
-        sequence.awaits.is_some_and(|(source, until)| {
-            let lease = match source {
-                Source::Pin => self.pins.computing().map(|pin| &pin.lease),
-                Source::Sequence(ticket) => self.running.get(&ticket).map(|running| &running.lease),
-            };
-            lease.is_some_and(|lease| lease.computed() < until)
-        })
+    /// Of a tenant that has waiting sequences.
+    pub(super) fn queue(&mut self, account: AccountId) -> &mut Queue {
+        self.queues.get_mut(&account).expect("a sequence waits in it")
     }
 
     /// The run in progress that will spare this sequence the most work, if that is a block or more.
@@ -148,35 +141,37 @@ impl Scheduler {
     /// Returns whether the tenant's next sequence may have a turn: this one now runs, or awaits another.
     fn admit(&mut self, claim: Claim, account: AccountId, load: &mut Load, copies: &mut Vec<BlockCopy>) -> bool {
         loop {
-            let sequences = &self.queues[&account].sequences;
-            let Some(index) = sequences.iter().position(|one| one.ticket == Some(claim.ticket)) else { return false };
-            let sequence = &sequences[index];
+            let Some(sequence) = self.queues[&account].with_ticket(claim.ticket) else { return false };
+            let key = sequence.key();
             let job = &self.jobs[&sequence.job];
             if let Some(needed) = sequence.unmet_need
                 && let Err(shortage) = self.cache.check_room(&sequence.chain, needed)
-                && !claim.may_preempt(shortage)
+                && !may_preempt(claim, shortage, load, || self.cache.has_room_alone(account, needed))
             {
-                self.note_shortage(account, index, shortage, Some(needed));
+                self.note_shortage(account, key, shortage, Some(needed));
                 return false;
             }
             let at_most = job.first_logit(&sequence.chain);
             let found = self.cache.find(&sequence.chain, at_most);
             if let Some((source, until)) = self.worth_awaiting(sequence, load, found.tokens(), at_most) {
-                let sequence = &mut self.queues.get_mut(&account).expect("it was just read").sequences[index];
-                sequence.awaits = Some((source, until));
-                sequence.remaining = Remaining { tokens: sequence.chain.tokens().len() - until, step: self.steps };
+                let remaining = Remaining { tokens: sequence.chain.tokens().len() - until, step: self.steps };
+                self.queue(account).update(key, |sequence| {
+                    sequence.awaits = Some((source, until));
+                    sequence.remaining = remaining;
+                });
                 return true;
             }
             let Err(shortage) = self.cache.check_fit(&sequence.chain, &found) else {
-                copies.extend(self.start(claim.ticket, account, index, found));
+                copies.extend(self.start(claim.ticket, account, key, found));
                 self.add_load(load, claim.ticket);
                 return true;
             };
             // The need falls if a prompt that is being computed turns out to hold more of this one.
             let is_lasting = load.prefilling.is_empty() && self.pins.are_all_computed();
             let need = is_lasting.then(|| self.cache.least_need(&sequence.chain, at_most));
-            self.note_shortage(account, index, shortage, need);
-            if !claim.may_preempt(shortage) {
+            let preempts = may_preempt(claim, shortage, load, || self.cache.fits_alone(&sequence.chain, &found));
+            self.note_shortage(account, key, shortage, need);
+            if !preempts {
                 return false;
             }
             let made_room = self.relieve(claim, shortage);
@@ -186,17 +181,17 @@ impl Scheduler {
         }
     }
 
-    fn note_shortage(&mut self, account: AccountId, index: usize, shortage: Shortage, unmet_need: Option<usize>) {
+    fn note_shortage(&mut self, account: AccountId, key: Key, shortage: Shortage, unmet_need: Option<usize>) {
         let queue = self.queues.get_mut(&account).expect("a sequence waits in it");
         queue.at_limit = shortage == Shortage::Limit && self.cache.is_limited(account);
-        queue.sequences[index].unmet_need = unmet_need;
+        queue.set_need(key, unmet_need);
     }
 
     /// Moves a sequence for which there is room from its place in the queue to the running ones.
-    fn start(&mut self, ticket: Ticket, account: AccountId, index: usize, found: Match) -> Option<BlockCopy> {
+    fn start(&mut self, ticket: Ticket, account: AccountId, key: Key, found: Match) -> Option<BlockCopy> {
         let queue = self.queues.get_mut(&account).expect("the sequence waits in it");
         queue.forget_needs();
-        let sequence = queue.sequences.remove(index).expect("the sequence waits there");
+        let sequence = queue.remove(key);
         let is_new = !self.jobs[&sequence.job].is_admitted;
         if is_new {
             queue.unadmitted -= 1;
@@ -287,6 +282,13 @@ impl Scheduler {
     /// For a sequence of an admitted request, which has its ticket. Its blocks were held a moment ago.
     pub(super) fn requeue(&mut self, mut sequence: Sequence) {
         sequence.remaining = Remaining::default();
-        self.queues.entry(sequence.chain.account()).or_default().sequences.push_back(sequence);
+        self.queues.entry(sequence.chain.account()).or_default().insert(sequence);
     }
+}
+
+/// For a sequence that is waiting. It displaces its own tenant's work only once that is all younger, and all that is in
+/// its way. So it waits for no other tenant's older request whose blocks it does not need.
+fn may_preempt(claim: Claim, shortage: Shortage, load: &Load, fits_alone: impl FnOnce() -> bool) -> bool {
+    let was_passed = load.oldest.is_some_and(|oldest| oldest > claim.ticket);
+    claim.is_oldest() || shortage == Shortage::Pool { within_guarantee: true } || (was_passed && fits_alone())
 }

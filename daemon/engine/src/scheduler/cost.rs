@@ -42,7 +42,7 @@ pub(super) struct CostModel {
     /// In units of a row.
     first_guess: Terms,
     covariance: [Terms; TERMS],
-    /// The errors of the latest steps, while those are outliers on the same side.
+    /// What is left of the errors of the latest steps, while those are outliers on the same side.
     outliers: Vec<f64>,
     has_measured: bool,
 }
@@ -93,26 +93,35 @@ impl CostModel {
         let links = self.covariance.map(|row| dot(&row, &shares));
         let variance = dot(&links, &shares) + NOISE * NOISE;
         let is_outlier = error.abs() > OUTLIER * variance.sqrt() || error > SLOW_OUTLIER;
+        let gains = links.map(|link| link / variance);
         if is_outlier {
-            return self.note_outlier(error);
+            return self.note_outlier(error, &gains, &shares);
         }
         self.outliers.clear();
-        for (term, link) in links.iter().enumerate() {
-            let gain = link / variance;
-            self.prices[term] *= (gain * error).exp();
-            self.covariance[term] = from_fn(|other| self.covariance[term][other] - gain * links[other]);
+        for (row, gain) in self.covariance.iter_mut().zip(gains) {
+            *row = from_fn(|other| row[other] - gain * links[other]);
         }
-        self.bound_prices();
+        self.correct(&gains, error);
     }
 
-    fn note_outlier(&mut self, error: f64) {
+    /// It counts as a small error, and settles no doubt. So a stall does little, yet a rare kind of step is learned.
+    fn note_outlier(&mut self, error: f64, gains: &Terms, shares: &Terms) {
         self.outliers.retain(|earlier| earlier.signum() == error.signum());
         self.outliers.push(error);
         if self.outliers.len() == OUTLIERS_TO_BELIEVE {
             // A disturbance only ever slows a step, so the fastest says the most.
             let fastest = self.outliers.drain(..).fold(f64::INFINITY, f64::min);
-            self.rescale(fastest);
+            return self.rescale(fastest);
         }
+        let small_error = error.clamp(-NOISE, NOISE);
+        self.correct(gains, small_error);
+        let corrected = small_error * dot(gains, shares);
+        self.outliers.iter_mut().for_each(|left| *left -= corrected);
+    }
+
+    fn correct(&mut self, gains: &Terms, error: f64) {
+        self.prices = from_fn(|term| self.prices[term] * (gains[term] * error).exp());
+        self.bound_prices();
     }
 
     /// Moves all prices together, and doubts each of them again.

@@ -94,6 +94,6 @@ impl Scheduler {
 
     pub(super) fn cancelled_handovers(&self) -> Vec<JobId> {
         let is_cancelled = |job: &Job| matches!(&job.kind, Kind::Handover(done) if done.is_canceled());
-        self.jobs.iter().filter(|(_, job)| is_cancelled(job)).map(|(id, _)| *id).collect()
+        self.running.values().map(|running| running.sequence.job).filter(|id| is_cancelled(&self.jobs[id])).collect()
     }
 }

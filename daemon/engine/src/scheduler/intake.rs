@@ -4,7 +4,7 @@ use kvlodge_backend::Token;
 use kvlodge_cache::{Chain, Content, LargestRequest, PrefixLookup, Refusal, Tenant};
 
 use super::job::{Job, JobId, Kind, Sequence};
-use super::{Event, Queue, Scheduler};
+use super::{Event, Scheduler};
 use crate::{Elsewhere, Rejection, Request};
 
 const MAX_WAITING: usize = 256;
@@ -86,7 +86,7 @@ impl Scheduler {
             self.cache.close(sequence.chain);
             return Err(Rejection::QueueFull { limit: MAX_WAITING });
         }
-        queue.sequences.push_back(sequence);
+        queue.insert(sequence);
         queue.unadmitted += 1;
         self.jobs.insert(id, job);
         Ok(id)
@@ -106,16 +106,13 @@ impl Scheduler {
     /// A request that has not been admitted comes under the new policy, or fails as it would if it arrived now.
     pub(super) fn recheck_waiting(&mut self) {
         let mut queues = std::mem::take(&mut self.queues);
-        queues.values_mut().for_each(Queue::forget_needs);
         let mut refused = Vec::new();
-        for sequence in queues.values_mut().flat_map(|queue| &mut queue.sequences) {
-            let job = &self.jobs[&sequence.job];
-            if job.is_admitted {
-                continue;
-            }
-            sequence.awaits = None;
-            if let Err(rejection) = self.renew(sequence) {
-                refused.push((sequence.job, rejection));
+        for queue in queues.values_mut() {
+            queue.forget_needs();
+            let unadmitted = queue.iter().filter(|sequence| !self.jobs[&sequence.job].is_admitted);
+            for key @ (id, _) in unadmitted.map(Sequence::key).collect::<Vec<_>>() {
+                let renewal = queue.update(key, |sequence| self.renew(sequence));
+                refused.extend(renewal.err().map(|rejection| (id, rejection)));
             }
         }
         self.queues = queues;
@@ -125,6 +122,7 @@ impl Scheduler {
     }
 
     fn renew(&mut self, sequence: &mut Sequence) -> Result<(), Rejection> {
+        sequence.awaits = None;
         let job = &self.jobs[&sequence.job];
         let size = self.size(&job.tenant, sequence.chain.prompt_len(), job.max_tokens)?;
         self.cache.renew(&mut sequence.chain)?;

@@ -17,6 +17,9 @@ pub(crate) type JobId = u64;
 /// arrival, so that a backlog earns its tenant no seniority.
 pub(crate) type Ticket = u64;
 
+/// A sequence's job and choice.
+pub(super) type Key = (JobId, usize);
+
 pub(super) enum Kind {
     /// Its listener hears of it through the scheduler's events.
     Request,
@@ -67,6 +70,10 @@ impl Sequence {
     pub fn new(job: JobId, choice: usize, chain: Chain) -> Self {
         let remaining = Remaining::default();
         Self { job, choice, chain, ticket: None, awaits: None, remaining, unmet_need: None, last_turn: 0 }
+    }
+
+    pub fn key(&self) -> Key {
+        (self.job, self.choice)
     }
 }
 

@@ -14,11 +14,12 @@ mod intake;
 mod job;
 mod order;
 mod pins;
+mod queue;
 mod restore;
 mod sharing;
 mod taking;
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::task::Waker;
 use std::time::Duration;
@@ -29,8 +30,9 @@ use kvlodge_routing::{Load, RecentRequests};
 
 use self::handover::Handover;
 pub(crate) use self::job::JobId;
-use self::job::{Job, Kind, Running, Sequence, Ticket};
+use self::job::{Job, Kind, Running, Ticket};
 use self::pins::Pins;
+use self::queue::Queue;
 pub use self::sharing::Scheduling;
 use self::sharing::Sharing;
 use crate::{Admission, Config, Failure, Finish, Request, Snapshot, Tier};
@@ -62,7 +64,7 @@ pub(crate) struct Batch {
     pub awaits_input: bool,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Source {
     Pin,
     Sequence(Ticket),
@@ -94,27 +96,9 @@ pub(crate) struct Target {
     pub size: usize,
 }
 
-#[derive(Default)]
-struct Queue {
-    sequences: VecDeque<Sequence>,
-    /// Requests that have never been admitted.
-    unadmitted: usize,
-    /// Whether the last attempt to admit one ran into the tenant's own limit.
-    at_limit: bool,
-}
-
-impl Queue {
-    /// For when more of the tenant's blocks may have come into use.
-    fn forget_needs(&mut self) {
-        self.sequences.iter_mut().for_each(|sequence| sequence.unmet_need = None);
-    }
-}
-
 pub(crate) struct Scheduler {
     pub cache: Cache,
     pub tier: Option<Arc<dyn Tier>>,
-    /// The time that computing one token of a prompt takes.
-    pub token_pace: Duration,
     recent_requests: RecentRequests,
     shape: Shape,
     step_tokens: usize,
@@ -148,7 +132,6 @@ impl Scheduler {
         Self {
             cache,
             tier: None,
-            token_pace: Duration::from_millis(2),
             recent_requests: RecentRequests::default(),
             shape,
             step_tokens: config.step_tokens.max(1),
@@ -264,8 +247,7 @@ impl Scheduler {
             if !job.is_admitted {
                 queue.unadmitted -= 1;
             }
-            while let Some(index) = queue.sequences.iter().position(|sequence| sequence.job == id) {
-                let sequence = queue.sequences.remove(index).expect("it was just found");
+            for sequence in queue.remove_job(id) {
                 self.cache.close(sequence.chain);
             }
         }
@@ -284,7 +266,7 @@ impl Scheduler {
 
     /// Counts a waiting prompt in full, since what it will reuse is not known yet.
     pub fn load(&self) -> Load {
-        let waiting = self.queues.values().flat_map(|queue| &queue.sequences).map(|one| one.chain.tokens().len());
+        let waiting = self.queues.values().flat_map(Queue::iter).map(|one| one.chain.tokens().len());
         let prefilling = self.running.values().map(Running::uncomputed).filter(|tokens| *tokens > 1);
         let queued_tokens = waiting.chain(prefilling).sum();
         Load { queued_tokens, streams: self.running.len(), recent_requests: self.recent_requests.at(self.now) }

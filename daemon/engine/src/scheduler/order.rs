@@ -5,11 +5,11 @@
 
 use std::collections::BTreeMap;
 
-use kvlodge_cache::AccountId;
+use kvlodge_cache::{AccountId, Chain};
 
-use super::Scheduler;
 use super::allocation::Load;
-use super::job::{Job, JobId, Sequence, Ticket};
+use super::job::{Job, JobId, Key, Sequence, Ticket};
+use super::{Scheduler, Source};
 
 /// How many waiting prompts are matched again in a step, since that takes time in proportion to what is held of them.
 const REMATCHES: usize = 4;
@@ -28,46 +28,70 @@ impl Scheduler {
         let here = self.cache.find(chain, job.first_logit(chain)).tokens();
         let may_copy = job.elsewhere.supplier.is_some() && !job.scores_prompt;
         let held = if may_copy { here.max(job.elsewhere.held_tokens) } else { here };
+        let held = self.extend_from_disk(chain, held, job.first_logit(chain));
         let tokens = chain.tokens().len().saturating_sub(held);
         Remaining { tokens, step: self.steps }
     }
 
-    fn rematch(&mut self, account: AccountId, index: usize) {
-        let sequence = &self.queues[&account].sequences[index];
+    /// How many tokens are held once the disk has added the whole blocks that follow the first `held`.
+    fn extend_from_disk(&self, chain: &Chain, held: usize, at_most: usize) -> usize {
+        let Some(tier) = &self.tier else { return held };
+        let size = self.shape.block_size;
+        let depth = held / size;
+        let wanted = chain.names().iter().take(at_most.div_ceil(size)).skip(depth);
+        let stored = wanted.take_while(|name| tier.has(name)).count();
+        held.max(at_most.min((depth + stored) * size))
+    }
+
+    fn rematch(&mut self, account: AccountId, key: Key) {
+        let sequence = self.queues[&account].get(key);
         let remaining = self.remaining(&self.jobs[&sequence.job], sequence);
-        self.queues.get_mut(&account).expect("it was just read").sequences[index].remaining = remaining;
+        self.queue(account).update(key, |sequence| sequence.remaining = remaining);
     }
 
     /// A request that waits behind prompts can become a hit meanwhile.
     pub(super) fn rematch_stalest(&mut self, loads: &BTreeMap<AccountId, Load>) {
         let mut stale = Vec::new();
         for (account, _) in loads.iter().filter(|(_, load)| self.longest_admissible(load).is_some()) {
-            let waiting = self.queues[account].sequences.iter().enumerate();
-            let unattached = waiting.filter(|(_, sequence)| !self.is_awaiting(sequence));
-            stale.extend(unattached.map(|(index, sequence)| (sequence.remaining.step, *account, index)));
+            let stalest = self.queues[account].by_last_match().take(REMATCHES);
+            stale.extend(stalest.map(|(step, key)| (step, *account, key)));
         }
         if stale.len() > REMATCHES {
             stale.select_nth_unstable(REMATCHES);
             stale.truncate(REMATCHES);
         }
-        for (_, account, index) in stale {
-            self.rematch(account, index);
+        for (_, account, key) in stale {
+            self.rematch(account, key);
         }
     }
 
     /// The ticket of the tenant's sequence that may try for blocks now.
     pub(super) fn next_waiting(&mut self, account: AccountId, load: &Load) -> Option<Ticket> {
+        self.end_waits(account);
         let longest = self.longest_admissible(load);
-        let mut index = self.first_in_order(account, load, longest)?;
+        let mut first = self.first_in_order(account, load, longest)?;
         // It passes prompts only on the strength of what is held now.
-        while longest.is_some() && self.queues[&account].sequences[index].remaining.step < self.steps {
-            self.rematch(account, index);
-            index = self.first_in_order(account, load, longest)?;
+        while longest.is_some() && first.remaining.step < self.steps {
+            self.rematch(account, first.key());
+            first = self.first_in_order(account, load, longest)?;
         }
-        let fresh = self.next_serial();
-        let sequence = &mut self.queues.get_mut(&account)?.sequences[index];
-        sequence.ticket = sequence.ticket.or(Some(fresh));
-        sequence.ticket
+        if first.ticket.is_some() {
+            return first.ticket;
+        }
+        let key = first.key();
+        let ticket = Some(self.next_serial());
+        self.queue(account).update(key, |sequence| sequence.ticket = ticket);
+        ticket
+    }
+
+    fn end_waits(&mut self, account: AccountId) {
+        let computed = |source| match source {
+            Source::Pin => self.pins.computing().map(|pin| pin.lease.computed()),
+            Source::Sequence(ticket) => self.running.get(&ticket).map(|running| running.lease.computed()),
+        };
+        for key in self.queues[&account].ended_waits(computed) {
+            self.queue(account).update(key, |sequence| sequence.awaits = None);
+        }
     }
 
     /// With more left than this, a sequence would have a full step of shorter prompts before it, and would only hold
@@ -86,30 +110,32 @@ impl Scheduler {
         None
     }
 
-    fn first_in_order(&self, account: AccountId, load: &Load, longest: Option<usize>) -> Option<usize> {
-        let waiting = self.queues[&account].sequences.iter().enumerate();
-        let candidates: Vec<_> = waiting
-            .map(|(index, sequence)| (index, sequence, self.jobs[&sequence.job].is_admitted))
-            .filter(|(_, sequence, is_admitted)| (*is_admitted || !load.outgrown) && !self.is_awaiting(sequence))
-            .collect();
-        let oldest = candidates.iter().map(|(_, sequence, _)| sequence.job).min()?;
-        let senior = Some(oldest).filter(|oldest| self.prefilling_jobs(load).all(|job| job > *oldest));
+    fn first_in_order(&self, account: AccountId, load: &Load, longest: Option<usize>) -> Option<&Sequence> {
+        let queue = &self.queues[&account];
+        let is_within_limit = |sequence: &&Sequence| !load.outgrown || self.jobs[&sequence.job].is_admitted;
+        let may_get_room = |sequence: &&Sequence| !load.lacks_room || self.is_short(sequence);
+        let has_turn = |sequence: &&Sequence| longest.is_none_or(|most| sequence.remaining.tokens <= most);
+        let may_try = |sequence: &&Sequence| has_turn(sequence) && may_get_room(sequence);
 
-        let may_try = |sequence: &Sequence| {
-            let has_turn = Some(sequence.job) == senior || longest.is_none_or(|most| sequence.remaining.tokens <= most);
-            has_turn && (!load.lacks_room || self.is_short(sequence))
+        let oldest = if load.outgrown {
+            // Those of admitted requests all have tickets.
+            queue.by_ticket().filter(is_within_limit).map(|sequence| sequence.job).min()?
+        } else {
+            queue.by_age().next()?.job
         };
-        let first = candidates.into_iter().filter(|(_, sequence, _)| may_try(sequence));
-        let first = first.min_by_key(|(_, sequence, is_admitted)| {
-            let rank = match sequence.ticket {
-                Some(ticket) if *is_admitted => Rank::Resumed(ticket),
-                _ if Some(sequence.job) == senior => Rank::Senior,
-                Some(ticket) => Rank::Tried(ticket),
-                None => Rank::New { remaining: sequence.remaining.tokens },
-            };
-            (rank, sequence.job)
-        });
-        first.map(|(index, ..)| index)
+        let senior = Some(oldest).filter(|oldest| self.prefilling_jobs(load).all(|job| job > *oldest));
+        let mut candidates: Vec<_> =
+            senior.into_iter().flat_map(|job| queue.choices_of(job)).filter(may_get_room).collect();
+        // If the shortest may not try, neither may any other.
+        if let Some(shortest) = queue.shortest().filter(may_try) {
+            candidates.push(shortest);
+            candidates.extend(queue.by_ticket().filter(is_within_limit).find(may_try));
+        }
+        candidates.into_iter().filter(is_within_limit).min_by_key(|sequence| match sequence.ticket {
+            Some(ticket) => Rank::Ticket(ticket),
+            None if Some(sequence.job) == senior => Rank::Senior,
+            None => Rank::Shortest,
+        })
     }
 
     fn prefilling_jobs(&self, load: &Load) -> impl Iterator<Item = JobId> {
@@ -122,8 +148,7 @@ impl Scheduler {
 
     /// Short requests may pass a long one that waits for room. Its ticket is older, so it can preempt them in the end.
     pub(super) fn may_be_passed(&self, account: AccountId, ticket: Ticket) -> bool {
-        let mut waiting = self.queues[&account].sequences.iter();
-        let blocked = waiting.find(|sequence| sequence.ticket == Some(ticket));
+        let blocked = self.queues[&account].with_ticket(ticket);
         blocked.is_some_and(|sequence| !self.jobs[&sequence.job].is_admitted && !self.is_short(sequence))
     }
 }
@@ -131,13 +156,10 @@ impl Scheduler {
 /// The lowest goes first.
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
 enum Rank {
-    /// It was preempted, or is a later choice of a request that runs.
-    Resumed(Ticket),
+    /// It has waited for room or for another's work, was preempted, or is a later choice. No younger ticket may hide an
+    /// older one, or that would lose its right to preempt.
+    Ticket(Ticket),
     /// The oldest request, with no older prompt being computed.
     Senior,
-    /// It has waited for room, or for another's work.
-    Tried(Ticket),
-    New {
-        remaining: usize,
-    },
+    Shortest,
 }

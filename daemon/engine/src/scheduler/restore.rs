@@ -55,7 +55,8 @@ impl Scheduler {
         let size = self.shape.block_size;
         let end = job.first_logit(chain).min(chain.names().len().min(lease.capacity()) * size);
         let earliest_deadline = if job.is_handover() { self.now + HANDOVER_PATIENCE } else { Duration::ZERO };
-        let pace = self.token_pace.mul_f64(size as f64);
+        let middle = (lease.computed() + end) / 2;
+        let pace = Duration::from_secs_f64(size as f64 * self.sharing.costs.row(middle, false));
         while lease.computed() < end {
             let depth = lease.computed() / size;
             let Some((offer, deadline)) = &mut restore.offer else {

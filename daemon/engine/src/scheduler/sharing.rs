@@ -66,6 +66,8 @@ pub(super) struct Sharing {
     leads: BTreeMap<AccountId, f64>,
     debts: BTreeMap<AccountId, Debts>,
     most_rows: usize,
+    /// Whether the last step ended early for a first token's sake.
+    was_cut: bool,
 }
 
 impl Sharing {
@@ -76,6 +78,7 @@ impl Sharing {
             leads: BTreeMap::new(),
             debts: BTreeMap::new(),
             most_rows,
+            was_cut: false,
         }
     }
 
@@ -98,7 +101,7 @@ impl Sharing {
     }
 
     /// Adds to what each tenant has `had` for its weight. Returns the one whose row did not fit.
-    fn grant_rows(&self, demands: &mut [(AccountId, Demand)], had: &mut [f64]) -> Option<usize> {
+    fn grant_rows(&mut self, demands: &mut [(AccountId, Demand)], had: &mut [f64]) -> Option<usize> {
         let budget = self.budget(demands);
         // The bits of positive floats sort as their values do.
         let turn = |index: usize, had: f64| Reverse((had.to_bits(), index));
@@ -106,18 +109,22 @@ impl Sharing {
         let mut rows = 0;
         let mut spent = 0.0;
         let mut first_token_at = None;
+        // Or a run of hits would keep every step short, and slow all prompts whatever their weights.
+        let may_cut = !self.was_cut;
+        self.was_cut = false;
         while let Some(Reverse((_, index))) = turns.pop() {
             let demand = &mut demands[index].1;
             let Some(row) = demand.next_row(&self.costs) else { continue };
             let is_long = row.prompt_left.is_some_and(|left| spent + left > budget.shared);
             let limit = match first_token_at {
                 // A first token waits little for a prompt that will not end in this step anyway.
-                Some(at) if is_long => budget.shared.min(at + self.costs.least_step()),
+                Some(at) if is_long && may_cut => budget.shared.min(at + self.costs.least_step()),
                 Some(_) => budget.shared,
                 None => budget.most,
             };
             let fits = rows < self.most_rows && spent + row.cost <= limit;
             if !fits && rows > 0 {
+                self.was_cut = spent + row.cost > limit && limit < budget.shared;
                 return Some(index);
             }
             demand.grant(row);

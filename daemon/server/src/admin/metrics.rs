@@ -176,7 +176,7 @@ impl Exposition {
         self.single("vllm:num_requests_waiting", "Requests that wait.", replica.waiting_requests as f64)?;
         self.single("vllm:num_requests_running", "Requests that run.", replica.running_requests as f64)?;
         let running: u64 = report.tenants.iter().map(|row| row.running_bytes).sum();
-        let usage = running as f64 / replica.pool_bytes as f64;
+        let usage = (running + report.reserved_bytes) as f64 / replica.pool_bytes as f64;
         self.single("vllm:kv_cache_usage_perc", "The share of the pool that running requests hold, 0 to 1.", usage)?;
 
         let labels = ["block_size", "num_gpu_blocks", "enable_prefix_caching"];

@@ -101,3 +101,14 @@ impl Tier for Disk {
         }
     }
 }
+
+/// Offers so many blocks, and sends none.
+pub struct Silent {
+    pub blocks: usize,
+}
+
+impl Supplier for Silent {
+    fn offer(&self, _: &Wanted) -> Option<Offer> {
+        Some(Offer { blocks: self.blocks, supply: futures::stream::pending().boxed() })
+    }
+}

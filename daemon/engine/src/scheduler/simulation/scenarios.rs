@@ -3,17 +3,16 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use futures::StreamExt;
 use kvlodge_backend::{Shape, Token};
 use kvlodge_cache::{MissReason, Policy, SharedPrefix, Terms};
 use rand::rngs::StdRng;
 use rand::{RngExt, SeedableRng};
 
 use super::client::Ask;
-use super::disk::Disk;
+use super::disk::{Disk, Silent};
 use super::tiers::hand_over;
 use super::world::World;
-use crate::{Elsewhere, Offer, Rejection, Supplier, Tier, Wanted};
+use crate::{Elsewhere, Rejection, Tier};
 
 pub(super) const BLOCKS: usize = 64;
 
@@ -151,14 +150,8 @@ fn evicted_blocks_come_back_whole_and_count_as_cached() {
 
 #[test]
 fn a_supply_that_is_slower_than_computing_is_dropped() {
-    struct Silent;
-    impl Supplier for Silent {
-        fn offer(&self, wanted: &Wanted) -> Option<Offer> {
-            Some(Offer { blocks: wanted.names.len(), supply: futures::stream::pending().boxed() })
-        }
-    }
     let mut world = spilling(policy(|_| {}));
-    world.elsewhere = Elsewhere { held_tokens: 96, supplier: Some(Arc::new(Silent)) };
+    world.elsewhere = Elsewhere { held_tokens: 96, supplier: Some(Arc::new(Silent { blocks: 7 })) };
     let ear = world.submit(Ask::plain("a", text(1, 100), 1));
     world.plan();
     world.compute();

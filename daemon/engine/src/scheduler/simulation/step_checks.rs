@@ -9,7 +9,7 @@ use super::shadow::Holdings;
 use super::state_checks::count;
 use super::world::World;
 use crate::scheduler::job::{JobId, Ticket};
-use crate::scheduler::{Scheduler, Source};
+use crate::scheduler::{Queue, Scheduler, Source};
 
 /// Each running sequence's job, blocks and tenant.
 type Leases = BTreeMap<Ticket, (JobId, Vec<BlockId>, Tenant)>;
@@ -150,7 +150,7 @@ impl World {
 
     fn check_waits(&mut self) {
         let mut waits = 0usize;
-        for sequence in self.scheduler.queues.values().flat_map(|queue| &queue.sequences) {
+        for sequence in self.scheduler.queues.values().flat_map(Queue::iter) {
             if let Some((Source::Sequence(ticket), _)) = sequence.awaits
                 && let Some(awaited) = self.scheduler.running.get(&ticket)
             {
@@ -166,7 +166,7 @@ impl World {
     fn check_unmet_needs(&mut self) {
         let (Scheduler { cache, jobs, queues, running, .. }, size) = (&self.scheduler, self.rules.shape.block_size);
         let mut needs = 0usize;
-        for waiting in queues.values().flat_map(|queue| &queue.sequences) {
+        for waiting in queues.values().flat_map(Queue::iter) {
             let Some(remembered) = waiting.unmet_need else { continue };
             let (chain, at_most) = (&waiting.chain, jobs[&waiting.job].first_logit(&waiting.chain));
             let answers = running
@@ -191,7 +191,13 @@ impl World {
             let at_limit = entry.running + entry.retained >= entry.limit;
             // A tenant that must make room out of its own guarantee does so on admission.
             let is_full = after.report.free == 0 || (entry.guaranteed > 0 && after.spare == 0);
-            assert!(!lost(Departure::Evicted) || is_full || before.has_old_request, "a needless eviction");
+            assert!(
+                !lost(Departure::Evicted) || is_full || before.has_old_request,
+                "a needless eviction from {entry:?}, as spare blocks go from {} to {} for {:?}",
+                before.spare,
+                after.spare,
+                after.gains(before)
+            );
             assert!(!lost(Departure::Limit) || at_limit || after.report.free == 0, "limit: an eviction below it");
             self.see("an eviction at a limit", lost(Departure::Limit));
         }

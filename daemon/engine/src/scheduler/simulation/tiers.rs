@@ -2,14 +2,17 @@
 
 use std::sync::Arc;
 use std::task::Waker;
+use std::time::Duration;
 
-use kvlodge_cache::{HandoverChain, Policy, SharedPrefix};
+use kvlodge_cache::{Content, HandoverChain, Policy, SharedPrefix, Tenant};
+use parking_lot::Mutex;
 
 use super::client::Ask;
+use super::device::{Device, LARGE_CPU};
 use super::disk::Disk;
 use super::scenarios::{BLOCKS, answer, policy, spilling, text, world};
 use super::world::World;
-use crate::{Rejection, Supplier, Tier};
+use crate::{Elsewhere, Offer, Rejection, Supplier, Tier, Wanted};
 
 /// A full step of [`world`] fills four blocks.
 fn with_disk(writes_per_step: usize) -> World {
@@ -107,7 +110,7 @@ fn a_pool_that_evicts_nothing_writes_nothing() {
     let mut world = with_disk(4);
     let use_again = |world: &mut World, seeds: std::ops::Range<u64>| {
         for seed in seeds {
-            world.wait(std::time::Duration::from_secs(1));
+            world.wait(Duration::from_secs(1));
             answer(world, prompt("a", seed, 7));
             idle(world);
         }
@@ -120,6 +123,73 @@ fn a_pool_that_evicts_nothing_writes_nothing() {
     use_again(&mut world, 9..10);
     assert_eq!(world.seen["a block spilled"], 6);
     assert_eq!(world.seen["a block written ahead"], 12);
+}
+
+#[test]
+fn tenants_take_turns_at_writing_ahead_one_block_at_a_time() {
+    let mut cache = spilling(policy(|terms| terms.limit_blocks = BLOCKS / 2)).scheduler.cache;
+    for (name, salt) in [("a", "x"), ("b", "x"), ("a", "y"), ("b", "y")] {
+        let content = Content { tokens: text(1, BLOCKS * 8), ..Content::default() };
+        let chain = cache.open(&Tenant::Listed(name.into()), Some(salt), content).unwrap();
+        let (mut lease, _) = cache.acquire(&chain, cache.find(&chain, 0)).unwrap();
+        cache.commit(&chain, &mut lease, BLOCKS * 8);
+        cache.release(&chain, lease);
+    }
+    cache.list_victims(BLOCKS, BLOCKS);
+    let written = [(); 4].map(|()| cache.take_victims(1).remove(0).meta.tenant);
+    assert_eq!(written, ["a", "b", "a", "b"].map(|name| Tenant::Listed(name.into())));
+}
+
+#[test]
+fn a_hit_on_disk_does_not_wait_behind_a_cold_prompt() {
+    let mut world = spilling(policy(|_| {}));
+    answer(&mut world, prompt("a", 1, 30));
+    answer(&mut world, prompt("b", 2, BLOCKS));
+    world.submit(prompt("a", 3, 28));
+    world.plan();
+    world.compute();
+    let hit = world.submit(prompt("a", 1, 30));
+    world.plan();
+    assert_eq!(world.scheduler.running.len(), 2);
+    world.compute();
+    world.drain();
+    assert_eq!(hit.lock().admission.unwrap().cached_tokens, 30 * 16 - 1);
+}
+
+#[test]
+fn a_supplier_is_told_the_pace_of_a_slow_model_that_has_run_only_short_steps() {
+    #[derive(Default)]
+    struct Asked(Mutex<Duration>);
+    impl Supplier for Asked {
+        fn offer(&self, wanted: &Wanted) -> Option<Offer> {
+            *self.0.lock() = wanted.pace;
+            None
+        }
+    }
+    let mut world = spilling(policy(|_| {}));
+    world.device = Device { step_tokens: 64, ..LARGE_CPU };
+    (0..10).for_each(|seed| _ = answer(&mut world, Ask::plain("a", text(seed, 24), 2)));
+    let asked = Arc::new(Asked::default());
+    world.elsewhere = Elsewhere { held_tokens: 96, supplier: Some(asked.clone()) };
+    answer(&mut world, prompt("b", 1, 7));
+    let told = asked.0.lock().as_secs_f64() * 1e6;
+    assert!((told / (16.0 * LARGE_CPU.row) - 1.0).abs() < 0.25, "{told} microseconds a block");
+}
+
+#[test]
+fn reserved_blocks_count_towards_pressure_until_they_are_given_up() {
+    let mut world = world(policy(|_| {}));
+    let ear = world.submit(prompt("a", 1, BLOCKS));
+    world.plan();
+    world.compute();
+    world.wait(Duration::from_secs(60));
+    let report = world.scheduler.cache.report();
+    assert!(report.pressure > 0.99 && report.reserved + report.tenants[0].running == BLOCKS, "{report:?}");
+    ear.lock().is_gone = true;
+    world.drain();
+    world.wait(Duration::from_secs(120));
+    let report = world.scheduler.cache.report();
+    assert!(report.pressure < 0.01 && report.reserved == 0, "{report:?}");
 }
 
 /// Steps until the chain has its answer. The world's checks know only requests, so they are left out.

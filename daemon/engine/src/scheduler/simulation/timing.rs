@@ -1,6 +1,7 @@
 //! How long requests wait, on a made-up clock and at the sizes of real traffic. The seeds draw the arrivals and the noise.
 
 use std::num::NonZeroU32;
+use std::sync::Arc;
 use std::task::Waker;
 use std::time::Duration;
 
@@ -12,6 +13,7 @@ use rand::{RngExt, SeedableRng};
 use super::chooser::choose;
 use super::client::{Ask, Ear};
 use super::device::{Device, GPU, LARGE_CPU, SMALL_CPU};
+use super::disk::{Disk, Silent};
 use super::model::VOCABULARY;
 use crate::outputs::Outputs;
 use crate::scheduler::{Batch, Scheduler};
@@ -39,12 +41,17 @@ impl Replica {
     }
 
     fn with_pool(device: Device, seed: u64, tokens: usize) -> Self {
+        Self::with_terms(device, seed, tokens, |_, _| {})
+    }
+
+    fn with_terms(device: Device, seed: u64, tokens: usize, change: impl Fn(&str, &mut Terms)) -> Self {
         let shape = Shape { vocabulary: VOCABULARY, blocks: tokens / 16, block_size: 16 };
         let config =
             Config { max_context: tokens, step_tokens: device.step_tokens, pressure_window: Duration::MAX / 4 };
         let mut scheduler = Scheduler::new(shape, config);
         let terms = Terms { salt: [0; 32], guaranteed_blocks: 0, limit_blocks: shape.blocks, ttl: None };
-        let tenants = ["a", "b", "c"].map(|name| (name.to_owned(), terms.clone())).into();
+        let mut tenants = Vec::from(["a", "b", "c"].map(|name| (name.to_owned(), terms.clone())));
+        tenants.iter_mut().for_each(|(name, terms)| change(name, terms));
         scheduler.set_policy(Policy { tenants, ..Policy::default() }).unwrap();
         let rng = StdRng::seed_from_u64(seed);
         let (outputs, batch) = Default::default();
@@ -56,7 +63,11 @@ impl Replica {
     }
 
     fn submit(&mut self, tenant: &str, prompt: Vec<Token>, max_tokens: usize) -> Ear {
-        let (request, ear) = Ask::plain(tenant, prompt, max_tokens).request();
+        self.ask(&Ask::plain(tenant, prompt, max_tokens))
+    }
+
+    fn ask(&mut self, ask: &Ask) -> Ear {
+        let (request, ear) = ask.request();
         self.scheduler.submit(request, Elsewhere::default()).unwrap();
         ear
     }
@@ -322,12 +333,11 @@ fn a_request_that_becomes_a_hit_while_it_waits_passes_too() {
     assert_eq!(tokens(&long), 0);
 }
 
-#[test]
-fn a_short_request_passes_one_that_waits_for_room_which_still_ends() {
-    let mut replica = Replica::with_pool(SMALL_CPU, 0, 4096);
-    let running = replica.cold("a", 2500, 50);
+/// A long request of tenant `a` finds no room beside an earlier one, and short ones keep coming.
+fn check_a_passed_request_ends(mut replica: Replica, len: usize, choices: usize) {
+    let running = replica.cold("a", 2 * len / 3, 50);
     replica.until_token(&running);
-    let long = replica.cold("a", 3900, 1);
+    let long = replica.cold("a", len, 1);
     replica.step();
     let short = replica.cold("a", 16, 1);
     replica.step();
@@ -335,9 +345,108 @@ fn a_short_request_passes_one_that_waits_for_room_which_still_ends() {
     assert!(long.lock().admission.is_none());
     let started = replica.now;
     while tokens(&long) == 0 {
-        replica.cold("a", 8, 4);
+        if replica.scheduler.jobs.len() < 200 {
+            let prompt = replica.text(8);
+            replica.ask(&Ask { choices, ..Ask::plain("a", prompt, 4) });
+        }
         replica.step();
         // It gets a third of what the streams and the steps' fixed costs leave.
-        assert!(replica.now - started < 6 * least_time(SMALL_CPU, 3900));
+        assert!(replica.now - started < 6 * least_time(SMALL_CPU, len), "Progress: it is still waiting");
     }
+}
+
+#[test]
+fn a_short_request_passes_one_that_waits_for_room_which_still_ends() {
+    check_a_passed_request_ends(Replica::with_pool(SMALL_CPU, 0, 4096), 3900, 1);
+}
+
+#[test]
+fn later_choices_do_not_starve_a_request_that_waits_for_room() {
+    check_a_passed_request_ends(Replica::with_pool(SMALL_CPU, 0, 4096), 4080, 2);
+}
+
+#[test]
+fn a_request_at_its_tenants_limit_does_not_wait_for_another_tenants_stream() {
+    let mut replica = Replica::with_terms(SMALL_CPU, 0, 16_384, |name, terms| {
+        if name == "a" {
+            terms.guaranteed_blocks = 256;
+            terms.limit_blocks = 256;
+        }
+    });
+    replica.stream("b");
+    check_a_passed_request_ends(replica, 4080, 1);
+}
+
+#[test]
+fn a_request_that_only_its_own_tenant_keeps_out_of_the_pool_does_not_wait_for_another() {
+    let mut replica = Replica::with_pool(SMALL_CPU, 0, 8192);
+    replica.scheduler.spill_to(Arc::new(Disk::reliable()));
+    // An older request that holds half of the pool, and computes nothing.
+    let prompt = replica.text(4096);
+    let (request, _ear) = Ask::plain("b", prompt, 1).request();
+    let elsewhere = Elsewhere { held_tokens: 4080, supplier: Some(Arc::new(Silent { blocks: 1 << 20 })) };
+    replica.scheduler.submit(request, elsewhere).unwrap();
+    check_a_passed_request_ends(replica, 4080, 1);
+}
+
+#[test]
+fn nothing_is_preempted_for_a_request_that_would_still_not_fit() {
+    let mut replica = Replica::with_pool(SMALL_CPU, 0, 4096);
+    let other = replica.cold("b", 2500, 100);
+    replica.until_token(&other);
+    replica.cold("a", 3000, 1);
+    let short = replica.cold("a", 16, 20);
+    (0..20).for_each(|_| _ = replica.step());
+    assert_eq!((tokens(&short), replica.scheduler.preemptions), (20, 0));
+}
+
+#[test]
+fn a_hit_in_every_step_slows_another_tenants_prompt_no_more_than_a_stream() {
+    each_case(|mut replica, prompt| {
+        let prefix = replica.text(64);
+        replica.answer(prefix.clone(), 1);
+        let started = replica.now;
+        let long = replica.cold("b", prompt, 1);
+        while tokens(&long) == 0 {
+            let hit = replica.submit("a", prefix.clone(), 1);
+            replica.until_token(&hit);
+        }
+        let took = replica.now - started;
+        assert!(took < least_time(replica.device, prompt).mul_f64(1.4), "the prompt took {took:?}");
+    });
+}
+
+#[test]
+fn a_rare_kind_of_step_is_learned_however_wrong_the_first_guess() {
+    for row in [4000.0, 16_000.0] {
+        let device = Device { row, ..SMALL_CPU };
+        let mut scheduler = Replica::new(device, 0).scheduler;
+        for step in 1..=400 {
+            let rows = if step % 10 == 0 { 64 } else { 1 };
+            let runs = [Run { tokens: vec![0; rows], logit_rows: 1, ..Run::default() }];
+            scheduler.measure(&runs, device.time(&runs));
+        }
+        let learned = scheduler.sharing.costs.row(0, false) * 1e6;
+        assert!((learned / device.row - 1.0).abs() < 0.15, "{learned} for {device:?}");
+    }
+}
+
+#[test]
+fn a_step_reads_no_more_of_long_queues_than_of_short_ones() {
+    let reads_with = |backlog: usize| {
+        let mut replica = Replica::with_pool(SMALL_CPU, 0, 16_384);
+        // Behind a prompt, awaiting one, and with no room.
+        let prefix = replica.text(4000);
+        for _ in 0..backlog {
+            replica.cold("a", 4000, 1);
+            replica.submit("b", prefix.clone(), 1);
+            replica.cold("c", 9000, 1);
+        }
+        replica.step();
+        replica.scheduler.queues.values().for_each(|queue| queue.reads.set(0));
+        (0..5).for_each(|_| _ = replica.step());
+        replica.scheduler.queues.values().map(|queue| queue.reads.get()).sum::<usize>()
+    };
+    let (short, long) = (reads_with(32), reads_with(256));
+    assert!(short > 0 && long == short, "{short} and {long} sequences are read");
 }

@@ -18,7 +18,7 @@ use super::step_checks::Observation;
 use super::turn_checks::Turns;
 use crate::outputs::Outputs;
 use crate::scheduler::job::JobId;
-use crate::scheduler::{Batch, Scheduler};
+use crate::scheduler::{Batch, Queue, Scheduler};
 use crate::{Config, Elsewhere, Failure, Rejection, Scheduling};
 
 pub struct Client {
@@ -247,7 +247,7 @@ impl World {
         for copy in &self.batch.copies {
             let Some(holding) = holdings.get_mut(&copy.to).filter(|holding| holding.leases == 0) else { continue };
             let last = self.model.blocks[copy.to as usize][copy.slots - 1];
-            let mut waiting = self.scheduler.queues.values().flat_map(|queue| &queue.sequences);
+            let mut waiting = self.scheduler.queues.values().flat_map(Queue::iter);
             let copier = waiting.find_map(|sequence| {
                 let Client { ask, admitted, .. } = &self.clients[&sequence.job];
                 let is_copier =
@@ -261,7 +261,7 @@ impl World {
             self.shadow.stamps[holding.block as usize] = Stamp::default();
         }
         // It has also used the blocks that it matched.
-        let waiting = self.scheduler.queues.values().flat_map(|queue| &queue.sequences);
+        let waiting = self.scheduler.queues.values().flat_map(Queue::iter);
         for sequence in waiting.filter(|_| self.scheduler.preemptions > before.preemptions) {
             let Client { ask, admitted: Some(admitted), .. } = &self.clients[&sequence.job] else { continue };
             self.shadow.note_slots_used(&admitted.owner, &ask.slots(sequence.chain.tokens()), self.now);
