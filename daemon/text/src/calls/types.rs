@@ -42,17 +42,13 @@ impl Types {
         Self::named(type_name(value))
     }
 
-    fn of_schema(schema: &Value, root: &Value) -> Self {
-        let mut bits = 0;
-        for part in parts(schema, root) {
-            let names = part["type"].as_array().map_or(std::slice::from_ref(&part["type"]), Vec::as_slice);
-            let named = names.iter().filter_map(Value::as_str).map(Self::named);
-            let values = part["enum"].as_array().into_iter().flatten().take(MAX_VISITS).chain(part.get("const"));
-            let null = (part["nullable"] == true).then(|| Self::named("null"));
-            bits =
-                named.take(MAX_VISITS).chain(values.map(Self::of_value)).chain(null).fold(bits, |all, one| all | one.0);
-        }
-        if bits == 0 { Self::ANY } else { Self(bits) }
+    /// What the part's own keywords name, which may be nothing.
+    fn of_part(part: &Value) -> Self {
+        let names = part["type"].as_array().map_or(std::slice::from_ref(&part["type"]), Vec::as_slice);
+        let named = names.iter().take(MAX_VISITS).filter_map(Value::as_str).map(Self::named);
+        let values = part["enum"].as_array().into_iter().flatten().take(MAX_VISITS).chain(part.get("const"));
+        let null = (part["nullable"] == true).then(|| Self::named("null"));
+        Self(named.chain(values.map(Self::of_value)).chain(null).fold(0, |all, one| all | one.0))
     }
 }
 
@@ -66,12 +62,13 @@ pub struct ArgumentTypes {
 impl ArgumentTypes {
     pub fn of(parameters: &Value) -> Self {
         let mut types = Self::default();
-        for part in parts(parameters, parameters) {
+        let mut parts = Parts { root: parameters, by_address: HashMap::new() };
+        for part in parts.reached_from(parameters) {
             for (key, schema) in part["properties"].as_object().into_iter().flatten() {
-                types.listed.entry(key.clone()).or_insert(Types(0)).0 |= Types::of_schema(schema, parameters).0;
+                types.listed.entry(key.clone()).or_insert(Types(0)).0 |= parts.types(schema).0;
             }
             if let Some(schema) = part.get("additionalProperties") {
-                types.others = Some(Types::of_schema(schema, parameters));
+                types.others = Some(parts.types(schema));
             }
         }
         types
@@ -82,19 +79,48 @@ impl ArgumentTypes {
     }
 }
 
-/// The schema, and those that it refers to or combines, each once.
-fn parts<'a>(schema: &'a Value, root: &'a Value) -> Vec<&'a Value> {
-    let mut parts = vec![schema];
-    let mut next = 0;
-    while let Some(&part) = parts.get(next) {
-        let combined = ["anyOf", "oneOf", "allOf"].into_iter().filter_map(|keyword| part[keyword].as_array()).flatten();
-        let target = part["$ref"].as_str().and_then(|reference| referred(reference, root));
-        for more in target.into_iter().chain(combined).take(MAX_VISITS - parts.len()) {
-            if !parts.iter().any(|known| std::ptr::eq(*known, more)) {
-                parts.push(more);
-            }
-        }
-        next += 1;
+/// Reads each part of a schema once, however many properties lead to it.
+struct Parts<'a> {
+    root: &'a Value,
+    by_address: HashMap<*const Value, Part<'a>>,
+}
+
+struct Part<'a> {
+    types: Types,
+    /// What it refers to or combines.
+    links: Vec<&'a Value>,
+}
+
+impl<'a> Parts<'a> {
+    fn read(&mut self, schema: &'a Value) -> &Part<'a> {
+        self.by_address.entry(std::ptr::from_ref(schema)).or_insert_with(|| {
+            let combined = ["anyOf", "oneOf", "allOf"].into_iter().filter_map(|keyword| schema[keyword].as_array());
+            let target = schema["$ref"].as_str().and_then(|reference| referred(reference, self.root));
+            let links = target.into_iter().chain(combined.flatten()).take(MAX_VISITS).collect();
+            Part { types: Types::of_part(schema), links }
+        })
     }
-    parts
+
+    /// The schema, and those that it refers to or combines, each once.
+    fn reached_from(&mut self, schema: &'a Value) -> Vec<&'a Value> {
+        let mut parts = vec![schema];
+        let mut next = 0;
+        while let Some(&part) = parts.get(next) {
+            for &more in self.read(part).links.iter().take(MAX_VISITS - parts.len()) {
+                if !parts.iter().any(|known| std::ptr::eq(*known, more)) {
+                    parts.push(more);
+                }
+            }
+            next += 1;
+        }
+        parts
+    }
+
+    fn types(&mut self, schema: &'a Value) -> Types {
+        let mut bits = 0;
+        for part in self.reached_from(schema) {
+            bits |= self.read(part).types.0;
+        }
+        if bits == 0 { Types::ANY } else { Types(bits) }
+    }
 }
