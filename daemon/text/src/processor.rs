@@ -285,7 +285,7 @@ impl Processor {
         let syntax = style.call_syntax();
         // Under a grammar, an opener anywhere else is inside a JSON string.
         let only_at_start = *response_format != ResponseFormat::Text;
-        let calls = (!offered.is_empty()).then(|| CallRules::new(syntax, &offered, single, only_at_start));
+        let calls = (!offered.is_empty()).then(|| CallRules::new(syntax, &offered, single, only_at_start, !may_answer));
 
         let continues = conversation.ending == Ending::ContinueFinal;
         let stage = style.tags.stage(prompt, continues);

@@ -24,16 +24,24 @@ pub struct CallRules {
     pub syntax: &'static CallSyntax,
     pub single: bool,
     pub only_at_start: bool,
+    /// A grammar holds the model to the syntax.
+    is_forced: bool,
     /// By the tool's name.
     tools: HashMap<String, ArgumentTypes>,
 }
 
 impl CallRules {
-    pub fn new(syntax: &'static CallSyntax, tools: &[&Tool], single: bool, only_at_start: bool) -> Self {
+    pub fn new(
+        syntax: &'static CallSyntax,
+        tools: &[&Tool],
+        single: bool,
+        only_at_start: bool,
+        is_forced: bool,
+    ) -> Self {
         let needs_types = matches!(syntax.call, Call::Pairs(pairs) if pairs.arguments.quote == Quote::Bare);
         let types = |tool: &Tool| tool.parameters.as_ref().filter(|_| needs_types).map(ArgumentTypes::of);
         let tools = tools.iter().rev().map(|tool| (tool.name.clone(), types(tool).unwrap_or_default())).collect();
-        Self { syntax, single, only_at_start, tools }
+        Self { syntax, single, only_at_start, is_forced, tools }
     }
 }
 

@@ -35,7 +35,10 @@ impl PairsCall {
         let mut scanned = Scanned::default();
         match &mut self.arguments {
             None => return self.take_head(symbol, rules),
-            Some(Arguments::Tagged(arguments)) => scanned.ended = arguments.take(symbol, rules, &mut scanned.arguments),
+            Some(Arguments::Tagged(arguments)) => {
+                scanned.ended = arguments.take(symbol, rules, &mut scanned.arguments);
+                scanned.rest = arguments.rest.to_owned();
+            }
             Some(Arguments::Literal(literal)) => {
                 scanned.ended = literal.take(symbol, &mut scanned.arguments);
                 scanned.rest = std::mem::take(&mut literal.rest);

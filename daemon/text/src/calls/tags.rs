@@ -9,9 +9,13 @@ pub struct TaggedArguments {
     frame: Frame,
     /// The tags between a key and its value.
     after_key: Vec<&'static str>,
+    /// The call's close, after the white space that ends a value.
+    padded_close: String,
     finder: Finder,
     place: Place,
     has_entries: bool,
+    /// What was read past the call's end.
+    pub rest: &'static str,
 }
 
 enum Place {
@@ -23,7 +27,18 @@ enum Place {
 impl TaggedArguments {
     pub fn new(tool: String, frame: Frame) -> Self {
         let after_key = frame.after_key.split_inclusive('>').map(str::trim).filter(|tag| !tag.is_empty()).collect();
-        Self { tool, frame, after_key, finder: Finder::default(), place: Place::BeforeKey, has_entries: false }
+        let padding = frame.after_value.strip_suffix(frame.after_value.trim_start()).unwrap_or_default();
+        let padded_close = format!("{padding}{}", frame.close);
+        Self {
+            tool,
+            frame,
+            after_key,
+            padded_close,
+            finder: Finder::default(),
+            place: Place::BeforeKey,
+            has_entries: false,
+            rest: "",
+        }
     }
 
     /// Says whether the arguments have ended. Their opening brace is the caller's to write.
@@ -48,8 +63,15 @@ impl TaggedArguments {
                 // A closing tag that neither another argument nor the end follows is part of the value.
                 let padded = after_value.trim_end();
                 let tag = padded.trim_start();
-                let ends: [&[&str]; 4] = [&[padded, before_key], &[tag, before_key], &[padded, close], &[tag, close]];
+                let closer = rules.syntax.closer;
+                let tagged: [&[&str]; 4] = [&[padded, before_key], &[tag, before_key], &[padded, close], &[tag, close]];
+                // The model may leave the last closing tag out, unless it is forced.
+                let untagged: [&[&str]; 2] = [&[&self.padded_close, closer], &[close, closer]];
+                let ends = if rules.is_forced { tagged.to_vec() } else { [&tagged[..], &untagged].concat() };
                 let found = self.finder.take(symbol, &ends);
+                if found.delimiter.is_some_and(|index| index >= tagged.len()) {
+                    self.rest = closer;
+                }
                 if types.is_only_string() {
                     push_escaped(json, &found.text);
                 } else {
