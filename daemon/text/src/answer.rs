@@ -1,4 +1,4 @@
-//! Generated tokens to events: bytes, then characters, then stop strings, then reasoning and tool calls.
+//! Generated tokens to events: bytes, then characters, then reasoning and tool calls, then stop strings.
 
 use std::sync::Arc;
 
@@ -7,6 +7,7 @@ use kvlodge_backend::{Constraint, Token};
 use crate::constraint::Grammar;
 use crate::events::Event;
 use crate::parser::{Parser, Rules};
+use crate::shown::Shown;
 use crate::stops::{StopFinder, Stops};
 use crate::utf8::Utf8;
 use crate::vocabulary::{Piece, Vocabulary};
@@ -43,8 +44,9 @@ impl Answer {
             vocabulary: self.vocabulary.clone(),
             markers: self.markers.clone(),
             utf8: Utf8::default(),
-            stops: StopFinder::new(stops),
+            stops: StopFinder::new(&stops.among(self.rules.tags())),
             parser: Parser::new(self.rules.clone()),
+            shown: Shown::new(stops),
         }
     }
 }
@@ -54,8 +56,10 @@ pub struct Reader {
     vocabulary: Arc<Vocabulary>,
     markers: Vec<Token>,
     utf8: Utf8,
+    /// For the stop strings that name a tag, which the parser would take away.
     stops: StopFinder,
     parser: Parser,
+    shown: Shown,
 }
 
 impl Reader {
@@ -78,7 +82,8 @@ impl Reader {
             let text = self.utf8.push(bytes);
             self.parser.push(&self.stops.push(&text));
         }
-        self.parser.take_events()
+        self.show();
+        self.shown.take_events()
     }
 
     /// Gives what was held back. `is_out_of_tokens` is false where the model ended the answer.
@@ -87,10 +92,18 @@ impl Reader {
             self.end_text();
         }
         self.parser.finish(is_out_of_tokens || self.stops.found().is_some());
-        self.parser.take_events()
+        self.show();
+        self.shown.finish();
+        self.shown.take_events()
     }
 
-    /// Neither a character nor a stop string goes on past a control token.
+    fn show(&mut self) {
+        for event in self.parser.take_events() {
+            self.shown.push(event);
+        }
+    }
+
+    /// Neither a character nor a tag goes on past a control token.
     fn end_text(&mut self) {
         let rest = self.stops.push(self.utf8.finish()) + &self.stops.finish();
         self.parser.push(&rest);
@@ -98,16 +111,16 @@ impl Reader {
 
     /// A stop string came, or the only tool call that was allowed is complete.
     pub fn is_done(&self) -> bool {
-        self.stops.found().is_some() || self.parser.is_done()
+        self.stop_string().is_some() || self.parser.is_done()
     }
 
     pub fn stop_string(&self) -> Option<&str> {
-        self.stops.found()
+        self.shown.stop_string().or(self.stops.found())
     }
 
     /// How many calls have begun.
     pub fn tool_calls(&self) -> usize {
-        self.parser.tool_calls()
+        self.shown.tool_calls()
     }
 
     /// Where the next token starts in the generated text, in characters.

@@ -18,6 +18,7 @@ mod processor;
 mod python;
 mod reasoning;
 mod schema;
+mod shown;
 mod stops;
 mod style;
 mod syntax;

@@ -23,6 +23,12 @@ pub struct Rules {
 }
 
 impl Rules {
+    /// The delimiters that are in brackets, such as `</think>` and `[TOOL_CALLS]`.
+    pub fn tags(&self) -> impl Iterator<Item = &'static str> {
+        let words = self.texts().into_iter().flat_map(|text| text.split_inclusive('>')).map(str::trim);
+        words.filter(|word| word.starts_with(['<', '[']))
+    }
+
     /// The texts whose control tokens the parser must see.
     pub fn texts(&self) -> Vec<&'static str> {
         let mut texts = self.calls.as_ref().map(|calls| calls.syntax.texts()).unwrap_or_default();
@@ -95,10 +101,6 @@ impl Parser {
 
     pub fn is_done(&self) -> bool {
         matches!(self.state, State::Done)
-    }
-
-    pub fn tool_calls(&self) -> usize {
-        self.events.calls()
     }
 
     pub fn take_events(&mut self) -> Vec<Event> {

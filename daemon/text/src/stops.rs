@@ -29,6 +29,13 @@ impl Stops {
         strings.sort_unstable();
         Ok(Self(strings.into()))
     }
+
+    /// Those that are one of `texts`.
+    pub(crate) fn among<'a>(&self, texts: impl Iterator<Item = &'a str>) -> Self {
+        let mut strings: Vec<_> = texts.map(str::to_owned).filter(|text| self.0.binary_search(text).is_ok()).collect();
+        strings.sort_unstable();
+        Self(strings.into())
+    }
 }
 
 /// The stop strings that begin with the last `matched` bytes of the text.

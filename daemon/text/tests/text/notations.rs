@@ -1,13 +1,13 @@
 //! What models write in the syntaxes that are not JSON, where that is not just what their templates write.
 
-use kvlodge_text::{Conversation, Ending, Event, Message, ResponseFormat, Role, Stops, Tool, ToolChoice};
+use kvlodge_text::{Conversation, Ending, Event, Message, ResponseFormat, Role, Scope, Stops, Tool, ToolChoice};
 use rand::prelude::*;
 use serde_json::{Value, json};
 
 use crate::families::{FAMILIES, Reply, SCOPE, ask, ask_with_tools, load, read, rendered, spell, vocabulary};
 use crate::grammars::babble;
 use crate::streams::spell_at_random;
-use crate::syntaxes::with_reply;
+use crate::syntaxes::{assert_cuts_do_not_matter, with_reply};
 
 const BERN: (&str, &str) = ("weather", r#"{"city": "Bern"}"#);
 
@@ -44,6 +44,73 @@ fn bare_text_gets_its_type_from_the_schema() {
         let call = format!("<tool_call>\n<function=f>\n<parameter=a>\n{text}\n</parameter>\n</function>\n</tool_call>");
         let arguments = format!(r#"{{"a": {expected}}}"#);
         assert_eq!(Reply::to(&prompt, &spell(&processor, &call)), Reply::new("", "", &[("f", &arguments)]), "{schema}");
+    }
+}
+
+/// Reading the shared part again for each property would take billions of steps.
+#[test]
+fn a_part_of_a_schema_that_many_properties_share_is_read_once() {
+    let processor = load("function-tags");
+    let properties = (0..20_000).map(|number| (format!("p{number}"), json!({"$ref": "#/$defs/shared"})));
+    let shared = json!({"$ref": format!("#/{}", "~1".repeat(250_000)), "type": vec![0; 100_000], "const": "1"});
+    let parameters = json!({"$defs": {"shared": shared}, "properties": Value::from_iter(properties)});
+    let tool = Tool { name: "f".into(), description: None, parameters: Some(parameters), strict: false };
+    let asked = unthinking(Conversation { tools: vec![tool], ..ask("Hi") });
+    let prompt = processor.chat(&asked, Scope { context: 1 << 22, ..SCOPE }).unwrap();
+    let call = spell(&processor, "<tool_call><function=f><parameter=p19999>1</parameter></function></tool_call>");
+    assert_eq!(Reply::to(&prompt, &call), Reply::new("", "", &[("f", r#"{"p19999": "1"}"#)]));
+}
+
+#[test]
+fn the_end_of_a_call_ends_a_value_that_lacks_its_closing_tag() {
+    let parameters = json!({"properties": {"s": {"type": "string"}, "n": {"type": "integer"}}});
+    let tool = Tool { name: "f".into(), description: None, parameters: Some(parameters), strict: false };
+    let asked = unthinking(Conversation { tools: vec![tool], ..ask("Hi") });
+    for (family, call, arguments) in [
+        ("function-tags", "<function=f>\n<parameter=s>\na\n\n</function>\n", r#"{"s": "a\n"}"#),
+        ("function-tags", "<function=f><parameter=n>7</function>", r#"{"n": 7}"#),
+        ("function-tags", "<function=f><parameter=s></function>b</function>", r#"{"s": "</function>b"}"#),
+        ("glm", "f<arg_key>s</arg_key><arg_value>a", r#"{"s": "a"}"#),
+        ("glm", "f<arg_key>n</arg_key><arg_value>7\n", r#"{"n": 7}"#),
+    ] {
+        let processor = load(family);
+        let prompt = processor.chat(&asked, SCOPE).unwrap();
+        let tokens = spell(&processor, &format!("<tool_call>{call}</tool_call>").repeat(2));
+        assert_eq!(Reply::to(&prompt, &tokens), Reply::new("", "", &[("f", arguments); 2]), "{call}");
+        assert_cuts_do_not_matter(&processor, &prompt, &tokens);
+    }
+}
+
+#[test]
+fn a_forced_string_may_quote_the_end_of_a_call() {
+    let processor = load("function-tags");
+    let asked = unthinking(Conversation { tool_choice: ToolChoice::Required, ..ask_with_tools() });
+    let call = "<tool_call>\n<function=weather>\n<parameter=city>\n</function></tool_call>\n</parameter>\n</function>";
+    let reply = Reply::to(&processor.chat(&asked, SCOPE).unwrap(), &spell(&processor, call));
+    assert_eq!(reply, Reply::new("", "", &[("weather", r#"{"city": "</function></tool_call>"}"#)]));
+}
+
+#[test]
+fn a_stop_string_matches_only_what_the_client_sees_or_a_whole_tag() {
+    let harmony = "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant<|channel|>final<|message|>A final word";
+    let call = "Hm.\n</think>\n\n<tool_call>\n<function=weather>\n<parameter=city>\nBern\n</parameter>\n</function>";
+    for (family, generated, stop, expected, is_found) in [
+        ("harmony", harmony, "assistant", Reply::new("Hm.", "A final word", &[]), false),
+        ("harmony", harmony, "final", Reply::new("Hm.", "A ", &[]), true),
+        ("harmony", harmony, ".A", Reply::new("Hm.", "A final word", &[]), false),
+        ("gemma4", "<|channel>thought\nHm.\n<channel|>No.", "thought", Reply::new("Hm.", "No.", &[]), false),
+        ("qwen3", "<think>\nHm.\n</think>\n\nI think so", "think", Reply::new("Hm.", "I ", &[]), true),
+        ("function-tags", call, "\n", Reply::new("Hm.", "", &[BERN]), false),
+        ("function-tags", call, "parameter", Reply::new("Hm.", "", &[BERN]), false),
+        ("function-tags", call, "rn", Reply::new("Hm.", "", &[("weather", r#"{"city": "Be"#)]), true),
+        ("function-tags", call, "<tool_call>", Reply::new("Hm.", "", &[]), true),
+    ] {
+        let processor = load(family);
+        let prompt = processor.chat(&ask_with_tools(), SCOPE).unwrap();
+        let mut reader = prompt.answer.reader(&Stops::new(vec![stop.into()]).unwrap());
+        assert_eq!(Reply::read(&mut reader, &spell(&processor, generated), false), expected, "{stop:?}");
+        assert_eq!(reader.stop_string(), is_found.then_some(stop));
+        assert_eq!(reader.tool_calls(), expected.calls.len(), "{stop:?}");
     }
 }
 

@@ -91,7 +91,7 @@ fn assert_reads_back(processor: &Processor, asked: Conversation, sent: &Reply) {
     }
 }
 
-fn assert_cuts_do_not_matter(processor: &Processor, prompt: &Prompt, tokens: &[Token]) {
+pub fn assert_cuts_do_not_matter(processor: &Processor, prompt: &Prompt, tokens: &[Token]) {
     let whole = Reply::to(prompt, tokens);
     let vocabulary = vocabulary(processor);
     let mut rng = StdRng::seed_from_u64(10);
