@@ -19,11 +19,8 @@ const TOLERANCE: f32 = 0.015;
 /// Every way to run the model, with its name and whether it rounds weights or activations to bf16.
 fn every_way(case: &Quantized) -> Vec<(String, Model, bool)> {
     let folder = case.write();
-    let mut ways = Vec::new();
-    if case.config["model_type"] != "gpt_oss" {
-        let gpu = load_on_gpu(folder.path(), &gpu_options(folder.path(), 32, BLOCK_SIZE)).unwrap();
-        ways.push(("the GPU".to_owned(), gpu, true));
-    }
+    let gpu = load_on_gpu(folder.path(), &gpu_options(folder.path(), 32, BLOCK_SIZE)).unwrap();
+    let mut ways = vec![("the GPU".to_owned(), gpu, true)];
     for kernels in Kernels::available().into_iter().chain([Kernels::Arrays]) {
         let rounds = !matches!(kernels, Kernels::Avx2 | Kernels::Avx512);
         ways.push((kernels.to_string(), load(folder.path(), &options(kernels)).unwrap(), rounds));
