@@ -165,7 +165,7 @@ impl<'a> StoredTensor<'a> {
         Ok(halves)
     }
 
-    pub(crate) fn error(&self, problem: &str) -> Error {
+    pub fn error(&self, problem: &str) -> Error {
         let path = match self.data {
             Data::File(shard) => shard.path.as_path(),
             Data::Generated(_) => Path::new("generated weights"),

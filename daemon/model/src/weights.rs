@@ -148,6 +148,11 @@ impl<'a> StoredLinear<'a> {
                 let is_transposed = !finder.has(&format!("{name}_blocks"));
                 let [rows, columns] = if is_transposed { [linear.inputs, outputs] } else { [outputs, linear.inputs] };
                 let weight = finder.tensor(name, &[count, rows, columns])?;
+                if is_transposed && weight.quantized().is_some() {
+                    return Err(weight
+                        .error("is quantized with a row for each input: these experts can be quantized only in MXFP4")
+                        .into());
+                }
                 let bias = finder.tensor(&format!("{name}_bias"), &[count, outputs])?;
                 Self { is_transposed, is_interleaved: linear.is_gated, ..Self::new(linear, vec![weight], vec![bias]) }
             }

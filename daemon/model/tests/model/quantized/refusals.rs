@@ -55,6 +55,23 @@ fn a_variant_that_is_not_implemented_is_refused_by_its_key() {
 }
 
 #[test]
+fn transposed_experts_in_fp8_are_refused() {
+    let mut case = Quantized::named("mxfp4");
+    case.config["quantization_config"] = json!({"quant_method": "fp8", "weight_block_size": [32, 32]});
+    case.tensors.retain(|name, _| !name.ends_with("_blocks") && !name.ends_with("_scales"));
+    for layer in 0..case.config["num_hidden_layers"].as_u64().unwrap() {
+        for (stack, outputs) in [("gate_up_proj", 192), ("down_proj", 96)] {
+            let name = format!("model.layers.{layer}.mlp.experts.{stack}");
+            let scales = Tensor { dtype: "F32".into(), shape: vec![3, 3, outputs / 32], recipe: Recipe::Scale(0.001) };
+            case.tensors.insert(format!("{name}_scale_inv"), scales);
+            case.tensors
+                .insert(name, Tensor { dtype: "F8_E4M3".into(), shape: vec![3, 96, outputs], recipe: Recipe::Codes });
+        }
+    }
+    assert_refused(&case, &["model.safetensors", "experts.gate_up_proj", "only in MXFP4"]);
+}
+
+#[test]
 fn int8_is_refused() {
     let options = Options { quantization: Quantization::Int8, ..options(Kernels::Arrays) };
     assert_names(load(Quantized::named("awq").write().path(), &options), &["int8", "quantization_config"]);
