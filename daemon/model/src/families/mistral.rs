@@ -43,6 +43,9 @@ fn mistral_under(config: &ConfigJson, prefix: &'static str) -> Result<Decoder> {
 }
 
 fn ministral3_under(config: &ConfigJson, prefix: &'static str) -> Result<Decoder> {
+    // A file in the older spelling takes none of the default `rope_parameters`.
+    let has_scaling = !config.section_or_empty("rope_scaling")?.values.is_empty();
+    let config = config.with_defaults(if has_scaling { json!({"rope_parameters": null}) } else { json!({}) });
     let config = &config.with_defaults(json!({
         "vocab_size": 131_072, "num_hidden_layers": 34, "head_dim": 128, "max_position_embeddings": 262_144,
         "rms_norm_eps": 1e-5,

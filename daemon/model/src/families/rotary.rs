@@ -9,6 +9,7 @@ use crate::decoder::{Rotary, ShortContext};
 
 const PARTIAL: &str = "partial_rotary_factor";
 const TRAINED: &str = "original_max_position_embeddings";
+const QUERY_GROWTH: &str = "llama_4_scaling_beta";
 const KINDS: [&str; 6] = ["default", "linear", "llama3", "longrope", "proportional", "yarn"];
 
 /// The settings of one rotary embedding.
@@ -21,7 +22,14 @@ pub(super) struct Rope<'a> {
 impl<'a> Rope<'a> {
     /// transformers 4 writes `rope_theta` and `rope_scaling`; transformers 5 joins them in `rope_parameters`.
     pub fn of_all_layers(model: &'a ConfigJson) -> Result<Self> {
-        let section = model.section("rope_scaling")?.map_or_else(|| model.section_or_empty("rope_parameters"), Ok)?;
+        let (scaling, parameters) =
+            (model.section_or_empty("rope_scaling")?, model.section_or_empty("rope_parameters")?);
+        let section = if scaling.values.is_empty() {
+            parameters
+        } else {
+            refuse_lost_parameters(model, &scaling, &parameters)?;
+            scaling
+        };
         section.allow_only("full_attention", &[])?;
         section.allow_only("sliding_attention", &[])?;
         let theta = model.positive("rope_theta", Some(10_000.0))?;
@@ -59,6 +67,7 @@ impl<'a> Rope<'a> {
     }
 
     pub fn rotary(&self, head_size: usize) -> Result<Rotary> {
+        self.check_keys()?;
         let (section, pairs) = (&self.section, self.turning_pairs(head_size)?);
         let theta = section.positive("rope_theta", None)?;
         let width = if self.kind == "proportional" { head_size } else { 2 * pairs };
@@ -76,6 +85,43 @@ impl<'a> Rope<'a> {
             "longrope" => self.long_rope(&plain),
             _ => Ok(Rotary::new(plain)),
         }
+    }
+
+    /// Other servers read keys that transformers does not, so a key that is not known here may change the answers.
+    fn check_keys(&self) -> Result<()> {
+        let common = ["rope_type", "type", "rope_theta", "factor", "max_position_embeddings", PARTIAL, TRAINED];
+        let own: &[&str] = match self.kind.as_str() {
+            "llama3" => &["low_freq_factor", "high_freq_factor"],
+            "longrope" => &["short_factor", "long_factor", "attention_factor"],
+            "yarn" => &[
+                "beta_fast",
+                "beta_slow",
+                "truncate",
+                "mscale",
+                "mscale_all_dim",
+                "attention_factor",
+                "attn_factor",
+                "extrapolation_factor",
+                "apply_yarn_scaling",
+                "finetuned",
+            ],
+            _ => &[],
+        };
+        let grows_queries = self.model.get::<String>("model_type")?.as_deref() == Some("ministral3");
+        for (key, value) in &self.section.values {
+            let key = key.as_str();
+            if value.is_null() || common.contains(&key) || own.contains(&key) || (grows_queries && key == QUERY_GROWTH)
+            {
+                continue;
+            }
+            let unknown = self.section.error(key, &format!("is not supported in `{}` rotary scaling", self.kind));
+            // These kinds have no optional settings, and files that carry spare keys beside them are in use.
+            if !matches!(self.kind.as_str(), "default" | "linear" | "llama3") {
+                return Err(unknown);
+            }
+            tracing::warn!("{unknown}, and is ignored, as in transformers");
+        }
+        Ok(())
     }
 
     fn turning_pairs(&self, head_size: usize) -> Result<usize> {
@@ -115,6 +161,8 @@ impl<'a> Rope<'a> {
     /// As [`Self::llama3`], but it blends by a pair's index, and sharpens attention.
     fn yarn(&self, plain: &[f32], theta: f32) -> Result<Rotary> {
         let (section, factor, trained) = (&self.section, self.factor()?, self.trained()?);
+        section.allow_only("extrapolation_factor", &[json!(1)])?;
+        section.allow_only("apply_yarn_scaling", &[json!(true)])?;
         let pairs = plain.len() as f32;
         let pair_that_turns = |times: f32| pairs * (trained / (times * TAU)).ln() / theta.ln();
         let mut low = pair_that_turns(section.positive("beta_fast", Some(32.0))?);
@@ -135,15 +183,18 @@ impl<'a> Rope<'a> {
             (Some(own), Some(all)) if own != 0.0 && all != 0.0 => growth(own) / growth(all),
             _ => growth(1.0),
         };
-        let amplitude = section.positive("attention_factor", Some(usual))?;
+        // vLLM's `attn_factor` multiplies the usual amplitude, and transformers' `attention_factor` replaces it.
+        let multiplier = section.positive("attn_factor", Some(1.0))?;
+        if multiplier != 1.0 && section.get::<f32>("attention_factor")?.is_some() {
+            return Err(section.error("attn_factor", "cannot be used with `attention_factor`"));
+        }
+        let amplitude = section.positive("attention_factor", Some(usual * multiplier))?;
         Ok(Rotary { amplitude, ..Rotary::new(plain.iter().enumerate().map(stretch).collect()) })
     }
 
     /// Each pair has a factor of its own, and another for a context that is no longer than the trained one.
     fn long_rope(&self, plain: &[f32]) -> Result<Rotary> {
         let (section, trained) = (&self.section, self.trained()?);
-        section.allow_only("short_mscale", &[])?;
-        section.allow_only("long_mscale", &[])?;
         let slowed = |key: &str| {
             let factors: Vec<f32> = section.require(key)?;
             if factors.len() != plain.len() || factors.iter().any(|&factor| factor <= 0.0) {
@@ -158,4 +209,17 @@ impl<'a> Rope<'a> {
             ..Rotary::new(slowed("long_factor")?)
         })
     }
+}
+
+/// In transformers, `rope_scaling` replaces all of `rope_parameters`, also what is not about scaling.
+fn refuse_lost_parameters(model: &ConfigJson, scaling: &ConfigJson, parameters: &ConfigJson) -> Result<()> {
+    for (key, default) in [("rope_theta", 10_000.0), (PARTIAL, 1.0), (QUERY_GROWTH, 0.0)] {
+        let used: f32 = scaling.get(key)?.or(model.get(key)?).unwrap_or(default);
+        if parameters.get::<f32>(key)?.is_some_and(|stated| stated != used) {
+            return Err(
+                parameters.error(key, "would be lost beside `rope_scaling`: put the scaling in `rope_parameters`")
+            );
+        }
+    }
+    Ok(())
 }

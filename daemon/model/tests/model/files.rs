@@ -8,7 +8,7 @@ use candle_core::{DType, Tensor};
 use kvlodge_model::{ADAPTER_FILES, Config, Kernels, KvDtype, Model, Options, SamplingDefaults};
 use serde_json::{Value, json};
 
-use crate::common::{load, log_probabilities, options, whole};
+use crate::common::{distance, load, log_probabilities, options, whole};
 use crate::generated::{Case, REFERENCES};
 
 fn llama() -> &'static Case {
@@ -249,6 +249,53 @@ fn yarn_lengthens_a_context_that_was_left_as_published() {
     let yarn = json!({"rope_type": "yarn", "factor": 4, "original_max_position_embeddings": 32_768});
     let folder = llama().with(json!({"max_position_embeddings": 40_960, "rope_scaling": yarn})).as_model();
     assert_eq!(Config::read(folder.path()).unwrap().max_context(), 131_072);
+}
+
+fn qwen_with_yarn(key: &str, value: Value) -> Case {
+    let mut case = REFERENCES.models["qwen3-yarn"].clone();
+    case.config["rope_scaling"][key] = value;
+    case
+}
+
+#[test]
+fn yarns_attn_factor_multiplies_its_amplitude() {
+    let with = |key, value: f64| answer(qwen_with_yarn(key, json!(value)).as_model().path()).concat();
+    // As DeepSeek-R1-0528-Qwen3-8B has it: 1 / (1 + 0.1 ln 4).
+    let cancelled = with("attn_factor", 0.878_248_856_286_941_9);
+    assert!(distance(&cancelled, &with("attention_factor", 1.0)) < 1e-3);
+    assert!(distance(&cancelled, &with("attn_factor", 1.0)) > 1e-2);
+}
+
+#[test]
+fn yarn_refuses_the_keys_that_it_does_not_follow() {
+    let mut both = qwen_with_yarn("attn_factor", json!(0.5));
+    both.config["rope_scaling"]["attention_factor"] = json!(1);
+    assert_names(Config::read(both.as_model().path()), &["`rope_scaling.attn_factor`", "`attention_factor`"]);
+    for (key, value) in [
+        ("alpha", json!(1000)),
+        ("llama_4_scaling_beta", json!(0.1)),
+        ("extrapolation_factor", json!(0.5)),
+        ("apply_yarn_scaling", json!(false)),
+    ] {
+        assert_names(Config::read(qwen_with_yarn(key, value).as_model().path()), &[&format!("`rope_scaling.{key}`")]);
+    }
+}
+
+#[test]
+fn rope_scaling_does_not_silently_replace_rope_parameters() {
+    let newer = &REFERENCES.models["llama3-newer-spelling"];
+    let with = |case: &Case, scaling: Value| case.with(json!({"rope_scaling": scaling})).as_model();
+    let linear = json!({"rope_type": "linear", "factor": 2});
+    assert_names(Config::read(with(newer, linear).path()), &["`rope_parameters.rope_theta`", "`rope_scaling`"]);
+    let expected = answer(newer.as_model().path());
+    for harmless in [json!({}), newer.config["rope_parameters"].clone()] {
+        assert_eq!(answer(with(newer, harmless).path()), expected);
+    }
+
+    let mut older = REFERENCES.models["ministral3"].clone();
+    let expected = answer(older.as_model().path());
+    let section = older.config.as_object_mut().unwrap().remove("rope_parameters").unwrap();
+    assert_eq!(answer(with(&older, section).path()), expected);
 }
 
 #[test]

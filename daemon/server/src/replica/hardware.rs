@@ -70,7 +70,7 @@ impl Hardware {
         }
     }
 
-    /// `weight_bytes` is what [`Self::weight_bytes`] gave.
+    /// `weight_bytes` is what [`Self::weight_bytes`] gave. The pool bounds the context that the model is loaded for.
     pub fn load(
         &self,
         folder: &Path,
@@ -84,6 +84,7 @@ impl Hardware {
                 let pool = pool_bytes(settings.pool_bytes, weight_bytes, host::memory_limit())?;
                 let (quantization, kv_dtype) = (quantization(settings), kv_dtype(settings));
                 let blocks = pool_blocks("the pool", pool, config, settings)?;
+                let config = &config.for_context(blocks * block_size);
                 let options = Options { blocks, block_size, threads, quantization, kv_dtype, kernels };
                 let compute = Compute { set: kernels.set(), threads };
                 std::thread::scope(|scope| {
@@ -98,6 +99,10 @@ impl Hardware {
                 let processor = load_processor(folder, config, vision)?;
                 let adapter_bytes = settings.adapter_bytes.unwrap_or(DEFAULT_ADAPTER_BYTES);
                 let options = GpuOptions { block_size, pool_bytes: settings.pool_bytes, adapter_bytes, threads, fuses };
+                // A pool of no stated size is sized only after the weights have loaded.
+                let blocks =
+                    settings.pool_bytes.map(|pool| pool_blocks("the pool", pool, config, settings)).transpose()?;
+                let config = &config.for_context(blocks.map_or(usize::MAX, |blocks| blocks * block_size));
                 let weights = kvlodge_model::load_on_gpu(folder, config, gpu, &options)?;
                 weights.verdicts.iter().for_each(|(kernel, verdict)| log(*kernel, verdict));
                 Ok((weights, processor))

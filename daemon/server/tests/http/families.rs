@@ -55,19 +55,29 @@ fn a_model_whose_tower_is_not_implemented_serves_text_and_refuses_images() {
 }
 
 #[test]
-fn max_context_chooses_the_factors_of_long_rope() {
-    let answer = |short: u8, long: u8, context: usize| {
+fn max_context_or_else_the_pool_chooses_the_factors_of_long_rope() {
+    let answer = |short: u8, long: u8, blocks, context: Option<usize>| {
         let rope = json!({
             "rope_type": "longrope", "original_max_position_embeddings": 64,
             "short_factor": vec![short; 16], "long_factor": vec![long; 16],
         });
         let folder = small_model_with(|llama| merged(llama, json!({"rope_scaling": rope})));
-        let mut manifests = Manifests::of_model(folder.path(), 8, json!({"a": {}}));
+        let mut manifests = Manifests::of_model(folder.path(), blocks, json!({"a": {}}));
         manifests.model["maxContext"] = json!(context);
         let daemon = Daemon::start(PROGRAM, &manifests);
         daemon.tenant("a").complete(&prompt(1, 20), json!({"logprobs": 3}))["choices"][0]["logprobs"].clone()
     };
-    let (short, long) = (answer(1, 1, 65), answer(9, 9, 64));
+    let (short, long) = (answer(1, 1, 8, Some(65)), answer(9, 9, 8, Some(64)));
     assert_ne!(short, long);
-    assert_eq!([answer(1, 9, 64), answer(1, 9, 65)], [short, long]);
+    let expected = [short, long];
+    assert_eq!([answer(1, 9, 8, Some(64)), answer(1, 9, 8, Some(65))], expected);
+    assert_eq!([answer(1, 9, 4, None), answer(1, 9, 5, None)], expected);
+}
+
+#[test]
+fn a_spare_key_beside_linear_scaling_is_named_in_the_log() {
+    let rope = json!({"rope_type": "linear", "factor": 2, "finetuned": true});
+    let folder = small_model_with(|llama| merged(llama, json!({"rope_scaling": rope})));
+    let daemon = Daemon::start(PROGRAM, &Manifests::of_model(folder.path(), 8, json!({"a": {}})));
+    assert!(daemon.log().contains("`rope_scaling.finetuned`"), "{}", daemon.log());
 }
