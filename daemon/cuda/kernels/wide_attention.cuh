@@ -71,7 +71,8 @@ INLINE void attend_wide(const Attention& a) {
         if (first + WIDE_KEYS < tile.to) WideStage(unused).template start<WIDE_THREADS>(a, tile, first + WIDE_KEYS);
         finish_products<1>(queries.scores);
         queries.mask(queries.scores, first, tile.to, a.window);
-        queries.weigh(queries.scores);
+        // This always holds. Without a branch, the assembler moves the next wait above the softmax that it should hide.
+        if (a.block_size > 0) queries.weigh(queries.scores);
         finish_products<0>(queries.sum);
         queries.prepare(queries.scores, queries.weights);
         weighed = arriving;

@@ -99,6 +99,7 @@ impl Driver for Emulator {
     }
 
     fn free_bytes(&self) -> Result<u64> {
+        self.check()?;
         let gib = std::env::var(MEMORY_VARIABLE).map_or(Ok(USUAL_GIB), |gib| gib.parse()).map_err(Error::msg)?;
         Ok(gib << 30)
     }

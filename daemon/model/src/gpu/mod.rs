@@ -21,7 +21,7 @@ use self::workspace::Workspace;
 use crate::decoder::Decoder;
 use crate::error::{Error, Result};
 use crate::forward::forward;
-use crate::options::GpuOptions;
+use crate::options::{GpuOptions, KERNELS_VARIABLE};
 use crate::step::{self, Row};
 use crate::weights::{Loaded, StoredWeights};
 
@@ -57,6 +57,13 @@ fn compare(gpu: &Gpu, decoder: &Decoder, block_size: usize, kernel: Kernel) -> R
     for pool in &decoder.pools {
         let verdict =
             Comparison { heads: heads(pool), hidden: decoder.hidden, intermediate, block_size }.run(gpu, kernel)?;
+        // A kernel's fault fails every later call, so no portable form could take over.
+        if let Verdict::Fails(problem) = &verdict
+            && gpu.free_bytes().is_err()
+        {
+            let advice = format!("{KERNELS_VARIABLE}=portable goes round it");
+            return Err(Error::Compute(format!("the kernel `{kernel}` made the GPU fail, and {advice}: {problem}")));
+        }
         if verdict.is_fault() {
             return Ok(verdict);
         }

@@ -114,6 +114,17 @@ fn launches_do_not_grow_with_the_adapters_or_the_experts_in_use() {
 }
 
 #[test]
+fn a_kernel_that_makes_the_gpu_fail_at_start_is_named() {
+    let fault = ("i < width; i += ROW_THREADS) squares", "i <= width; i += ROW_THREADS) squares");
+    let gpu = kvlodge_cuda::Gpu::emulated(&kvlodge_tests::gpu_emulator(&[fault])).unwrap();
+    let folder = REFERENCES.models["llama"].as_model();
+    let options = gpu_options(folder.path(), 1, BLOCK_SIZE);
+    let loaded = kvlodge_model::load_on_gpu(folder.path(), &Config::read(folder.path()).unwrap(), &gpu, &options);
+    let error = loaded.err().unwrap().to_string();
+    assert!(error.contains("`norm` made the GPU fail") && error.contains("KVLODGE_KERNELS=portable"), "{error}");
+}
+
+#[test]
 fn exported_blocks_give_the_same_answer_elsewhere() {
     let (folder, tokens) = (REFERENCES.models["llama"].as_model(), &REFERENCES.tokens);
     let load = |blocks| load_on_gpu(folder.path(), &gpu_options(folder.path(), blocks, BLOCK_SIZE)).unwrap();
