@@ -32,8 +32,8 @@ struct Rows {
     }
 };
 
-// A warp's products of 16 rows with 32 rows of weights. A lane has those of row lane / 4 and 8 further on, for the eight
-// outputs from lane % 4 * 8.
+// A warp's products of 16 rows with 32 rows of weights. A lane has those of row lane / 4 and 8 further on, for the
+// eight outputs from lane % 4 * 8.
 struct WarpProducts {
     float sums[4][4] = {};
 
@@ -59,7 +59,8 @@ struct WarpProducts {
             for (int part = 0; part < 2 * DEPTH; part++) {
                 const int piece = part / 2, pair = part % 2 * 2;
                 const Vector &upper = left[piece][0], &lower = left[piece][1];
-                const uint32_t a[4] = {upper.pairs[pair], lower.pairs[pair], upper.pairs[pair + 1], lower.pairs[pair + 1]};
+                const uint32_t a[4] = {upper.pairs[pair], lower.pairs[pair], upper.pairs[pair + 1],
+                                       lower.pairs[pair + 1]};
 #pragma unroll
                 for (int i = 0; i < 4; i++) {
                     multiply_add(sums[i], a, right[piece][i].pairs[pair], right[piece][i].pairs[pair + 1]);
@@ -115,8 +116,8 @@ INLINE void add_eight(Span<float> out, size_t index, const float (&values)[8]) {
 
 // A warp for each `AdaptedRows` and 32 outputs.
 template <class Out>
-INLINE void adapt_up(Span<AdaptedRows> list, Span<bf16> reduced, Span<Out> out, int product, int outputs, int most_ranks,
-                     float scale) {
+INLINE void adapt_up(Span<AdaptedRows> list, Span<bf16> reduced, Span<Out> out, int product, int outputs,
+                     int most_ranks, float scale) {
     await_earlier_kernels();
     const int blocks = (outputs + UP_THREADS - 1) / UP_THREADS, lane = threadIdx.x % WARP;
     const int first_output = blockIdx.x % blocks * UP_THREADS + threadIdx.x / WARP * WARP_OUTPUTS;

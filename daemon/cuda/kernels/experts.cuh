@@ -41,7 +41,8 @@ choose_experts(Span<float> logits, Span<float> biases, Span<float> scales, Span<
     for (int nth = 0; nth < top_k; nth++) {
         u64 best = 0;
         for (int expert = lane; expert < experts; expert += WARP) {
-            const u64 next = candidate(biases.bytes > 0 ? sigmoid(logit(expert)) + biases[expert] : logit(expert), expert);
+            const float rank = biases.bytes > 0 ? sigmoid(logit(expert)) + biases[expert] : logit(expert);
+            const u64 next = candidate(rank, expert);
             if (next < latest && next > best) best = next;
         }
         latest = over_lanes(best, Greatest());
@@ -150,12 +151,15 @@ struct GroupProducts {
     template <int PARTS>
     INLINE void add_stage(int nth) {
         const Both both(nth % STAGES * Both::COUNT);
-        const int lane = threadIdx.x % WARP, weight = GROUP_CHOICES + threadIdx.x / WARP * 16 + lane / 16 * 8 + lane % 8;
+        const int lane = threadIdx.x % WARP;
+        const int weight = GROUP_CHOICES + threadIdx.x / WARP * 16 + lane / 16 * 8 + lane % 8;
 #pragma unroll
         for (int depth = 0; depth < COLUMNS; depth += 16) {
             uint32_t b[2][4];
 #pragma unroll
-            for (int run = 0; run < 2; run++) load_matrices(b[run], both.at(weight + run * 64, depth + lane / 8 % 2 * 8));
+            for (int run = 0; run < 2; run++) {
+                load_matrices(b[run], both.at(weight + run * 64, depth + lane / 8 % 2 * 8));
+            }
 #pragma unroll
             for (int part = 0; part < PARTS; part++) {
                 uint32_t a[4];
@@ -262,7 +266,10 @@ mix_experts(Span<Choice> choices, Span<float> results, Span<float> residual, int
     for (int choice = row * top_k; choice < (row + 1) * top_k; choice++) {
         const float weight = scale * choices[choice].weight;
         const float4 result = results.as<float4>(static_cast<size_t>(choice) * hidden + index % hidden);
-        sum = {sum.x + weight * result.x, sum.y + weight * result.y, sum.z + weight * result.z, sum.w + weight * result.w};
+        sum.x += weight * result.x;
+        sum.y += weight * result.y;
+        sum.z += weight * result.z;
+        sum.w += weight * result.w;
     }
     residual.as<float4>(index) = sum;
 }

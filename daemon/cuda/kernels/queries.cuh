@@ -40,6 +40,7 @@ struct Attention {
 template <int SIZE>
 constexpr int PART = SIZE > 256 ? 128 : SIZE;
 
+// NOLINTBEGIN(bugprone-macro-parentheses): `NAME` is a template, which cannot stand in parentheses.
 #define ATTENTION_KERNEL(NAME, THREADS, SIZE, RESIDENT)                                                                \
     KERNEL(THREADS, RESIDENT)                                                                                          \
     NAME##_##SIZE(Span<bf16> queries, Span<bf16> pool, Span<bf16> out, Span<Place> places, Span<int> tables,           \
@@ -50,6 +51,7 @@ constexpr int PART = SIZE > 256 ? 128 : SIZE;
         NAME<SIZE>({queries, pool, out, places, tables, tiles, members, partials, log_sums, sinks, layer_line,         \
                     block_lines, block_size, heads, kv_heads, window, (SIZE) / PART<SIZE>});                           \
     }
+// NOLINTEND(bugprone-macro-parentheses)
 
 // Exponents are in base 2.
 constexpr float LOG2_E = 1.4426950409f;
@@ -94,7 +96,8 @@ struct Stage {
             for (int band = 0; band < Keys::BANDS; band++) {
                 const int column = band * 64 + threadIdx.x % 8 * 8;
                 if (column < SIZE) start_copy(keys.at(key, column), a.pool.vector(from + column), is_present);
-                if (column < PART<SIZE>) start_copy(values.at(key, column), a.pool.vector(values_from + column), is_present);
+                if (column >= PART<SIZE>) continue;
+                start_copy(values.at(key, column), a.pool.vector(values_from + column), is_present);
             }
         }
         group_copies();

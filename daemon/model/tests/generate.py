@@ -196,6 +196,23 @@ def margin(router, rows):
     return min(3 * gaps.min().item(), gaps[POSITIONS].min().item())
 
 
+def separate_router(model, router, name, factors):
+    """Gives a router its best seed. Returns that, and its weights."""
+    inputs = []
+    with router.register_forward_pre_hook(lambda _, arguments: inputs.append(arguments[0].flatten(0, -2))):
+        model(input_ids=torch.tensor([TOKENS]))
+    weight = getattr(router, "proj", router).weight
+
+    def margin_with(seed):
+        weight.copy_(seeded(f"{name}{seed}", weight.shape, factors))
+        return margin(router, inputs[0])
+
+    best = max(range(ROUTER_SEEDS), key=margin_with)
+    best_margin = margin_with(best)
+    print(f"{model.config.model_type} {name}: margin {best_margin:.3f}")
+    return best, weight.clone()
+
+
 @torch.no_grad()
 def separate_choices(model, path, factors):
     """Gives each router the seed with the clearest choices, which rounding then cannot tip. Returns those seeds."""
@@ -203,18 +220,7 @@ def separate_choices(model, path, factors):
     names = sorted(name for name in tensors if re.search(r"\.(gate|router|router\.proj)\.weight$", name))
     routers = [module for module in model.modules() if type(module).__name__.endswith("Router")]
     for name, router in zip(names, routers, strict=True):
-        inputs = []
-        with router.register_forward_pre_hook(lambda _, arguments: inputs.append(arguments[0].flatten(0, -2))):
-            model(input_ids=torch.tensor([TOKENS]))
-        weight = getattr(router, "proj", router).weight
-
-        def margin_with(seed):
-            weight.copy_(seeded(f"{name}{seed}", weight.shape, factors))
-            return margin(router, inputs[0])
-
-        seeds[name] = max(range(ROUTER_SEEDS), key=margin_with)
-        print(f"{path.parent.name} {name}: margin {margin_with(seeds[name]):.3f}")
-        tensors[name] = weight.clone()
+        seeds[name], tensors[name] = separate_router(model, router, name, factors)
     save_file(tensors, path, {"format": "pt"})
     return seeds
 

@@ -1,7 +1,8 @@
 """Small forms of the published configurations, with all their features on, for generate.py.
 
 Beside `config`, a case may have:
-- `factors`, which multiply the tensors whose names hold a key, where the usual values would hide a feature or be chaotic;
+- `factors`, which multiply the tensors whose names hold a key, where the usual values would hide a feature or be
+  chaotic;
 - `original_format`, false to save the tensors as transformers holds them, not as they are published;
 - `oracle`, changes to the configuration that only transformers sees.
 """

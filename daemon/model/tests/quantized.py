@@ -27,8 +27,8 @@ from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 # AutoAWQ's own start imports every model that it knows, some of which transformers no longer has.
 sys.modules["awq"] = importlib.util.module_from_spec(importlib.util.find_spec("awq"))
 
-from awq.modules.linear.gemm import WQLinear_GEMM
-from awq.utils.packing_utils import dequantize_gemm
+from awq.modules.linear.gemm import WQLinear_GEMM  # noqa: E402
+from awq.utils.packing_utils import dequantize_gemm  # noqa: E402
 
 DTYPES = {
     torch.bfloat16: "BF16",
@@ -79,7 +79,13 @@ class Fp8(Method):
 class Awq(Method):
     def __init__(self, group_size):
         self.group_size = group_size
-        self.config = {"quant_method": "awq", "bits": 4, "group_size": group_size, "version": "gemm", "zero_point": True}
+        self.config = {
+            "quant_method": "awq",
+            "bits": 4,
+            "group_size": group_size,
+            "version": "gemm",
+            "zero_point": True,
+        }
 
     def pack(self, name, weight):
         outputs, inputs = weight.shape
@@ -87,7 +93,9 @@ class Awq(Method):
         return {f".{key}": tensor for key, tensor in layer.state_dict().items()}
 
     def unpack(self, name, tensors, shape):
-        return dequantize_gemm(tensors[".qweight"], tensors[".qzeros"], tensors[".scales"].float(), 4, self.group_size).T
+        return dequantize_gemm(
+            tensors[".qweight"], tensors[".qzeros"], tensors[".scales"].float(), 4, self.group_size
+        ).T
 
 
 class Gptq(Method):
@@ -299,7 +307,9 @@ def filled(name, like, recipe):
 def reference(config, method, folder):
     """Leaves the unpacked model in the folder."""
     (folder / "config.json").write_text(json.dumps(config))
-    transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.from_pretrained(folder)).save_pretrained(folder)
+    transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.from_pretrained(folder)).save_pretrained(
+        folder
+    )
     (folder / "config.json").write_text(json.dumps(config))
     stored, unpacked = {}, {}
     for name, weight in sorted(load_file(folder / "model.safetensors").items()):
