@@ -16,8 +16,9 @@ mod pool;
 pub use batch::{Batch, Stretch};
 pub use compare::{Comparison, Verdict};
 pub use gpu::{Facts, Gpu};
+pub use kvlodge_kernels::Heads;
 pub use ops::{
     Adapted, AdaptedProduct, Columns, Experts, ExpertsScratch, ExpertsShape, Kernel, LowRank, Ops, Picks, Rotation,
     Routed, Rule, Scratch, Write,
 };
-pub use pool::{Heads, Pool};
+pub use pool::Pool;

@@ -5,26 +5,13 @@ use std::ops::Range;
 use candle_core::{DType, Device, Result, Tensor, bail};
 use half::bf16;
 use kvlodge_backend::BlockId;
+use kvlodge_kernels::Heads;
 
 use crate::driver::int;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Heads {
-    pub queries: usize,
-    pub kv: usize,
-    pub size: usize,
-}
-
-impl Heads {
-    /// Query heads for each KV head.
-    pub(crate) fn group(self) -> usize {
-        self.queries / self.kv
-    }
-
-    /// Of one position in one layer: the key heads, and then the value heads.
-    pub(crate) fn line_width(self) -> usize {
-        2 * self.kv * self.size
-    }
+/// Of one position in one layer: the key heads, and then the value heads.
+pub(crate) fn line_width(heads: Heads) -> usize {
+    2 * heads.kv * heads.size
 }
 
 /// A block is one piece of memory, with a line for each layer and slot.
@@ -43,12 +30,12 @@ impl Pool {
         }
         let lines = blocks.saturating_mul(layers).saturating_mul(block_size);
         int(lines)?;
-        let lines = Tensor::zeros((lines, heads.line_width()), DType::BF16, device)?;
+        let lines = Tensor::zeros((lines, line_width(heads)), DType::BF16, device)?;
         Ok(Self { lines, heads, blocks, layers, block_size })
     }
 
     pub fn block_bytes(&self) -> usize {
-        self.block_lines() * self.heads.line_width() * size_of::<bf16>()
+        self.block_lines() * line_width(self.heads) * size_of::<bf16>()
     }
 
     pub(crate) fn block_lines(&self) -> usize {
@@ -78,7 +65,7 @@ impl Pool {
     /// The lines of some positions in one layer.
     pub(crate) fn gather(&self, table: &[BlockId], layer: usize, positions: Range<usize>) -> Result<Tensor> {
         // On a GPU, candle's indices into a tensor have 32 bits, which a large pool exceeds.
-        let reach = (1 << 31) / self.heads.line_width();
+        let reach = (1 << 31) / line_width(self.heads);
         let first = self.layer_line(layer)?;
         let lines: Vec<usize> = positions.map(|position| self.line(table, position) + first).collect();
         let part = |lines: &[usize]| {

@@ -5,6 +5,7 @@ use kvlodge_backend::BlockId;
 use kvlodge_kernels::Projected;
 
 use super::{Comparison, generated};
+use crate::pool::line_width;
 use crate::{Batch, Heads, Kernel, Ops, Pool, Rotation, Scratch, Stretch};
 
 const LAYERS: usize = 2;
@@ -34,7 +35,7 @@ impl Comparison {
         }
         let outs = vec![values(1, &[rows, heads * size], DType::BF16)?, values(2, &[rows, heads * size], DType::BF16)?];
         // What follows a sequence's end is left over from others, and must not matter.
-        let leftover = Tensor::full(half::bf16::NAN, (1, self.heads.line_width()), ops.gpu.device())?;
+        let leftover = Tensor::full(half::bf16::NAN, (1, line_width(self.heads)), ops.gpu.device())?;
         for stretch in stretches.iter().filter(|stretch| !stretch.positions().end.is_multiple_of(self.block_size)) {
             pool.lines.slice_set(&leftover, 0, pool.line(stretch.table, stretch.positions().end))?;
         }

@@ -44,8 +44,13 @@ const KERNELS: [AttentionKernel; 7] = [
     AttentionKernel { name: "attend_wide_128", head_size: 128, queries: WIDE, stage_keys: 128, shared_kib: 192, parts: 1, resident: 1 },
 ];
 
+/// Query heads for each KV head.
+fn group(heads: Heads) -> usize {
+    heads.queries / heads.kv
+}
+
 pub(super) fn suits(heads: Heads, queries: usize) -> bool {
-    heads.group() <= NARROW && KERNELS.iter().any(|kernel| kernel.head_size == heads.size && kernel.queries == queries)
+    group(heads) <= NARROW && KERNELS.iter().any(|kernel| kernel.head_size == heads.size && kernel.queries == queries)
 }
 
 impl AttentionKernel {
@@ -57,7 +62,7 @@ impl AttentionKernel {
 
     pub fn width(&self, gpu: &Gpu, heads: Heads) -> Width {
         let resident_tiles = gpu.facts().multiprocessors * self.resident / (heads.kv * self.parts);
-        Width { rows: self.queries / heads.group(), stage_keys: self.stage_keys, resident_tiles }
+        Width { rows: self.queries / group(heads), stage_keys: self.stage_keys, resident_tiles }
     }
 
     fn launch(&self, heads: Heads, tiles: usize) -> Launch {

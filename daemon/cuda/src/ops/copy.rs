@@ -9,6 +9,7 @@ use super::{Kernel, Ops};
 use crate::Pool;
 use crate::batch::{upload, words};
 use crate::driver::Launch;
+use crate::pool::line_width;
 
 impl Ops {
     /// Copies the first slots of blocks in every layer. Each is `(from, to, slots)`, and they take effect in order.
@@ -45,7 +46,7 @@ impl Ops {
         let [list] = upload(self.gpu.device(), [words(copies)])?;
         let launch =
             Launch { kernel: "copy_blocks", blocks: copies.len() * pool.layers, threads: 256, shared_bytes: 0 };
-        let ints = [pool.layers, pool.block_size, pool.heads.line_width()];
+        let ints = [pool.layers, pool.block_size, line_width(pool.heads)];
         // SAFETY: `copy` has checked the blocks and slots, and the kernel suits only lines of whole vectors.
         unsafe { self.gpu.launch(launch, &[&pool.lines, &list], &ints, &[]) }
     }

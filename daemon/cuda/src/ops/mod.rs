@@ -20,6 +20,7 @@ pub use self::multiply::Write;
 pub use self::pick::Picks;
 pub use self::rotary::Rotation;
 pub use self::rows::Columns;
+use crate::pool::line_width;
 use crate::{Gpu, Heads};
 
 /// `ROW_THREADS` and `REDUCE_BYTES` of the kernels.
@@ -62,7 +63,7 @@ impl Kernel {
         match self {
             Self::Attention => attention::suits(heads, attention::NARROW),
             Self::Wide => gpu.facts().has_wide_products && attention::suits(heads, attention::WIDE),
-            Self::Copy => heads.line_width().is_multiple_of(8),
+            Self::Copy => line_width(heads).is_multiple_of(8),
             _ => true,
         }
     }

@@ -15,7 +15,7 @@ use kvlodge_cuda::{Adapted, Comparison, Gpu, Kernel, Ops, Picks, Stretch, Verdic
 
 pub(crate) use self::adapter::{AdapterBudget, GpuAdapter};
 use self::pass::{Pass, TakeLogits};
-use self::pools::{Pools, heads};
+use self::pools::Pools;
 use self::weights::Uploader;
 use self::workspace::Workspace;
 use crate::decoder::Decoder;
@@ -56,7 +56,7 @@ fn compare(gpu: &Gpu, decoder: &Decoder, block_size: usize, kernel: Kernel) -> R
     let mut worst = Verdict::Agrees(0.0);
     for pool in &decoder.pools {
         let verdict =
-            Comparison { heads: heads(pool), hidden: decoder.hidden, intermediate, block_size }.run(gpu, kernel)?;
+            Comparison { heads: pool.heads, hidden: decoder.hidden, intermediate, block_size }.run(gpu, kernel)?;
         // A kernel's fault fails every later call, so no portable form could take over.
         if let Verdict::Fails(problem) = &verdict
             && gpu.free_bytes().is_err()

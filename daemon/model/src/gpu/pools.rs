@@ -2,9 +2,9 @@
 
 use candle_core::{Device, Result};
 use kvlodge_backend::BlockId;
-use kvlodge_cuda::{Batch, Heads, Ops, Pool, Scratch, Stretch};
+use kvlodge_cuda::{Batch, Ops, Pool, Scratch, Stretch};
 
-use crate::decoder::{self, Decoder};
+use crate::decoder::Decoder;
 
 /// A block has the same slots in all.
 pub(super) struct Pools {
@@ -13,13 +13,9 @@ pub(super) struct Pools {
     windows: Vec<Vec<usize>>,
 }
 
-pub(super) fn heads(pool: &decoder::Pool) -> Heads {
-    Heads { queries: pool.heads.queries, kv: pool.heads.kv, size: pool.heads.size }
-}
-
 impl Pools {
     pub fn new(device: &Device, decoder: &Decoder, blocks: usize, block_size: usize) -> Result<Self> {
-        let pools = decoder.pools.iter().map(|pool| Pool::new(device, heads(pool), pool.layers, blocks, block_size));
+        let pools = decoder.pools.iter().map(|pool| Pool::new(device, pool.heads, pool.layers, blocks, block_size));
         let mut windows = vec![Vec::new(); decoder.pools.len()];
         for attention in decoder.attentions() {
             windows[attention.pool.0].push(attention.window);
