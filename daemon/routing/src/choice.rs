@@ -41,7 +41,7 @@ pub fn choose(lookup: &PrefixLookup, replicas: &[Candidate]) -> usize {
         let excess = (share - FAIR_SHARE).max(0.0);
         let imbalance = (SHARE_COST * share + EXCESS_COST * excess) * lookup.prompt_tokens as f64;
 
-        let in_whole_blocks = (held / lookup.block_size * lookup.block_size) as f64;
+        let in_whole_blocks = (whole_blocks(lookup, held) * lookup.block_size) as f64;
         let saved = match home {
             Some(home) if index == home => in_whole_blocks * (1.0 + HOME_BONUS),
             Some(_) => in_whole_blocks,
@@ -81,12 +81,18 @@ fn history_keeper(lookup: &PrefixLookup, replicas: &[Candidate]) -> Option<usize
     rendezvous(lookup.names.get(most_blocks)?, holders(lookup, replicas, most_blocks), replicas)
 }
 
+/// The last token is never reused, but a replica that holds all others has the block that it ends.
+fn whole_blocks(lookup: &PrefixLookup, held: usize) -> usize {
+    let tokens = if held + 1 == lookup.prompt_tokens { lookup.prompt_tokens } else { held };
+    tokens / lookup.block_size
+}
+
 fn most_blocks(lookup: &PrefixLookup, replicas: &[Candidate]) -> usize {
-    replicas.iter().map(|replica| replica.held / lookup.block_size).max().unwrap_or(0)
+    replicas.iter().map(|replica| whole_blocks(lookup, replica.held)).max().unwrap_or(0)
 }
 
 fn holders(lookup: &PrefixLookup, replicas: &[Candidate], blocks: usize) -> Vec<usize> {
-    (0..replicas.len()).filter(|index| replicas[*index].held / lookup.block_size == blocks).collect()
+    (0..replicas.len()).filter(|index| whole_blocks(lookup, replicas[*index].held) == blocks).collect()
 }
 
 fn is_mostly_held(lookup: &PrefixLookup, blocks: usize) -> bool {

@@ -44,6 +44,17 @@ fn all_replicas_send_a_prefix_that_several_hold_to_the_same_one() {
 }
 
 #[test]
+fn so_they_do_a_prompt_of_exactly_one_block() {
+    let lookup = PrefixLookup { prompt_tokens: 16, ..lookup(1) };
+    let chosen = [0, 1, 2].map(|receiver| {
+        let mut replicas = [0, 1, 2].map(|id| Candidate { id, held: 15, load: Load::default() });
+        replicas.rotate_left(receiver);
+        replicas[choose(&lookup, &replicas)].id
+    });
+    assert_eq!(chosen, [chosen[0]; 3]);
+}
+
+#[test]
 fn in_full_pools_a_conversation_returns_to_where_it_began_unless_that_replica_is_busy() {
     let choice = |lookup: &PrefixLookup, receiver: usize, held: usize, busy: Option<u64>| {
         let load = |id| Load { queued_tokens: if busy == Some(id) { 1000 } else { 0 }, ..Load::default() };
