@@ -77,6 +77,7 @@ pub fn engine_request(tenant: &str, prompt: Vec<Token>, outcome: Sender<Result<(
         sampling: Sampling::default(),
         stop_tokens: Vec::new(),
         logprobs: None,
+        turn_starts: Vec::new(),
         prompt_logprobs: None,
         choices: vec![None],
         listener: Box::new(Outcome(outcome)),

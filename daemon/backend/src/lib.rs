@@ -3,6 +3,7 @@
 mod image;
 mod pick;
 mod sampler;
+mod states;
 
 use std::any::Any;
 use std::sync::Arc;
@@ -11,6 +12,7 @@ use std::task::{Poll, Waker};
 pub use image::{Image, ImageError, ImageFile, ImageOpener, Tile};
 pub use pick::{Adjustment, Chooser, Draw, Mask, Pick, Picked, Score, is_allowed};
 pub use sampler::Sampler;
+pub use states::{RunStates, Snapshot, States, Window};
 
 pub type Token = u32;
 /// An index into the KV pool.
@@ -67,6 +69,7 @@ pub struct Run {
     /// Position `p` is slot `p % block_size` of `blocks[p / block_size]`. Runs may share leading whole blocks, but no
     /// run reads a block that another run of the same step writes.
     pub blocks: Vec<BlockId>,
+    pub states: RunStates,
     pub adapter: Option<Arc<Adapter>>,
     /// The first position that `adapter` applies to.
     pub adapter_from: usize,
@@ -88,7 +91,12 @@ pub struct BackendError(pub String);
 pub trait Backend: Send {
     fn shape(&self) -> Shape;
 
-    /// Copies the first `slots` slots of a block, in every layer.
+    /// Unless this is the default, a block is plain bytes to a copy, an export and an import, whatever it is used for.
+    fn states(&self) -> States {
+        States::default()
+    }
+
+    /// Copies at least the first `slots` slots of a block, in every layer.
     fn copy(&mut self, from: BlockId, to: BlockId, slots: usize) -> Result<(), BackendError>;
 
     /// All of a block's slots, leftovers included, in a layout of the back end's own.

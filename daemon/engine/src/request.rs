@@ -11,6 +11,8 @@ pub struct Request {
     pub tenant: Tenant,
     pub cache_salt: Option<String>,
     pub prompt: Vec<Token>,
+    /// Where each turn of a conversation begins, in order. The last is the answer's own. A raw prompt has none.
+    pub turn_starts: Vec<usize>,
     pub adapter: Option<Arc<Adapter>>,
     /// In order of position.
     pub media: Vec<Media>,

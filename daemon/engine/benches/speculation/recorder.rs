@@ -59,6 +59,7 @@ impl Recorder {
                 sampling: Sampling { temperature, seed: prompt.len() as u64, ..Sampling::default() },
                 stop_tokens: self.end_tokens.clone(),
                 logprobs: None,
+                turn_starts: Vec::new(),
                 prompt_logprobs: None,
                 choices: vec![None],
                 listener: Box::new(Counter { stream, record: record.clone(), done: done.clone() }),

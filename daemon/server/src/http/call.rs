@@ -117,6 +117,7 @@ impl Call {
             sampling: Sampling { seed: options.seed.unwrap_or_else(rand::random), ..options.sampling.clone() },
             stop_tokens: [end_tokens, &options.stop_tokens].concat(),
             logprobs: options.logprobs,
+            turn_starts: Vec::new(),
             prompt_logprobs: options.prompt_logprobs,
             choices: (0..options.choices).map(|_| answer.constraint()).collect(),
             listener: relay,

@@ -82,6 +82,7 @@ impl Ask {
             sampling: self.sampling.clone(),
             stop_tokens: self.stop_tokens.clone(),
             logprobs: Some(1),
+            turn_starts: Vec::new(),
             prompt_logprobs: self.scores_prompt.then_some(1),
             choices: (0..self.choices).map(|_| self.constraint().map(|one| Box::new(one) as _)).collect(),
             listener: Box::new(ear.clone()),
