@@ -21,7 +21,7 @@ use crate::resources::{is_default, main_branch};
 
 /// The pool of a CPU replica that states none, if its container's limit allows.
 pub const DEFAULT_POOL_BYTES: u64 = 1 << 30;
-pub(crate) const DEFAULT_BLOCK_SIZE: usize = 16;
+pub const DEFAULT_BLOCK_SIZE: usize = 16;
 pub(crate) const DEFAULT_PRESSURE_WINDOW: Duration = Duration::from_secs(300);
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

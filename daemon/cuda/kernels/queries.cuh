@@ -8,6 +8,7 @@
 #include "reduce.cuh"
 #include "stage.cuh"
 
+// `table` may be negative: a window's table lacks the blocks that come before it.
 struct Tile {
     int first_member, members, table, from, to;
 };

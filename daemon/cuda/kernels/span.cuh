@@ -32,7 +32,7 @@ struct Span {
     }
 };
 
-// Where a row of the batch is: its position in its sequence, and the pool's line for it in the first layer.
+// Where a row of the batch is: its position in its sequence, and its line in a layer that begins its block.
 struct Place {
     int position, line;
 };

@@ -21,4 +21,4 @@ pub use ops::{
     Adapted, AdaptedProduct, Columns, Experts, ExpertsScratch, ExpertsShape, Kernel, LowRank, Ops, Picks, Rotation,
     Routed, Rule, Scratch, Write,
 };
-pub use pool::Pool;
+pub use pool::{LayerPlace, Pool};

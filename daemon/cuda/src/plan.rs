@@ -13,7 +13,7 @@ const LEAST_SHARED: usize = 64;
 pub struct Tile {
     first_member: u32,
     members: u32,
-    table: u32,
+    table: i32,
     from: u32,
     to: u32,
 }
@@ -63,8 +63,8 @@ struct Unit {
 
 pub struct Planner<'a> {
     pub stretches: &'a [Stretch<'a>],
-    /// Where each stretch's table starts, among all.
-    pub tables: &'a [usize],
+    /// Where each stretch's table starts among all, or would if it reached back to the first position.
+    pub tables: &'a [i32],
     pub block_size: usize,
     /// From the narrowest to the widest.
     pub widths: &'a [Width],
@@ -90,9 +90,12 @@ impl Planner<'_> {
             // A row whose window starts later needs none of these keys.
             let rows: Vec<_> = group.iter().flat_map(rows_of).filter(|row| self.oldest(row.1) < keys.end).collect();
             for rows in rows.chunks(widest) {
-                let from = rows.iter().map(|row| self.oldest(row.1)).fold(usize::MAX, usize::min).max(keys.start);
+                // Stretches that share tokens may each have their own copy of a window. The earliest reaches furthest back.
+                let &(earliest_row, earliest) = rows.iter().min_by_key(|row| row.1).expect("no chunk is empty");
+                let stretch = first_rows.partition_point(|&first| first <= earliest_row) - 1;
+                let from = self.oldest(earliest).max(keys.start);
                 let to = rows.iter().map(|row| row.1 + 1).fold(0, usize::max).min(keys.end);
-                units.push(Unit { rows: rows.to_vec(), stretch: group[0], keys: from..to });
+                units.push(Unit { rows: rows.to_vec(), stretch, keys: from..to });
             }
         };
 
@@ -151,10 +154,9 @@ impl Planner<'_> {
             first_partial += partials;
         }
         for (unit, keys) in pieces {
-            let [first_member, members, table, from, to] =
-                [plan.members.len(), unit.rows.len(), self.tables[unit.stretch], keys.start, keys.end]
-                    .map(|n| n as u32);
-            plan.tiles.push(Tile { first_member, members, table, from, to });
+            let [first_member, members, from, to] =
+                [plan.members.len(), unit.rows.len(), keys.start, keys.end].map(|n| n as u32);
+            plan.tiles.push(Tile { first_member, members, table: self.tables[unit.stretch], from, to });
             for &(row, _) in &unit.rows {
                 let partial = match &mut next_partials[row] {
                     Some(unused) => unused.next().unwrap_or(u32::MAX),
@@ -208,7 +210,10 @@ mod tests {
     #[test]
     fn a_shared_prefix_is_read_once_at_every_depth_and_split_over_the_gpu() {
         let tables = family();
-        let plan = plan(&tables.iter().map(|table| Stretch { start: 4272, len: 1, table }).collect::<Vec<_>>(), 1000);
+        let plan = plan(
+            &tables.iter().map(|table| Stretch { start: 4272, len: 1, table, windowed: None }).collect::<Vec<_>>(),
+            1000,
+        );
         assert_eq!(keys_read(&plan), 4096 + 2 * 160 + 16 * 17);
         assert_eq!(plan.tiles.len(), 32 + 2 * 2 + 16);
     }
@@ -216,7 +221,8 @@ mod tests {
     #[test]
     fn sharing_and_then_splitting_give_way_when_their_partial_results_do_not_fit() {
         let tables = family();
-        let stretches: Vec<_> = tables.iter().map(|table| Stretch { start: 4272, len: 1, table }).collect();
+        let stretches: Vec<_> =
+            tables.iter().map(|table| Stretch { start: 4272, len: 1, table, windowed: None }).collect();
         let [unshared, unsplit] = [100, 10].map(|most_partials| plan(&stretches, most_partials));
         assert_eq!((keys_read(&unshared), unshared.merges.len()), (16 * 4273, 16));
         assert_eq!((keys_read(&unsplit), unsplit.merges.len()), (16 * 4273, 0));
@@ -224,7 +230,7 @@ mod tests {
 
     #[test]
     fn a_long_prompt_is_not_split_and_reads_no_later_key() {
-        let plan = plan(&[Stretch { start: 0, len: 4096, table: &[0; 256] }], 1000);
+        let plan = plan(&[Stretch { start: 0, len: 4096, table: &[0; 256], windowed: None }], 1000);
         assert_eq!((plan.tiles.len(), plan.merges.len()), (256, 0));
         assert_eq!(keys_read(&plan), (1..=256).map(|tile| 16 * tile).sum::<u32>());
     }

@@ -5,7 +5,7 @@ use std::ops::Range;
 use candle_core::{DType, Device, Result, Tensor, bail};
 use half::bf16;
 use kvlodge_backend::BlockId;
-use kvlodge_kernels::Heads;
+use kvlodge_kernels::{BlockTable, Heads};
 
 use crate::driver::int;
 
@@ -14,59 +14,90 @@ pub(crate) fn line_width(heads: Heads) -> usize {
     2 * heads.kv * heads.size
 }
 
-/// A block is one piece of memory, with a line for each layer and slot.
+/// Where a layer's lines are.
+#[derive(Clone, Copy)]
+pub struct LayerPlace {
+    /// Which of a window's further blocks has them, unless the token's own does.
+    pub window_block: Option<usize>,
+    /// Of that block.
+    pub first_line: usize,
+}
+
+/// A block is one piece of memory, with a line for each of its layers and slots.
 pub struct Pool {
     pub(crate) lines: Tensor,
     pub(crate) heads: Heads,
     pub(crate) blocks: usize,
-    pub(crate) layers: usize,
+    pub(crate) layers: Vec<LayerPlace>,
     pub(crate) block_size: usize,
+    pub(crate) block_lines: usize,
 }
 
 impl Pool {
+    /// With memory of its own, in which a token's block has all layers.
     pub fn new(device: &Device, heads: Heads, layers: usize, blocks: usize, block_size: usize) -> Result<Self> {
+        int(blocks.saturating_mul(layers).saturating_mul(block_size))?;
+        let memory = Tensor::zeros((blocks, layers * block_size * line_width(heads)), DType::BF16, device)?;
+        Self::stacked(&memory, heads, layers, block_size)
+    }
+
+    /// All of `memory`'s blocks as having one slot, by which they are copied and moved whatever they hold.
+    pub fn whole(memory: &Tensor, heads: Heads) -> Result<Self> {
+        Self::stacked(memory, heads, memory.dim(1)? / line_width(heads), 1)
+    }
+
+    fn stacked(memory: &Tensor, heads: Heads, layers: usize, block_size: usize) -> Result<Self> {
+        let place = |layer| LayerPlace { window_block: None, first_line: layer * block_size };
+        Self::within(memory, heads, (0..layers).map(place).collect(), block_size)
+    }
+
+    /// In `memory`, which has a row of bf16 for each block, and which other pools may share.
+    pub fn within(memory: &Tensor, heads: Heads, layers: Vec<LayerPlace>, block_size: usize) -> Result<Self> {
         if heads.queries == 0 || !heads.queries.is_multiple_of(heads.kv) {
             bail!("cannot attend with {heads:?}");
         }
-        let lines = blocks.saturating_mul(layers).saturating_mul(block_size);
-        int(lines)?;
-        let lines = Tensor::zeros((lines, line_width(heads)), DType::BF16, device)?;
-        Ok(Self { lines, heads, blocks, layers, block_size })
+        let (blocks, block_values) = memory.dims2()?;
+        let block_lines = block_values / line_width(heads);
+        if memory.dtype() != DType::BF16 || layers.iter().any(|layer| layer.first_line + block_size > block_lines) {
+            bail!("a layer does not fit its block");
+        }
+        int(blocks * block_lines)?;
+        let lines = memory.reshape((blocks * block_lines, line_width(heads)))?;
+        Ok(Self { lines, heads, blocks, layers, block_size, block_lines })
     }
 
     pub fn block_bytes(&self) -> usize {
-        self.block_lines() * line_width(self.heads) * size_of::<bf16>()
+        self.block_lines * line_width(self.heads) * size_of::<bf16>()
     }
 
-    pub(crate) fn block_lines(&self) -> usize {
-        self.layers * self.block_size
+    /// Whether a block is its layers one after another, and nothing else.
+    pub(crate) fn is_stacked(&self) -> bool {
+        let is_in_turn = |(nth, layer): (usize, &LayerPlace)| layer.first_line == nth * self.block_size;
+        self.layers.len() * self.block_size == self.block_lines && self.layers.iter().enumerate().all(is_in_turn)
     }
 
-    /// The line of a position in the first layer.
-    pub(crate) fn line(&self, table: &[BlockId], position: usize) -> usize {
-        table[position / self.block_size] as usize * self.block_lines() + position % self.block_size
+    /// The line of a position in a layer that begins its block.
+    pub(crate) fn line(&self, table: BlockTable, position: usize) -> usize {
+        table.block(position, self.block_size) as usize * self.block_lines + position % self.block_size
     }
 
-    /// How much further on a layer's lines are.
-    pub(crate) fn layer_line(&self, layer: usize) -> Result<usize> {
-        if layer >= self.layers {
-            bail!("layer {layer} is outside the pool");
-        }
-        Ok(layer * self.block_size)
+    pub(crate) fn layer(&self, layer: usize) -> Result<LayerPlace> {
+        let Some(&place) = self.layers.get(layer) else { bail!("layer {layer} is outside the pool") };
+        Ok(place)
     }
 
     pub(crate) fn block(&self, block: BlockId) -> Result<Tensor> {
         if block as usize >= self.blocks {
             bail!("block {block} is outside the pool");
         }
-        self.lines.narrow(0, block as usize * self.block_lines(), self.block_lines())
+        self.lines.narrow(0, block as usize * self.block_lines, self.block_lines)
     }
 
     /// The lines of some positions in one layer.
-    pub(crate) fn gather(&self, table: &[BlockId], layer: usize, positions: Range<usize>) -> Result<Tensor> {
+    pub(crate) fn gather(&self, table: BlockTable, layer: usize, positions: Range<usize>) -> Result<Tensor> {
         // On a GPU, candle's indices into a tensor have 32 bits, which a large pool exceeds.
         let reach = (1 << 31) / line_width(self.heads);
-        let first = self.layer_line(layer)?;
+        let first = self.layer(layer)?.first_line;
         let lines: Vec<usize> = positions.map(|position| self.line(table, position) + first).collect();
         let part = |lines: &[usize]| {
             let start = lines[0] / reach * reach;

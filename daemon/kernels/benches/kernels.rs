@@ -3,8 +3,8 @@
 use divan::Bencher;
 use divan::counter::BytesCount;
 use kvlodge_kernels::{
-    Arena, Attention, Code, CodedRow, Compression, Context, Cpu, Format, Heads, KvDtype, KvPool, Matrix, Operand,
-    Output, Product, Rows, Set,
+    Arena, Attention, BlockTable, Code, CodedRow, Compression, Context, Cpu, Format, Heads, KvDtype, KvPool, Matrix,
+    Operand, Output, Product, Rows, Set,
 };
 
 fn sets() -> impl Iterator<Item = Set> {
@@ -107,7 +107,7 @@ fn attention_of_512_rows_after_1536(bencher: Bencher, (set, dtype): (Set, KvDtyp
     let pool = &KvPool::new(&mut cpu, HEADS, dtype, 1, positions.end).unwrap();
     let mut step = Attention::new(&cpu, HEADS, 16, positions.len()).unwrap();
     let blocks: Vec<u32> = (0..128).collect();
-    let tables = &|_| &blocks[..];
+    let tables = &|_| BlockTable::whole(&blocks);
     step.plan(&mut positions.clone().map(|position| (0, position)), tables);
     let queries = &Rows::new(positions.len(), HEADS.width()).unwrap();
     let mut output = Rows::new(positions.len(), HEADS.queries * HEADS.size).unwrap();

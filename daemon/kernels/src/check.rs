@@ -1,7 +1,7 @@
 //! A quick proof, at start, that a kernel set works on the processor at hand.
 
 use crate::activation::Activation;
-use crate::attention::{Attention, Context};
+use crate::attention::{Attention, BlockTable, Context};
 use crate::compressed::{Code, CodedRow, Compression};
 use crate::cpu::{Cpu, Error};
 use crate::kv::{Heads, KvDtype, KvPool, Rotation};
@@ -55,7 +55,7 @@ fn answer(cpu: &mut Cpu) -> Result<Vec<f32>, Error> {
     let mut step = Attention::new(cpu, HEADS, 16, ROWS)?;
     let mut answer = Vec::new();
     for dtype in KvDtype::ALL {
-        let tables = &|_| &[1, 0][..];
+        let tables = &|_| BlockTable::whole(&[1, 0]);
         step.plan(&mut (0..ROWS).map(|position| (0, position)), tables);
         let mut pool = KvPool::new(cpu, HEADS, dtype, 1, 32)?;
         cpu.multiply(product(&gated), Output::Replace(&mut qkv));

@@ -27,12 +27,12 @@ mod vector;
 mod widening;
 
 pub use activation::Activation;
-pub use attention::{Attention, Context, Tables};
+pub use attention::{Attention, BlockTable, Context, Tables};
 pub use compressed::{Code, CodedRow, Compression};
 pub use cpu::{Cpu, Error};
 pub use experts::{Choice, Experts, Mixture, MixtureSize, Routed};
 pub use joined::Selection;
-pub use kv::{Heads, KvDtype, KvPool, Projected, Rotation, hadamard_order};
+pub use kv::{Blocks, Heads, KvDtype, KvPool, Projected, Rotation, StateMemory, StatePart, hadamard_order};
 pub use matrix::Matrix;
 pub use memory::Arena;
 pub use multiply::{Output, Product, Update, Updates, gated_row};

@@ -11,6 +11,7 @@ use serde_json::json;
 use crate::decoder::Decoder;
 use crate::error::Result;
 use crate::families;
+use crate::layout::Layout;
 
 const CONFIG_FILE: &str = "config.json";
 const GENERATION_FILE: &str = "generation_config.json";
@@ -40,6 +41,8 @@ pub struct SamplingDefaults {
 pub struct Config {
     pub(crate) decoder: Arc<Decoder>,
     pub(crate) digest: Digest,
+    /// Layers with a shorter window are kept apart in the pool.
+    windows_below: usize,
     model_type: String,
     scheme: Option<Scheme>,
     has_unloaded_tower: bool,
@@ -68,6 +71,7 @@ impl Config {
         let has_tower = model.section("vision_config")?.or(model.section("audio_config")?).is_some();
         let config = Self {
             decoder,
+            windows_below: 0,
             has_unloaded_tower: has_tower && model_type != "idefics3",
             model_type,
             scheme: Scheme::read(model)?,
@@ -90,6 +94,17 @@ impl Config {
             }
         }
         Self { decoder: Arc::new(decoder), digest, ..self.clone() }
+    }
+
+    /// The model with its windows that are shorter than `context` in blocks of their own, which runs must then name.
+    #[must_use]
+    pub fn with_windows_apart(&self, context: usize) -> Self {
+        Self { windows_below: context, ..self.clone() }
+    }
+
+    /// Of a pool with so many tokens in a block.
+    pub fn layout(&self, block_size: usize, dtype: KvDtype) -> Layout {
+        Layout::new(&self.decoder, block_size, dtype, self.windows_below)
     }
 
     pub fn model_type(&self) -> &str {
@@ -123,7 +138,7 @@ impl Config {
         self.decoder.hidden
     }
 
-    /// The pool takes exactly this for each of its slots.
+    /// In all layers, with or without a window.
     pub fn kv_bytes_per_token(&self, dtype: KvDtype) -> usize {
         self.decoder.kv_bytes_per_token(dtype)
     }

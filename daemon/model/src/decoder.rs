@@ -277,6 +277,11 @@ impl Decoder {
         self.pools.iter().map(|pool| pool.bytes_per_token(dtype)).sum()
     }
 
+    /// Of one sequence's recurrent state.
+    pub fn state_bytes(&self) -> usize {
+        0
+    }
+
     /// The values in all matrices, with a tied head counted once.
     pub fn parameters(&self) -> u64 {
         let of_experts = |experts: &Experts| {

@@ -4,7 +4,7 @@ use std::any::Any;
 use std::path::Path;
 use std::sync::Arc;
 
-use kvlodge_backend::{Adapter, Backend, BackendError, Digest, Run, Shape, Token};
+use kvlodge_backend::{Adapter, Backend, BlockId, Digest, Run, RunStates, Shape, States, Token};
 use kvlodge_checkpoint::{Checkpoint, QuantizedFiles, Safetensors};
 use kvlodge_cuda::{Gpu, Kernel, Verdict};
 use kvlodge_kernels::{Cpu, Format, KvDtype, Packing};
@@ -79,17 +79,33 @@ impl Model {
     }
 }
 
-/// Includes a short answer and its block, so that a change of arithmetic or layout shows even if no name changes.
-fn numerics(backend: &mut dyn Backend, model: &Digest, arithmetic: &str) -> Result<Digest, BackendError> {
+/// Includes a short answer and its blocks, so that a change of arithmetic or layout shows even if no name changes.
+fn numerics(backend: &mut dyn Backend, model: &Digest, arithmetic: &str) -> Result<Digest> {
     const TOKENS: usize = 8;
     let block_size = backend.shape().block_size;
     let mut hasher = blake3::Hasher::new_derive_key("kvlodge numerics 1");
     hasher.update(model).update(format!("{} {arithmetic} {block_size}\n", env!("CARGO_PKG_VERSION")).as_bytes());
     let tokens =
         (0..TOKENS.min(block_size)).map(|index| (index * backend.shape().vocabulary / TOKENS) as Token).collect();
-    let run = Run { tokens, blocks: vec![0], logit_rows: 1, ..Run::default() };
+    let states = backend.states();
+    if states != States::default() {
+        hasher.update(format!("{states:?}\n").as_bytes());
+    }
+    let after_state = 1 + states.state_blocks;
+    let needed = after_state + states.window.map_or(0, |window| window.blocks);
+    if needed > backend.shape().blocks {
+        let problem = format!("the pool has {} blocks, and one token needs {needed}", backend.shape().blocks);
+        return Err(Error::Options(problem));
+    }
+    let blocks: Vec<_> = (0..needed as BlockId).collect();
+    let (state, windowed) = (blocks[1..after_state].to_vec(), blocks[after_state..].to_vec());
+    let states = RunStates { state, windowed, ..RunStates::default() };
+    let run = Run { tokens, blocks: vec![0], states, logit_rows: 1, ..Run::default() };
     backend.forward(&[run], &mut |_, _, logits| _ = hasher.update(bytemuck::cast_slice(logits)))?;
-    Ok(hasher.update(&backend.export(0)?).finalize().into())
+    for bytes in backend.export_all(&blocks)? {
+        hasher.update(&bytes);
+    }
+    Ok(hasher.finalize().into())
 }
 
 pub(crate) fn cpu_backend(
@@ -98,8 +114,8 @@ pub(crate) fn cpu_backend(
     options: &Options,
 ) -> Result<(Box<dyn Backend>, AdapterLoader)> {
     let Options { blocks, block_size, threads, quantization, kv_dtype, kernels } = *options;
-    let token_bytes = config.kv_bytes_per_token(kv_dtype);
-    let pool_bytes = blocks.checked_mul(block_size).and_then(|slots| slots.checked_mul(token_bytes));
+    let layout = config.layout(block_size, kv_dtype);
+    let pool_bytes = blocks.checked_mul(layout.block_bytes()).filter(|&bytes| isize::try_from(bytes).is_ok());
     if pool_bytes.is_none_or(|bytes| bytes == 0) || u32::try_from(blocks).is_err() || threads == 0 {
         return Err(Error::Options(format!("cannot run {blocks} blocks of {block_size} tokens on {threads} threads")));
     }
@@ -115,7 +131,7 @@ pub(crate) fn cpu_backend(
             return Err(Error::Options(format!("the portable kernels do not support quantization {quantization}")));
         }
         return Ok((
-            Box::new(ReferenceBackend::load(decoder, &stored, shape, kv_dtype)?),
+            Box::new(ReferenceBackend::load(decoder, &stored, shape, layout)?),
             AdapterLoader::new(config, Form::Reference),
         ));
     };
@@ -125,7 +141,7 @@ pub(crate) fn cpu_backend(
         Error::Options(format!("cannot run the {kernels} kernels: {error}; {KERNELS_VARIABLE} chooses others"))
     })?;
     let adapters = AdapterLoader::new(config, Form::Cpu(cpu.packing()));
-    Ok((Box::new(CpuBackend::load(decoder, &stored, shape, kv_dtype, cpu, threads)?), adapters))
+    Ok((Box::new(CpuBackend::load(decoder, &stored, shape, layout, cpu, threads)?), adapters))
 }
 
 /// Uses those of the `fused` kernels that prove right on the model's shape.
@@ -137,7 +153,8 @@ pub(crate) fn gpu_backend(
     fused: &[Kernel],
 ) -> Result<(GpuBackend, AdapterLoader)> {
     let stored = StoredWeights::find(&config.decoder, checkpoint)?;
-    let backend = GpuBackend::load(config.decoder.clone(), &stored, gpu, options, fused)?;
+    let layout = config.layout(options.block_size, KvDtype::Bf16);
+    let backend = GpuBackend::load(config.decoder.clone(), layout, &stored, gpu, options, fused)?;
     Ok((backend, AdapterLoader::new(config, Form::Gpu(AdapterBudget::new(gpu, options.adapter_bytes)))))
 }
 

@@ -2,10 +2,9 @@
 
 use std::ops::Range;
 
-use kvlodge_backend::{BackendError, BlockId, Run, Shape};
-use kvlodge_kernels::KvDtype;
+use kvlodge_backend::{BackendError, BlockId, Run, RunStates, Shape, States};
 
-use crate::decoder::Decoder;
+use crate::layout::Layout;
 
 /// On the CPU, larger steps run in several passes, which bounds the working memory and changes no bits.
 pub(crate) const PASS_ROWS: usize = 512;
@@ -86,6 +85,7 @@ pub(crate) fn adapted<'a, T: 'static>(
 pub(crate) fn check_runs<T: 'static>(
     runs: &[Run],
     shape: Shape,
+    states: States,
     hidden: usize,
     is_own: impl Fn(&T) -> bool,
 ) -> Result<(), BackendError> {
@@ -102,12 +102,36 @@ pub(crate) fn check_runs<T: 'static>(
             "has embedded rows that are not of the hidden size"
         } else if run.adapter.as_ref().is_some_and(|adapter| !adapter.weights.downcast_ref().is_some_and(&is_own)) {
             "has an adapter that another back end loaded"
+        } else if let Some(problem) = problem_with_states(run, shape, states) {
+            problem
         } else {
             continue;
         };
         return Err(BackendError(format!("run {index} {problem}")));
     }
     Ok(())
+}
+
+fn problem_with_states(run: &Run, shape: Shape, states: States) -> Option<&'static str> {
+    let RunStates { state, snapshots, first_windowed, windowed } = &run.states;
+    let end = run.start + run.tokens.len();
+    let saved = snapshots.iter().flat_map(|snapshot| &snapshot.blocks);
+    if state.iter().chain(windowed).chain(saved).any(|&block| block as usize >= shape.blocks) {
+        return Some("has a block outside the pool");
+    }
+    let mut wholes = snapshots.iter().map(|snapshot| &snapshot.blocks).chain([state]);
+    if wholes.any(|blocks| blocks.len() != states.state_blocks) {
+        return Some("has a state or a snapshot of the wrong size");
+    }
+    let positions = || snapshots.iter().map(|snapshot| snapshot.position);
+    if !positions().is_sorted() || positions().any(|position| position <= run.start || position > end) {
+        return Some("has a snapshot outside it or out of order");
+    }
+    let window = states.window?;
+    let oldest = (run.start + 1).saturating_sub(window.tokens);
+    let covered = *first_windowed..first_windowed.saturating_add(windowed.len() / window.blocks);
+    let is_covered = covered.start <= oldest / shape.block_size && end.div_ceil(shape.block_size) <= covered.end;
+    (!is_covered).then_some("has too few blocks for its window")
 }
 
 /// The first slots of a copy's two blocks.
@@ -125,8 +149,8 @@ pub(crate) fn slots(block: BlockId, shape: Shape) -> Result<Range<usize>, Backen
     inside.ok_or_else(|| BackendError(format!("block {block} is outside the pool")))
 }
 
-pub(crate) fn check_import(bytes: &[u8], shape: Shape, decoder: &Decoder, dtype: KvDtype) -> Result<(), BackendError> {
-    match shape.block_size * decoder.kv_bytes_per_token(dtype) {
+pub(crate) fn check_import(bytes: &[u8], layout: &Layout) -> Result<(), BackendError> {
+    match layout.block_bytes() {
         size if size == bytes.len() => Ok(()),
         size => Err(BackendError(format!("a block has {size} bytes, not {}", bytes.len()))),
     }

@@ -4,10 +4,12 @@ use std::io::Write;
 
 use anyhow::Result;
 use indicatif::BinaryBytes;
-use kvlodge_crds::settings::Location;
+use kvlodge_backend::{States, Window};
+use kvlodge_crds::settings::{DEFAULT_BLOCK_SIZE, Location};
 use kvlodge_model::{Config, KvDtype};
 
 use crate::model_files::ModelFiles;
+use crate::replica::CPU_STEP_TOKENS;
 
 const EXAMPLES: &str = "\
 Examples:
@@ -59,15 +61,29 @@ fn quantization(config: &Config) -> Option<(&'static str, String)> {
     Some(("quantized", format!("{}; a GPU or the portable kernels widen it to {widened}", config.scheme()?)))
 }
 
-fn describe(config: &Config) -> [(&'static str, String); 5] {
+fn describe(config: &Config) -> Vec<(&'static str, String)> {
     let [token_bytes, int8_bytes] = KvDtype::ALL.map(|dtype| config.kv_bytes_per_token(dtype) as u64);
-    let context = config.max_context() as u64;
-    let context_bytes = BinaryBytes(context.saturating_mul(token_bytes));
-    [
+    let mut rows = vec![
         ("architecture", config.model_type().to_owned()),
         ("parameters", format!("{:.2} billion", config.parameters() as f64 / 1e9)),
         ("KV per token", format!("{} ({token_bytes} bytes)", BinaryBytes(token_bytes))),
         ("KV in int8", format!("{} ({int8_bytes} bytes)", BinaryBytes(int8_bytes))),
-        ("context", format!("{context} tokens, which take {context_bytes} of KV")),
-    ]
+    ];
+
+    let context = config.max_context();
+    let layout = config.layout(DEFAULT_BLOCK_SIZE, KvDtype::Bf16);
+    let bytes = |blocks: usize| blocks.saturating_mul(layout.block_bytes()) as u64;
+    let States { state_blocks, window } = layout.states();
+    if state_blocks > 0 {
+        let (size, tokens) = (BinaryBytes(bytes(state_blocks)), state_blocks * DEFAULT_BLOCK_SIZE);
+        rows.push(("state", format!("{size} for each request and each snapshot, as much as {tokens} tokens")));
+    }
+    if let Some(Window { tokens, .. }) = window {
+        let behind = BinaryBytes(bytes(1) / DEFAULT_BLOCK_SIZE as u64);
+        rows.push(("window", format!("{tokens} tokens, behind which a token takes {behind}")));
+    }
+    let context_bytes = BinaryBytes(bytes(layout.blocks_for(context, CPU_STEP_TOKENS)));
+    let kinds = if state_blocks > 0 { "KV and state" } else { "KV" };
+    rows.push(("context", format!("{context} tokens, which take {context_bytes} of {kinds}")));
+    rows
 }

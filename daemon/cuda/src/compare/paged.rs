@@ -2,7 +2,7 @@
 
 use candle_core::{DType, Result, Tensor};
 use kvlodge_backend::BlockId;
-use kvlodge_kernels::Projected;
+use kvlodge_kernels::{BlockTable, Projected};
 
 use super::{Comparison, generated};
 use crate::pool::line_width;
@@ -13,7 +13,9 @@ const LAYERS: usize = 2;
 /// several tiles and stages, streams on prefixes of two depths, a context that is split, and a first token.
 const STRETCHES: [[usize; 3]; 7] =
     [[0, 471, 1], [320, 325, 3], [320, 320, 1], [130, 163, 1], [130, 141, 2], [0, 401, 70], [0, 0, 1]];
-const WINDOWS: [usize; 2] = [usize::MAX, 50];
+const SHORT_WINDOW: usize = 50;
+/// Each with its layer.
+const WINDOWS: [(usize, usize); LAYERS] = [(0, usize::MAX), (1, SHORT_WINDOW)];
 
 impl Comparison {
     pub(super) fn pool(&self, ops: &Ops, blocks: usize) -> Result<Pool> {
@@ -24,12 +26,18 @@ impl Comparison {
     pub(super) fn paged(&self, ops: &Ops, kernel: Kernel, partials: usize) -> Result<Vec<Tensor>> {
         let Heads { queries: heads, size, .. } = self.heads;
         let tables = self.tables();
-        let stretches: Vec<_> =
-            STRETCHES.iter().zip(&tables).map(|(&[_, start, len], table)| Stretch { start, len, table }).collect();
-        let pool = self.pool(ops, tables.iter().flatten().fold(0, |count, &block| count.max(block as usize + 1)))?;
+        let mut stretches = Vec::new();
+        for (&[_, start, len], table) in STRETCHES.iter().zip(&tables) {
+            let skipped = (start + 1).saturating_sub(SHORT_WINDOW) / self.block_size;
+            let windowed = Some(BlockTable { skipped, ..BlockTable::whole(&table[skipped..]) });
+            stretches.push(Stretch { start, len, table, windowed });
+        }
+        let mut pool =
+            self.pool(ops, tables.iter().flatten().fold(0, |count, &block| count.max(block as usize + 1)))?;
+        pool.layers[1].window_block = Some(0);
         let scratch = Scratch::new(ops, self.heads, partials, 1, 1)?;
         let batch = Batch::new(ops, &pool, &scratch, &stretches, &WINDOWS)?;
-        let (rows, values) = (batch.rows.len(), |seed, shape: &[usize], dtype| generated(ops, seed, shape, dtype));
+        let (rows, values) = (batch.row_count, |seed, shape: &[usize], dtype| generated(ops, seed, shape, dtype));
         if kernel == Kernel::Rotary {
             return rotated(ops, &batch);
         }
@@ -37,12 +45,12 @@ impl Comparison {
         // What follows a sequence's end is left over from others, and must not matter.
         let leftover = Tensor::full(half::bf16::NAN, (1, line_width(self.heads)), ops.gpu.device())?;
         for stretch in stretches.iter().filter(|stretch| !stretch.positions().end.is_multiple_of(self.block_size)) {
-            pool.lines.slice_set(&leftover, 0, pool.line(stretch.table, stretch.positions().end))?;
+            pool.lines.slice_set(&leftover, 0, pool.line(stretch.blocks(None)?, stretch.positions().end))?;
         }
         // Large queries give a few keys most of the weight, so that each key matters to some.
         let queries = (values(3, &[rows, heads * size], DType::BF16)? * 8.0)?;
         let sinks = (values(4, &[heads], DType::F32)? + 6.0)?;
-        for (layer, (window, sinks)) in WINDOWS.into_iter().zip([Some(&sinks), None]).enumerate() {
+        for ((layer, window), sinks) in WINDOWS.into_iter().zip([Some(&sinks), None]) {
             ops.attend(&batch, layer, window, sinks, &queries, &outs[layer])?;
         }
         Ok(outs)
@@ -95,8 +103,8 @@ fn rotated(ops: &Ops, batch: &Batch) -> Result<Vec<Tensor>> {
 
     let mut outs = vec![batch.pool.lines.clone()];
     for (layer, given, rotation) in [(0, heads + 2 * kv, plain), (1, heads + kv, full), (0, heads, alone)] {
-        let queries = generated(ops, 5, &[batch.rows.len(), heads * size], DType::BF16)?;
-        ops.rotate_and_store(batch, layer, &values(6, &[batch.rows.len(), given * size])?, &rotation, &queries)?;
+        let queries = generated(ops, 5, &[batch.row_count, heads * size], DType::BF16)?;
+        ops.rotate_and_store(batch, layer, &values(6, &[batch.row_count, given * size])?, &rotation, &queries)?;
         outs.push(queries);
     }
     Ok(outs)

@@ -5,6 +5,7 @@ use std::ops::Range;
 use candle_core::{Context, D, DType, Result, Tensor};
 
 use super::{Kernel, Ops, expect, store};
+use crate::batch::Tiling;
 use crate::driver::{Launch, int};
 use crate::plan::{Tile, Width};
 use crate::{Batch, Gpu, Heads, Pool, Stretch};
@@ -85,7 +86,7 @@ impl Ops {
     ) -> Result<()> {
         let pool = batch.pool;
         let Heads { queries: heads, kv, size } = batch.pool.heads;
-        expect(queries, DType::BF16, &[batch.rows.len(), heads * size])?;
+        expect(queries, DType::BF16, &[batch.row_count, heads * size])?;
         expect(out, DType::BF16, queries.dims())?;
         let sink_scores = self.optional(sinks, &[heads])?;
         if !self.fuses(Kernel::Attention, pool.heads) {
@@ -101,11 +102,12 @@ impl Ops {
             return Ok(());
         }
 
-        let tiling =
-            batch.tilings.iter().find(|tiling| tiling.window == window).context("the window is not planned")?;
+        let (place, placement) = (pool.layer(layer)?, batch.placement(layer)?);
+        let is_planned = |tiling: &&Tiling| tiling.window == window && tiling.is_apart == place.window_block.is_some();
+        let tiling = batch.tilings.iter().find(is_planned).context("the window is not planned")?;
         let partials = &batch.scratch.partials;
         let log_sums = &batch.scratch.log_sums;
-        let ints = [pool.layer_line(layer)?, pool.block_lines(), pool.block_size, heads, kv, window.min(1 << 30)];
+        let ints = [place.first_line, pool.block_lines, pool.block_size, heads, kv, window.min(1 << 30)];
         let mut first = 0;
         for (kernel, &count) in
             AttentionKernel::all(self, pool.heads).zip(&tiling.tile_counts).filter(|(_, count)| **count > 0)
@@ -117,8 +119,8 @@ impl Ops {
                 queries,
                 &pool.lines,
                 out,
-                &batch.places,
-                &batch.tables,
+                &placement.places,
+                &placement.tables,
                 tiles,
                 &tiling.members,
                 partials,
@@ -146,6 +148,7 @@ fn portable(
     queries: &Tensor,
 ) -> Result<Tensor> {
     let Heads { queries: heads, kv, size } = pool.heads;
+    let table = rows.blocks(pool.layer(layer)?.window_block)?;
     let end = rows.positions().end;
     let queries = queries.to_dtype(DType::F32)?.reshape((rows.len, heads, size))?.transpose(0, 1)?.contiguous()?;
     let queries = (queries.reshape((kv, (), size))? / (size as f64).sqrt())?;
@@ -154,7 +157,7 @@ fn portable(
     let mut sum = Tensor::zeros((heads, rows.len, size), DType::F32, queries.device())?;
     for first in ((rows.start + 1).saturating_sub(window)..end).step_by(PORTABLE_KEYS) {
         let keys = first..end.min(first + PORTABLE_KEYS);
-        let lines = pool.gather(rows.table, layer, keys.clone())?.to_dtype(DType::F32)?.reshape(((), 2 * kv, size))?;
+        let lines = pool.gather(table, layer, keys.clone())?.to_dtype(DType::F32)?.reshape(((), 2 * kv, size))?;
         let part = |start| lines.narrow(1, start, kv)?.transpose(0, 1)?.contiguous();
         let scores = queries.matmul(&part(0)?.t()?)?.reshape((heads, rows.len, ()))?;
         let scores = scores.broadcast_add(&mask(rows, keys, window, &scores)?)?;

@@ -20,6 +20,9 @@ impl Ops {
         if !copies.iter().all(is_inside) {
             bail!("a copy is outside the pool");
         }
+        if !pool.is_stacked() {
+            bail!("blocks of several uses can only be copied whole");
+        }
         let mut together = Vec::new();
         let mut read = HashSet::new();
         let mut written = HashSet::new();
@@ -38,15 +41,15 @@ impl Ops {
 
     fn copy_independent(&self, pool: &Pool, copies: &[[u32; 3]]) -> Result<()> {
         if !self.fuses(Kernel::Copy, pool.heads) || copies.is_empty() {
-            let layers = |block| pool.block(block)?.reshape((pool.layers, pool.block_size, ()));
+            let layers = |block| pool.block(block)?.reshape((pool.layers.len(), pool.block_size, ()));
             return copies.iter().try_for_each(|&[from, to, slots]| {
                 layers(to)?.slice_set(&layers(from)?.narrow(1, 0, slots as usize)?.force_contiguous()?, 1, 0)
             });
         }
         let [list] = upload(self.gpu.device(), [words(copies)])?;
         let launch =
-            Launch { kernel: "copy_blocks", blocks: copies.len() * pool.layers, threads: 256, shared_bytes: 0 };
-        let ints = [pool.layers, pool.block_size, line_width(pool.heads)];
+            Launch { kernel: "copy_blocks", blocks: copies.len() * pool.layers.len(), threads: 256, shared_bytes: 0 };
+        let ints = [pool.layers.len(), pool.block_size, line_width(pool.heads)];
         // SAFETY: `copy` has checked the blocks and slots, and the kernel suits only lines of whole vectors.
         unsafe { self.gpu.launch(launch, &[&pool.lines, &list], &ints, &[]) }
     }

@@ -36,7 +36,7 @@ impl Ops {
     ) -> Result<()> {
         let Heads { queries: heads, kv, size } = batch.pool.heads;
         let Rotation { frequencies, amplitude, epsilon, query_scale, growth_rate, growth_period, .. } = *rotation;
-        let rows = batch.rows.len();
+        let rows = batch.row_count;
         let given = match rotation.projected {
             Projected::QueriesKeysValues => heads + 2 * kv,
             Projected::QueriesKeys => heads + kv,
@@ -49,10 +49,11 @@ impl Ops {
             bail!("queries cannot grow every 0 positions");
         }
         let [query_gain, key_gain, value_gain] = rotation.gains.map(|gain| self.optional(gain, &[size]));
-        let layer_line = batch.pool.layer_line(layer)?;
-        let spans = [qkv, &batch.places, frequencies, query_gain?, key_gain?, value_gain?, queries, &batch.pool.lines];
+        let layer_line = batch.pool.layer(layer)?.first_line;
+        let places = &batch.placement(layer)?.places;
+        let spans = [qkv, places, frequencies, query_gain?, key_gain?, value_gain?, queries, &batch.pool.lines];
         if !self.is_fused(Kernel::Rotary) {
-            return portable(batch, layer_line, &qkv.reshape((rows, given, size))?, rotation, queries);
+            return portable(batch, layer, &qkv.reshape((rows, given, size))?, rotation, queries);
         }
         let launch =
             Launch { kernel: "rotate_and_store", blocks: rows, threads: 512, shared_bytes: size * size_of::<f32>() };
@@ -62,11 +63,12 @@ impl Ops {
     }
 }
 
-fn portable(batch: &Batch, layer_line: usize, qkv: &Tensor, rotation: &Rotation, queries: &Tensor) -> Result<()> {
+fn portable(batch: &Batch, layer: usize, qkv: &Tensor, rotation: &Rotation, queries: &Tensor) -> Result<()> {
     let Heads { queries: heads, kv, size } = batch.pool.heads;
+    let (rows, layer_line) = (&batch.placement(layer)?.rows, batch.pool.layer(layer)?.first_line);
     let pairs = rotation.frequencies.elem_count();
     let by_position = |value: &dyn Fn(usize) -> f32| {
-        let values = batch.rows.iter().map(|[position, _]| value(*position as usize));
+        let values = rows.iter().map(|[position, _]| value(*position as usize));
         Tensor::from_iter(values, qkv.device())?.reshape(((), 1, 1))
     };
     let normalized = |which: usize, first: usize, count: usize| {
@@ -99,7 +101,7 @@ fn portable(batch: &Batch, layer_line: usize, qkv: &Tensor, rotation: &Rotation,
     let lines = Tensor::cat(&[rotated(normalized(1, heads, kv)?)?, normalized(2, first_value, kv)?], 1)?;
     let lines = lines.to_dtype(DType::BF16)?.contiguous()?.flatten_from(1)?;
     let mut row = 0;
-    for neighbours in batch.rows.chunk_by(|[_, a], [_, b]| a + 1 == *b) {
+    for neighbours in rows.chunk_by(|[_, a], [_, b]| a + 1 == *b) {
         let [_, line] = neighbours[0];
         batch.pool.lines.slice_set(&lines.narrow(0, row, neighbours.len())?, 0, line as usize + layer_line)?;
         row += neighbours.len();

@@ -6,7 +6,7 @@ use super::pages::{PAGES, Pages, Scales};
 use super::plan::{Entry, Plan};
 use super::state::States;
 use super::{CHUNK, Context, SPAN, STRIPES};
-use crate::kv::{Heads, KvDtype, PAGE, PageLayout};
+use crate::kv::{Heads, KvDtype, PageLayout};
 use crate::packing::{Format, GROUP, PAIRS, padded, to_pairs};
 use crate::set::compiled_for;
 use crate::tile::with_rows;
@@ -129,8 +129,8 @@ impl Fold<'_> {
         states: &mut States,
     ) {
         let tiles = queries.len().div_ceil(S::TILE_ROWS);
-        let (words_of_pages, next) = self.pages((self.context.tables)(entries[0].sequence), start, gathered);
-        let mut pages = Pages::new(self.context.pool.layout.page, words_of_pages, next, tiles);
+        let (words_of_pages, next) = self.pages(entries, start, gathered);
+        let mut pages = Pages::new(self.context.pool.layers[self.context.layer].page, words_of_pages, next, tiles);
         if start == 0 {
             pages.fetch(self.seen(&entries[entries.len() - 1], start).end);
         }
@@ -166,38 +166,6 @@ impl Fold<'_> {
             }
             pages.turn += 1;
         }
-    }
-
-    /// A chunk's pages, and those that are likely to follow.
-    fn pages<'p>(
-        &'p self,
-        table: &[u32],
-        start: usize,
-        gathered: &'p mut [u32],
-    ) -> ([&'p [u32]; PAGES], [*const u32; PAGES]) {
-        let Context { pool, layer, .. } = self.context;
-        let (layout, last) = (pool.layout.page, table.len() * self.plan.block_size - 1);
-        let page_of = |slot: usize| &pool.words[pool.layout.first_word(layer, self.head, slot)..];
-        if self.plan.block_size.is_multiple_of(PAGE) {
-            // Past the table's end any page will do, since no query sees it.
-            let page = |index: usize| page_of(self.plan.slot(table, last.min(start + index * PAGE)));
-            let next = std::array::from_fn(|index| page(PAGES + index).as_ptr());
-            return (std::array::from_fn(page), next);
-        }
-        gathered.fill(0);
-        for (index, position) in (start..=last).take(CHUNK).enumerate() {
-            let slot = self.plan.slot(table, position);
-            let source: &[u8] = bytemuck::cast_slice(page_of(slot));
-            let target: &mut [u8] = bytemuck::cast_slice_mut(&mut gathered[index / PAGE * layout.words()..]);
-            layout.visit_slot(
-                slot,
-                index,
-                #[inline(always)]
-                |piece, place| target[place..][..piece.len()].copy_from_slice(&source[piece]),
-            );
-        }
-        let words = std::array::from_fn(|index| &gathered[index * layout.words()..]);
-        (words, words.map(<[u32]>::as_ptr))
     }
 }
 

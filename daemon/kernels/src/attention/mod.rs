@@ -4,19 +4,21 @@
 //! folds its chunks from left to right, and the stripes are merged in order. So queries of different sequences can go
 //! through a shared chunk as one product, and threads can share out one long sequence, without changing a bit.
 
+mod chunk;
 mod fold;
 mod pages;
 mod plan;
 mod state;
+mod table;
 
 use std::ops::Range;
 
 use parking_lot::Mutex;
-pub use plan::Tables;
 
 use self::fold::{Fold, Workspace};
 use self::plan::Plan;
 use self::state::States;
+pub use self::table::{BlockTable, Tables};
 use crate::cpu::{Cpu, Error};
 use crate::kv::{Heads, KvPool};
 use crate::memory::{Buffer, Parts};
@@ -55,13 +57,22 @@ impl Attention {
         Ok(Self { heads, plan: Plan::new(most_rows, team_rows, block_size), partial })
     }
 
-    /// Takes each row's sequence and position.
+    /// Takes each row's sequence and position, and whole tables.
     ///
     /// # Panics
     ///
     /// When two rows have the same slot.
     pub fn plan(&mut self, rows: &mut dyn Iterator<Item = (usize, usize)>, tables: Tables) {
         self.plan.make(rows, tables);
+    }
+
+    /// Has [`Cpu::store`] write the planned rows into these tables' blocks.
+    ///
+    /// # Panics
+    ///
+    /// When two rows have the same slot.
+    pub fn place(&mut self, tables: Tables) {
+        self.plan.place(tables);
     }
 
     /// Lets every row of a plan for one sequence see all of them, as an encoder's rows do.
@@ -92,7 +103,9 @@ pub struct Context<'a> {
 impl Cpu {
     pub fn attend<'a>(&mut self, step: &'a Attention, context: Context<'a>, output: &mut Rows) {
         let Attention { heads, plan, partial } = step;
-        assert!(output.width == heads.queries * heads.size && context.pool.layout.heads.size == heads.size);
+        assert!(
+            output.width == heads.queries * heads.size && context.pool.layers[context.layer].heads.size == heads.size
+        );
         let (stride, output) = (output.stride, Parts::new(&mut output.values));
         let teams = plan.teams.len();
         let fold = |task: usize| Fold {

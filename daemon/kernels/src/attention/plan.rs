@@ -2,10 +2,7 @@
 
 use std::ops::Range;
 
-use super::CHUNK;
-
-/// Gives a sequence's blocks.
-pub type Tables<'a> = &'a (dyn Fn(usize) -> &'a [u32] + Sync);
+use super::{CHUNK, Tables};
 
 #[derive(Clone, Copy)]
 pub(super) struct Entry {
@@ -40,22 +37,24 @@ impl Plan {
         }
     }
 
-    #[inline(always)]
-    pub fn slot(&self, table: &[u32], position: usize) -> usize {
-        table[position / self.block_size] as usize * self.block_size + position % self.block_size
-    }
-
-    pub fn make(&mut self, rows: &mut dyn Iterator<Item = (usize, usize)>, tables: Tables) {
-        self.entries.clear();
-        self.slots.clear();
-        for (row, (sequence, position)) in rows.enumerate() {
-            self.entries.push(Entry { row, sequence, position, shared: 0 });
-            self.slots.push(self.slot(tables(sequence), position));
+    pub fn place(&mut self, tables: Tables) {
+        self.slots.resize(self.entries.len(), 0);
+        for entry in &self.entries {
+            self.slots[entry.row] = tables(entry.sequence).slot(entry.position, self.block_size);
         }
         self.sorted_slots.clone_from(&self.slots);
         self.sorted_slots.sort_unstable();
         assert!(self.sorted_slots.is_sorted_by(|a, b| a < b), "two rows of a step have the same slot");
+    }
 
+    pub fn make(&mut self, rows: &mut dyn Iterator<Item = (usize, usize)>, tables: Tables) {
+        self.entries.clear();
+        for (row, (sequence, position)) in rows.enumerate() {
+            self.entries.push(Entry { row, sequence, position, shared: 0 });
+        }
+        self.place(tables);
+
+        let tables = |sequence: usize| tables(sequence).blocks;
         self.entries.sort_unstable_by(|a, b| match a.sequence == b.sequence {
             true => a.position.cmp(&b.position),
             false => (tables(a.sequence), a.sequence).cmp(&(tables(b.sequence), b.sequence)),

@@ -2,7 +2,7 @@
 
 use std::f32::consts::LOG2_E;
 
-use super::{KvDtype, KvPool, PageLayout, PoolLayout, int8};
+use super::{KvDtype, KvPool, LayerLayout, PageLayout, int8};
 use crate::attention::Attention;
 use crate::cpu::Cpu;
 use crate::memory::Parts;
@@ -54,18 +54,19 @@ impl Cpu {
     /// Makes the queries in `qkv` ready for [`Self::attend`], and puts its keys and values in the rows' slots.
     pub fn store(&mut self, step: &Attention, qkv: &mut Rows, rotation: Rotation, pool: &mut KvPool, layer: usize) {
         const TASK_ROWS: usize = 4;
-        let (slots, layout, stride) = (step.slots(), pool.layout, qkv.stride);
+        let (slots, layout, stride) = (step.slots(), pool.layers[layer], qkv.stride);
         let (qkv, bytes) = (Parts::new(&mut qkv.values), Parts::new(bytemuck::cast_slice_mut(&mut pool.words)));
         let vectors = self.packing.vectors;
-        self.threads.run(slots.len().div_ceil(TASK_ROWS), &|task, _| {
+        self.threads.run(slots.len().div_ceil(TASK_ROWS), &|task, scratch| {
+            let spare = Parts::new(bytemuck::cast_slice_mut(scratch));
             for (row, &slot) in slots.iter().enumerate().skip(task * TASK_ROWS).take(TASK_ROWS) {
                 // SAFETY: only this task has this row.
                 let values = unsafe { qkv.part(row * stride..(row + 1) * stride) };
                 with_vectors!(vectors, |s| compiled_for!(s, {
                     rotation.apply(s, layout, row, values);
                     if rotation.projected != Projected::Queries {
-                        // SAFETY: `Attention::plan` made sure that no two rows have the same slot.
-                        unsafe { write_slot(&bytes, layout, layer, slot, values) };
+                        // SAFETY: `Attention::place` made sure that no two rows have the same slot.
+                        unsafe { write_slot(&bytes, &spare, layout, slot, values) };
                     }
                 }));
             }
@@ -75,7 +76,7 @@ impl Cpu {
 
 impl Rotation<'_> {
     #[inline(always)]
-    fn apply<S: Vector>(&self, s: S, layout: PoolLayout, row: usize, values: &mut [f32]) {
+    fn apply<S: Vector>(&self, s: S, layout: LayerLayout, row: usize, values: &mut [f32]) {
         let (heads, is_int8) = (layout.heads, layout.page.dtype == KvDtype::Int8);
         let (cosines, sines) = self.angles.row(row).split_at(self.angles.width / 2);
         let growth = if is_int8 { int8::hadamard_order(heads.size) as f32 } else { 1.0 };
@@ -125,11 +126,13 @@ fn normalize<S: Vector>(s: S, head: &mut [f32], norm: Option<Norm>) {
     }
 }
 
+/// A compact slot is written into a page in `spare` first.
+///
 /// # Safety
 ///
-/// Nothing else may use this slot.
+/// Nothing else may use this slot, or `spare`.
 #[inline(always)]
-unsafe fn write_slot(pool: &Parts<u8>, layout: PoolLayout, layer: usize, slot: usize, qkv: &mut [f32]) {
+unsafe fn write_slot(pool: &Parts<u8>, spare: &Parts<u8>, layout: LayerLayout, slot: usize, qkv: &mut [f32]) {
     const LARGEST: f32 = 3e38;
     let heads = layout.heads;
     let kv = &mut qkv[heads.queries * heads.size..heads.width()];
@@ -138,10 +141,17 @@ unsafe fn write_slot(pool: &Parts<u8>, layout: PoolLayout, layer: usize, slot: u
     }
     let (keys, values) = kv.split_at_mut(heads.kv * heads.size);
     for (head, (key, value)) in keys.chunks_exact_mut(heads.size).zip(values.chunks_exact_mut(heads.size)).enumerate() {
-        let slot = Slot { pool, layout: layout.page, page: layout.first_byte(layer, head, slot), index: slot };
+        let (memory, page) = if layout.is_compact() { (spare, 0) } else { (pool, layout.first_byte(head, slot)) };
+        let slot = Slot { pool: memory, layout: layout.page, page, index: slot };
         match layout.page.dtype {
             KvDtype::Bf16 => slot.write_bf16(key, value),
             KvDtype::Int8 => slot.write_int8(key, value),
+        }
+        if layout.is_compact() {
+            layout.visit_slot(head, slot.index, slot.index, |piece, place| {
+                // SAFETY: the caller has both alone.
+                unsafe { pool.part(piece.clone()).copy_from_slice(spare.part(place..place + piece.len())) };
+            });
         }
     }
 }

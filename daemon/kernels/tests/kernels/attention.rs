@@ -1,4 +1,4 @@
-use kvlodge_kernels::{Attention, Context, Cpu, Format, Heads, KvDtype, KvPool, Rotation, Rows};
+use kvlodge_kernels::{Attention, BlockTable, Context, Cpu, Format, Heads, KvDtype, KvPool, Rotation, Rows};
 
 use crate::{Table, check_every_set, check_every_set_within, dot, random, to_rows, to_table};
 
@@ -39,7 +39,7 @@ fn check_with_sinks(heads: Heads, block_size: usize, window: usize, sinks: &[f32
     let compute = |cpu: &mut Cpu, dtype| {
         let mut pool = KvPool::new(cpu, heads, dtype, 2, blocks.len() * block_size).unwrap();
         let (mut step, mut queries) = (Attention::new(cpu, heads, block_size, len).unwrap(), to_rows(&qkv));
-        let tables = &|_| &blocks[..];
+        let tables = &|_| BlockTable::whole(&blocks);
         step.plan(&mut (0..len).map(|position| (0, position)), tables);
         cpu.store(&step, &mut queries, Rotation::plain(angles), &mut pool, 1);
         asked.iter().enumerate().for_each(|(row, &position)| queries.copy_row(position, row));

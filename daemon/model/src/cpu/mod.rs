@@ -8,8 +8,8 @@ mod workspace;
 
 use std::sync::Arc;
 
-use kvlodge_backend::{Backend, BackendError, BlockId, LogitSink, Run, Shape};
-use kvlodge_kernels::{Cpu, KvDtype};
+use kvlodge_backend::{Backend, BackendError, BlockId, LogitSink, Run, Shape, States};
+use kvlodge_kernels::Cpu;
 
 pub(crate) use self::adapter::CpuAdapter;
 use self::pass::Pass;
@@ -19,6 +19,7 @@ use crate::decoder::Decoder;
 use crate::error::{Error, Result};
 use crate::forward::forward;
 use crate::key_offsets::{KeyOffsets, key_offsets};
+use crate::layout::Layout;
 use crate::step::{self, PASS_ROWS, Row};
 use crate::weights::{Loaded, StoredWeights};
 
@@ -26,7 +27,7 @@ pub(crate) struct CpuBackend {
     decoder: Arc<Decoder>,
     shape: Shape,
     weights: Loaded<Packer>,
-    dtype: KvDtype,
+    layout: Layout,
     key_offsets: KeyOffsets,
     workspace: Workspace,
     rows: Vec<Row>,
@@ -37,24 +38,22 @@ impl CpuBackend {
         decoder: Arc<Decoder>,
         stored: &StoredWeights,
         shape: Shape,
-        dtype: KvDtype,
+        layout: Layout,
         cpu: Cpu,
         threads: usize,
     ) -> Result<Self> {
         let packing = cpu.packing();
-        let workspace = Workspace::new(cpu, &decoder, shape, dtype)
+        let workspace = Workspace::new(cpu, &decoder, shape, &layout)
             .map_err(|error| Error::Options(format!("cannot set aside the KV pool and working memory: {error}")))?;
         let weights = stored.load(&Packer::new(packing, stored)?, threads)?;
-        let key_offsets = key_offsets(&decoder, stored, dtype)?;
-        Ok(Self { decoder, shape, weights, dtype, key_offsets, workspace, rows: Vec::with_capacity(PASS_ROWS) })
+        let key_offsets = key_offsets(&decoder, stored, layout.dtype)?;
+        Ok(Self { decoder, shape, weights, layout, key_offsets, workspace, rows: Vec::with_capacity(PASS_ROWS) })
     }
 
     fn export_into(&self, block: BlockId, mut bytes: Vec<u8>) -> Result<Vec<u8>, BackendError> {
         bytes.clear();
-        bytes.reserve_exact(self.shape.block_size * self.decoder.kv_bytes_per_token(self.dtype));
-        for cache in &self.workspace.caches {
-            cache.pool.export(step::slots(block, self.shape)?, &mut bytes);
-        }
+        bytes.reserve_exact(self.layout.block_bytes());
+        self.workspace.pool.export(step::slots(block, self.shape)?, &mut bytes);
         Ok(bytes)
     }
 }
@@ -64,11 +63,13 @@ impl Backend for CpuBackend {
         self.shape
     }
 
+    fn states(&self) -> States {
+        self.layout.states()
+    }
+
     fn copy(&mut self, from: BlockId, to: BlockId, slots: usize) -> Result<(), BackendError> {
         let [from, to] = step::copy_starts(from, to, slots, self.shape)?;
-        for cache in &mut self.workspace.caches {
-            cache.pool.copy(from, to, slots);
-        }
+        self.workspace.pool.copy(from, to, slots);
         Ok(())
     }
 
@@ -81,22 +82,21 @@ impl Backend for CpuBackend {
     }
 
     fn import(&mut self, block: BlockId, bytes: &[u8]) -> Result<(), BackendError> {
-        step::check_import(bytes, self.shape, &self.decoder, self.dtype)?;
-        let mut left = bytes;
-        for (cache, pool) in self.workspace.caches.iter_mut().zip(&self.decoder.pools) {
-            let (own, rest) = left.split_at(self.shape.block_size * pool.bytes_per_token(self.dtype));
-            cache.pool.import(step::slots(block, self.shape)?, own);
-            left = rest;
-        }
+        step::check_import(bytes, &self.layout)?;
+        self.workspace.pool.import(step::slots(block, self.shape)?, bytes);
         Ok(())
     }
 
     fn forward(&mut self, runs: &[Run], sink: &mut LogitSink) -> Result<(), BackendError> {
         let packing = self.workspace.cpu.packing();
-        step::check_runs(runs, self.shape, self.decoder.hidden, |adapter: &CpuAdapter| adapter.packing == packing)?;
-        let Self { decoder, weights, key_offsets, workspace, rows, .. } = self;
+        let is_own = |adapter: &CpuAdapter| adapter.packing == packing;
+        step::check_runs(runs, self.shape, self.states(), self.decoder.hidden, is_own)?;
+        for block in runs.iter().flat_map(|run| self.layout.begun_blocks(run)) {
+            self.workspace.pool.clear(block as usize * self.shape.block_size);
+        }
+        let Self { decoder, layout, weights, key_offsets, workspace, rows, .. } = self;
         let outcome = step::passes(runs, PASS_ROWS, rows, |rows| {
-            forward(decoder, &mut Pass { decoder, weights, key_offsets, workspace, runs, rows, sink })
+            forward(decoder, &mut Pass { decoder, layout, weights, key_offsets, workspace, runs, rows, sink })
         });
         outcome.map_err(|error| BackendError(error.to_string()))
     }

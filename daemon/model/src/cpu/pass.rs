@@ -13,6 +13,7 @@ use crate::decoder::{Attention, Decoder, ExpertsId, LayerInputs, LinearId, NormI
 use crate::error::Result;
 use crate::forward::{Input, Ops, Output, Stream};
 use crate::key_offsets::KeyOffsets;
+use crate::layout::Layout;
 use crate::step::{self, Origin, Row};
 use crate::weights::Loaded;
 
@@ -20,6 +21,7 @@ const RESIDUAL: usize = Stream::Residual as usize;
 
 pub(super) struct Pass<'a, 's> {
     pub decoder: &'a Decoder,
+    pub layout: &'a Layout,
     pub weights: &'a Loaded<Packer>,
     pub key_offsets: &'a KeyOffsets,
     pub workspace: &'a mut Workspace,
@@ -30,9 +32,11 @@ pub(super) struct Pass<'a, 's> {
 
 impl<'a> Pass<'a, '_> {
     fn plan(&mut self) {
-        let (runs, Workspace { caches, adapted, .. }) = (self.runs, &mut *self.workspace);
+        let (runs, layout) = (self.runs, self.layout);
+        let Workspace { caches, adapted, .. } = self.workspace;
+        let tables = &|run: usize| layout.table(&runs[run], None);
         for cache in caches {
-            cache.plan.plan(&mut self.rows.iter().map(|row| (row.run, row.position)), &|run| &runs[run].blocks);
+            cache.plan.plan(&mut self.rows.iter().map(|row| (row.run, row.position)), tables);
         }
         adapted.clear();
         adapted.extend(step::adapted::<CpuAdapter>(self.rows, runs).map(|(rows, _)| rows));
@@ -129,7 +133,7 @@ impl Ops for Pass<'_, '_> {
         let norms = [attention.query_norm, attention.key_norm, attention.value_norm];
         let norms = norms.map(|norm| norm.map(|norm| self.norm(norm)));
         let (rotary, rows) = (&self.decoder.rotaries[attention.rotary.0], &self.rows[..]);
-        let Workspace { cpu, caches, angles, qkv, .. } = self.workspace;
+        let Workspace { cpu, pool, caches, angles, qkv, .. } = self.workspace;
         let rotation = Rotation {
             projected: attention.projected,
             angles: &angles[attention.rotary.0],
@@ -138,8 +142,12 @@ impl Ops for Pass<'_, '_> {
             score_divisor: attention.score_divisor as f32,
             key_offsets: &self.key_offsets[attention.pool.0][attention.pool_layer],
         };
-        let Cache { pool, plan, .. } = &mut caches[attention.pool.0];
-        cpu.store(plan, qkv, rotation, pool, attention.pool_layer);
+        let (runs, layout) = (self.runs, self.layout);
+        let (plan, layer) = (&mut caches[attention.pool.0].plan, layout.layer(attention));
+        if layout.window_blocks() > 0 {
+            plan.place(&|run| layout.table(&runs[run], layout.places[layer].window_block));
+        }
+        cpu.store(plan, qkv, rotation, pool, layer);
         Ok(())
     }
 
@@ -157,13 +165,14 @@ impl Ops for Pass<'_, '_> {
     }
 
     fn attend(&mut self, attention: &Attention) -> Result<()> {
-        let runs = self.runs;
-        let Workspace { cpu, caches, qkv, attended_packed, .. } = self.workspace;
-        let Cache { pool, plan, attended } = &mut caches[attention.pool.0];
+        let (runs, layout) = (self.runs, self.layout);
+        let layer = layout.layer(attention);
+        let Workspace { cpu, pool, caches, qkv, attended_packed, .. } = self.workspace;
+        let Cache { plan, attended } = &mut caches[attention.pool.0];
         let context = Context {
             pool,
-            layer: attention.pool_layer,
-            tables: &|run| &runs[run].blocks,
+            layer,
+            tables: &|run| layout.table(&runs[run], layout.places[layer].window_block),
             window: attention.window,
             sinks: attention.sinks.map_or(&[], |sinks| &self.weights.vectors[sinks.0]),
             queries: qkv,

@@ -3,9 +3,10 @@
 use std::ops::Range;
 
 use kvlodge_backend::Shape;
-use kvlodge_kernels::{Attention, Cpu, Error, KvDtype, KvPool, Mixture, MixtureSize, Operand, Rows};
+use kvlodge_kernels::{Attention, Blocks, Cpu, Error, KvPool, Mixture, MixtureSize, Operand, Rows};
 
-use crate::decoder::{Decoder, Pool};
+use crate::decoder::{Decoder, Heads};
+use crate::layout::Layout;
 use crate::lora::most_fused_ranks;
 use crate::routing::Routing;
 use crate::step::PASS_ROWS;
@@ -13,25 +14,35 @@ use crate::step::PASS_ROWS;
 /// The most rows of logits that are held at a time.
 pub(super) const LOGIT_ROWS: usize = 48;
 
-/// One of the decoder's pools, and what attention over it needs.
+/// What attention needs for one shape of heads.
 pub(super) struct Cache {
-    pub pool: KvPool,
     pub plan: Attention,
     pub attended: Rows,
 }
 
 impl Cache {
-    fn new(cpu: &mut Cpu, Pool { heads, layers }: Pool, shape: Shape, dtype: KvDtype) -> Result<Self, Error> {
+    fn new(cpu: &Cpu, heads: Heads, shape: Shape) -> Result<Self, Error> {
         Ok(Self {
             plan: Attention::new(cpu, heads, shape.block_size, PASS_ROWS)?,
-            pool: KvPool::new(cpu, heads, dtype, layers, shape.blocks * shape.block_size)?,
             attended: Rows::new(PASS_ROWS, heads.queries * heads.size)?,
         })
     }
 }
 
+fn pool(cpu: &mut Cpu, shape: Shape, layout: &Layout) -> Result<KvPool, Error> {
+    if layout.is_plain() {
+        let layers: Vec<_> = layout.places.iter().map(|place| place.heads).collect();
+        return KvPool::by_head(cpu, &layers, layout.dtype, shape.blocks * shape.block_size);
+    }
+    let layers: Vec<_> = layout.places.iter().map(|place| (place.heads, place.offset)).collect();
+    let blocks = Blocks { count: shape.blocks, slots: shape.block_size, bytes: layout.block_bytes() };
+    KvPool::by_block(cpu, &layers, layout.dtype, blocks)
+}
+
 pub(super) struct Workspace {
     pub cpu: Cpu,
+    pub pool: KvPool,
+    /// For each of the decoder's pools.
     pub caches: Vec<Cache>,
     /// For each of the decoder's rotaries.
     pub angles: Vec<Rows>,
@@ -56,7 +67,7 @@ pub(super) struct Workspace {
 }
 
 impl Workspace {
-    pub fn new(mut cpu: Cpu, decoder: &Decoder, shape: Shape, dtype: KvDtype) -> Result<Self, Error> {
+    pub fn new(mut cpu: Cpu, decoder: &Decoder, shape: Shape, layout: &Layout) -> Result<Self, Error> {
         let all_heads = || decoder.pools.iter().map(|pool| pool.heads);
         let all_inputs = decoder.layers.len() * decoder.layer_input_width();
         let rows = |width| Rows::new(PASS_ROWS, width);
@@ -69,11 +80,8 @@ impl Workspace {
             intermediate: decoder.widest_expert(),
         };
         Ok(Self {
-            caches: decoder
-                .pools
-                .iter()
-                .map(|&pool| Cache::new(&mut cpu, pool, shape, dtype))
-                .collect::<Result<_, _>>()?,
+            caches: all_heads().map(|heads| Cache::new(&cpu, heads, shape)).collect::<Result<_, _>>()?,
+            pool: pool(&mut cpu, shape, layout)?,
             cpu,
             angles: decoder.rotaries.iter().map(|rotary| rows(rotary.width())).collect::<Result<_, _>>()?,
             streams: [rows(decoder.hidden)?, rows(decoder.hidden)?, rows(decoder.hidden)?],

@@ -3,6 +3,7 @@
 use super::workspace::Workspace;
 use crate::decoder::Decoder;
 use crate::error::{Error, Result};
+use crate::layout::Layout;
 use crate::options::GpuOptions;
 use crate::weights::StoredWeights;
 
@@ -17,12 +18,17 @@ fn weight_bytes(decoder: &Decoder, stored: &StoredWeights) -> u64 {
 }
 
 /// The pool that was asked for, or else all that is left.
-pub(super) fn pool_blocks(decoder: &Decoder, stored: &StoredWeights, options: &GpuOptions, free: u64) -> Result<usize> {
+pub(super) fn pool_blocks(
+    decoder: &Decoder,
+    layout: &Layout,
+    stored: &StoredWeights,
+    options: &GpuOptions,
+    free: u64,
+) -> Result<usize> {
     let (weights, adapters) = (weight_bytes(decoder, stored), options.adapter_bytes);
     let step = Workspace::bytes(decoder) + SPARE_BYTES;
     let left = free.saturating_sub(weights + step).saturating_sub(adapters);
-    let block =
-        (options.block_size as u64).saturating_mul(decoder.kv_bytes_per_token(crate::KvDtype::Bf16) as u64).max(1);
+    let block = layout.block_bytes().max(1) as u64;
     let problem = match options.pool_bytes {
         _ if options.block_size == 0 => "a block of no tokens cannot be used".into(),
         Some(asked) if asked < block => format!("a pool of {asked} bytes is less than one block of {block}"),

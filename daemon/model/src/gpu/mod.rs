@@ -10,7 +10,7 @@ mod workspace;
 use std::sync::Arc;
 
 use candle_core::Tensor;
-use kvlodge_backend::{Backend, BackendError, BlockId, Chooser, LogitSink, Run, Sampler, Shape};
+use kvlodge_backend::{Backend, BackendError, BlockId, Chooser, LogitSink, Run, Sampler, Shape, States};
 use kvlodge_cuda::{Adapted, Comparison, Gpu, Kernel, Ops, Picks, Stretch, Verdict};
 
 pub(crate) use self::adapter::{AdapterBudget, GpuAdapter};
@@ -21,6 +21,7 @@ use self::workspace::Workspace;
 use crate::decoder::Decoder;
 use crate::error::{Error, Result};
 use crate::forward::forward;
+use crate::layout::Layout;
 use crate::options::{GpuOptions, KERNELS_VARIABLE};
 use crate::step::{self, Row};
 use crate::weights::{Loaded, StoredWeights};
@@ -39,6 +40,7 @@ struct Pending {
 pub(crate) struct GpuBackend {
     decoder: Arc<Decoder>,
     shape: Shape,
+    layout: Layout,
     ops: Ops,
     weights: Loaded<Uploader>,
     /// For each of the decoder's rotaries.
@@ -77,13 +79,14 @@ fn compare(gpu: &Gpu, decoder: &Decoder, block_size: usize, kernel: Kernel) -> R
 impl GpuBackend {
     pub fn load(
         decoder: Arc<Decoder>,
+        layout: Layout,
         stored: &StoredWeights,
         gpu: &Gpu,
         options: &GpuOptions,
         fused: &[Kernel],
     ) -> Result<Self> {
         let block_size = options.block_size;
-        let blocks = budget::pool_blocks(&decoder, stored, options, gpu.free_bytes()?)?;
+        let blocks = budget::pool_blocks(&decoder, &layout, stored, options, gpu.free_bytes()?)?;
 
         let mut verdicts = Vec::new();
         let mut proven = Vec::new();
@@ -103,8 +106,9 @@ impl GpuBackend {
             weights: stored.load(&Uploader(gpu.device().clone()), options.threads)?,
             frequencies: frequencies.collect::<Result<_, _>>()?,
             workspace: Workspace::new(&ops, &decoder)?,
-            pools: Pools::new(gpu.device(), &decoder, blocks, block_size)?,
+            pools: Pools::new(gpu.device(), &decoder, &layout, blocks)?,
             decoder,
+            layout,
             ops,
             verdicts,
             pending: Pending::default(),
@@ -113,12 +117,16 @@ impl GpuBackend {
 
     /// Starts a step's work, and passes on its rows of logits, a batch at a time, while they are still to come.
     fn start(&self, runs: &[Run], take: &mut TakeLogits) -> Result<(), BackendError> {
-        step::check_runs(runs, self.shape, self.decoder.hidden, |adapter: &GpuAdapter| adapter.is_on(self.ops.gpu()))?;
+        let is_own = |adapter: &GpuAdapter| adapter.is_on(self.ops.gpu());
+        step::check_runs(runs, self.shape, self.states(), self.decoder.hidden, is_own)?;
         let outcome = step::passes(runs, GPU_STEP_TOKENS, &mut Vec::new(), |rows| {
             // Rows with one adapter come together, so that its products are made once.
             rows.sort_by_key(|row: &Row| runs[row.run].adapter.as_ref().map(Arc::as_ptr));
-            let stretch =
-                |rows: &[Row]| Stretch { start: rows[0].position, len: rows.len(), table: &runs[rows[0].run].blocks };
+            let stretch = |rows: &[Row]| {
+                let run = &runs[rows[0].run];
+                let windowed = self.states().window.map(|_| self.layout.table(run, Some(0)));
+                Stretch { start: rows[0].position, len: rows.len(), table: &run.blocks, windowed }
+            };
             let stretches: Vec<_> = rows.chunk_by(|a, b| a.run == b.run).map(stretch).collect();
             let batches = &self.pools.batches(&self.ops, &self.workspace.scratch, &stretches)?;
             let adapted = step::adapted::<GpuAdapter>(rows, runs).map(|(rows, adapter)| (rows, &adapter.matrices));
@@ -143,6 +151,10 @@ impl Backend for GpuBackend {
         self.shape
     }
 
+    fn states(&self) -> States {
+        self.layout.states()
+    }
+
     fn probe(&mut self) -> Result<(), BackendError> {
         self.weights.norms[0].to_vec1::<f32>().map(drop).map_err(failed)
     }
@@ -164,7 +176,7 @@ impl Backend for GpuBackend {
     }
 
     fn import(&mut self, block: BlockId, bytes: &[u8]) -> Result<(), BackendError> {
-        step::check_import(bytes, self.shape, &self.decoder, crate::KvDtype::Bf16)?;
+        step::check_import(bytes, &self.layout)?;
         self.pools.import(block, bytes).map_err(failed)
     }
 

@@ -1,26 +1,50 @@
 //! The keys and values on a GPU, in a pool for each shape of heads.
 
-use candle_core::{Device, Result};
+use candle_core::{DType, Device, Result, Tensor, bail};
+use half::bf16;
 use kvlodge_backend::BlockId;
-use kvlodge_cuda::{Batch, Ops, Pool, Scratch, Stretch};
+use kvlodge_cuda::{Batch, LayerPlace, Ops, Pool, Scratch, Stretch};
 
 use crate::decoder::Decoder;
+use crate::layout::{Layout, Place};
 
 /// A block has the same slots in all.
 pub(super) struct Pools {
     pools: Vec<Pool>,
-    /// For each pool, those of the layers that attend to it.
-    windows: Vec<Vec<usize>>,
+    /// For each pool, the layers that are attended to, each with a window.
+    windows: Vec<Vec<(usize, usize)>>,
+    /// Unless the layout is plain, the pools share their memory, whose blocks are plain bytes here.
+    whole: Option<Pool>,
+    block_size: usize,
 }
 
 impl Pools {
-    pub fn new(device: &Device, decoder: &Decoder, blocks: usize, block_size: usize) -> Result<Self> {
-        let pools = decoder.pools.iter().map(|pool| Pool::new(device, pool.heads, pool.layers, blocks, block_size));
+    pub fn new(device: &Device, decoder: &Decoder, layout: &Layout, blocks: usize) -> Result<Self> {
+        let block_size = layout.block_size;
         let mut windows = vec![Vec::new(); decoder.pools.len()];
         for attention in decoder.attentions() {
-            windows[attention.pool.0].push(attention.window);
+            windows[attention.pool.0].push((attention.pool_layer, attention.window));
         }
-        Ok(Self { pools: pools.collect::<Result<_>>()?, windows })
+        if layout.is_plain() {
+            let pools = decoder.pools.iter().map(|pool| Pool::new(device, pool.heads, pool.layers, blocks, block_size));
+            return Ok(Self { pools: pools.collect::<Result<_>>()?, windows, whole: None, block_size });
+        }
+        let memory = Tensor::zeros((blocks, layout.block_bytes() / size_of::<bf16>()), DType::BF16, device)?;
+        let in_lines = |place: &Place| LayerPlace {
+            window_block: place.window_block,
+            first_line: place.offset / layout.slot_bytes(place.heads),
+        };
+        let mut pools = Vec::new();
+        for (index, pool) in decoder.pools.iter().enumerate() {
+            let layers = layout.places_of(index).iter().map(in_lines).collect();
+            pools.push(Pool::within(&memory, pool.heads, layers, block_size)?);
+        }
+        Ok(Self { pools, windows, whole: Some(Pool::whole(&memory, decoder.pools[0].heads)?), block_size })
+    }
+
+    /// Those that have all of a block's bytes between them.
+    fn holders(&self) -> &[Pool] {
+        self.whole.as_ref().map_or(&self.pools[..], std::slice::from_ref)
     }
 
     /// One for each pool.
@@ -30,13 +54,18 @@ impl Pools {
     }
 
     pub fn copy(&self, ops: &Ops, copies: &[(BlockId, BlockId, usize)]) -> Result<()> {
-        self.pools.iter().try_for_each(|pool| ops.copy(pool, copies))
+        let Some(whole) = &self.whole else { return self.pools.iter().try_for_each(|pool| ops.copy(pool, copies)) };
+        if copies.iter().any(|&(_, _, slots)| slots > self.block_size) {
+            bail!("a copy is outside the pool");
+        }
+        let of_all_bytes: Vec<_> = copies.iter().map(|&(from, to, _)| (from, to, 1)).collect();
+        ops.copy(whole, &of_all_bytes)
     }
 
     /// Each block's bytes, pool after pool.
     pub fn export(&self, blocks: &[BlockId]) -> Result<Vec<Vec<u8>>> {
-        let mut exported = self.pools[0].export(blocks)?;
-        for pool in &self.pools[1..] {
+        let mut exported = self.holders()[0].export(blocks)?;
+        for pool in &self.holders()[1..] {
             for (bytes, more) in exported.iter_mut().zip(pool.export(blocks)?) {
                 bytes.extend(more);
             }
@@ -46,7 +75,7 @@ impl Pools {
 
     /// There must be as many bytes as [`Self::export`] gives.
     pub fn import(&self, block: BlockId, mut bytes: &[u8]) -> Result<()> {
-        for pool in &self.pools {
+        for pool in self.holders() {
             let (own, rest) = bytes.split_at(pool.block_bytes());
             pool.import(block, own)?;
             bytes = rest;

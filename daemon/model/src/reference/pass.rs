@@ -48,10 +48,6 @@ impl<'a, 's> Pass<'a, 's> {
         &self.streams[Stream::Residual as usize]
     }
 
-    fn pool(&self, attention: &Attention) -> &Tensor {
-        &self.model.pools[attention.pool.0][attention.pool_layer]
-    }
-
     fn normalized(&self, x: &Tensor, norm: Option<NormId>) -> candle_core::Result<Tensor> {
         let Some(norm) = norm else { return Ok(x.clone()) };
         rms_norm(&x.contiguous()?, &self.model.weights.norms[norm.0], self.model.decoder.norms[norm.0].epsilon)
@@ -101,11 +97,6 @@ impl<'a, 's> Pass<'a, 's> {
     fn add(&mut self, result: Tensor, to: Stream, scale: f32) -> Result<()> {
         self.streams[to as usize] = (&self.streams[to as usize] + (result * f64::from(scale))?)?;
         Ok(())
-    }
-
-    fn slot(&self, run: &Run, position: usize) -> usize {
-        let size = self.model.shape.block_size;
-        run.blocks[position / size] as usize * size + position % size
     }
 }
 
@@ -196,8 +187,7 @@ impl Ops for Pass<'_, '_> {
             KvDtype::Int8 => int8::encode(&Tensor::cat(&[int8::hadamard(&keys)?, values], 1)?)?,
         };
         for (index, row) in self.rows.iter().enumerate() {
-            let slot = self.slot(&self.runs[row.run], row.position);
-            self.pool(attention).slice_set(&written.narrow(0, index, 1)?, 0, slot)?;
+            self.model.pool.write_slot(attention, &self.runs[row.run], row.position, &written.get(index)?)?;
         }
         Ok(())
     }
@@ -207,8 +197,8 @@ impl Ops for Pass<'_, '_> {
         let mut attended = Vec::new();
         for rows in self.rows.chunk_by(|a, b| a.run == b.run) {
             let (run, last) = (&self.runs[rows[0].run], rows[rows.len() - 1].position);
-            let slots = Tensor::from_iter((0..=last).map(|position| self.slot(run, position) as i64), DEVICE)?;
-            let kv = self.pool(attention).index_select(&slots, 0)?;
+            let oldest = (rows[0].position + 1).saturating_sub(attention.window);
+            let kv = self.model.pool.read_slots(attention, run, oldest..last + 1)?;
             let kv = kv.transpose(0, 1)?.contiguous()?;
             let kv = match self.model.dtype {
                 KvDtype::Bf16 => kv.to_dtype(DType::F32)?,
@@ -216,7 +206,7 @@ impl Ops for Pass<'_, '_> {
             };
             for row in rows {
                 let seen = attention.window.min(row.position + 1);
-                let kv = kv.narrow(1, row.position + 1 - seen, seen)?.chunk(2, 0)?;
+                let kv = kv.narrow(1, row.position + 1 - seen - oldest, seen)?.chunk(2, 0)?;
                 let query = self.queries.get(attended.len())?.reshape((heads.kv, (), heads.size))?;
                 let weights = self.weights(&query.matmul(&kv[0].t()?)?, attention)?;
                 attended.push(weights.matmul(&kv[1])?.flatten_all()?);

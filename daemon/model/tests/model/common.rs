@@ -3,7 +3,7 @@
 use std::path::Path;
 use std::sync::Arc;
 
-use kvlodge_backend::{Adapter, Run, Token};
+use kvlodge_backend::{Adapter, BlockId, Run, RunStates, Token};
 use kvlodge_cuda::Gpu;
 use kvlodge_model::{Config, Error, GpuOptions, Kernels, KvDtype, Model, Options, Quantization};
 
@@ -49,6 +49,14 @@ pub fn load_on_gpu(folder: &Path, options: &GpuOptions) -> Result<Model, Error> 
 pub fn whole(tokens: &[Token]) -> Run {
     let blocks = (0..tokens.len().div_ceil(BLOCK_SIZE) as u32).collect();
     Run { tokens: tokens.to_vec(), blocks, logit_rows: tokens.len(), ..Run::default() }
+}
+
+/// Gives a whole sequence the blocks for its state and its window, from the end of the pool.
+pub fn with_states(model: &Model, run: Run) -> Run {
+    let (states, mut free) = (model.backend.states(), (0..model.backend.shape().blocks as BlockId).rev());
+    let state = free.by_ref().take(states.state_blocks).collect();
+    let windowed = free.take(run.blocks.len() * states.window.map_or(0, |window| window.blocks)).collect();
+    Run { states: RunStates { state, windowed, ..RunStates::default() }, ..run }
 }
 
 pub fn adapted(run: Run, adapter: Adapter) -> Run {

@@ -6,6 +6,7 @@ mod files;
 mod generated;
 mod gpu;
 mod kv_dtype;
+mod layout;
 mod published;
 mod quantized;
 mod real;

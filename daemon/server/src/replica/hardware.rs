@@ -6,7 +6,9 @@ use anyhow::{Context, Result, anyhow, ensure};
 use kvlodge_backend::ImageOpener;
 use kvlodge_crds::settings::{self, Device};
 use kvlodge_cuda::{Gpu, Kernel, Verdict};
-use kvlodge_model::{Config, GPU_STEP_TOKENS, GpuOptions, Kernels, KvDtype, MatrixBytes, Options, Quantization};
+use kvlodge_model::{
+    Config, GPU_STEP_TOKENS, GpuOptions, Kernels, KvDtype, Layout, MatrixBytes, Options, Quantization,
+};
 use kvlodge_text::Processor;
 use kvlodge_vision::{Compute, Vision};
 
@@ -15,7 +17,7 @@ use super::pool::pool_bytes;
 use crate::host;
 
 /// Large enough for efficient matrix products, and small enough that a step delays a newcomer little.
-const CPU_STEP_TOKENS: usize = 512;
+pub const CPU_STEP_TOKENS: usize = 512;
 const PAGE_TOKENS: usize = 16;
 const DEFAULT_ADAPTER_BYTES: u64 = 1 << 30;
 
@@ -79,12 +81,13 @@ impl Hardware {
         weight_bytes: u64,
     ) -> Result<(kvlodge_model::Model, Processor)> {
         let block_size = settings.block_size;
+        let longest_sequence = |blocks| layout(config, settings).longest_sequence(blocks, self.step_tokens());
         match *self {
             Self::Cpu { kernels, threads } => {
                 let pool = pool_bytes(settings.pool_bytes, weight_bytes, host::memory_limit())?;
                 let (quantization, kv_dtype) = (quantization(settings), kv_dtype(settings));
                 let blocks = pool_blocks("the pool", pool, config, settings)?;
-                let config = &config.for_context(blocks * block_size);
+                let config = &config.for_context(longest_sequence(blocks));
                 let options = Options { blocks, block_size, threads, quantization, kv_dtype, kernels };
                 let compute = Compute { set: kernels.set(), threads };
                 std::thread::scope(|scope| {
@@ -102,7 +105,7 @@ impl Hardware {
                 // A pool of no stated size is sized only after the weights have loaded.
                 let blocks =
                     settings.pool_bytes.map(|pool| pool_blocks("the pool", pool, config, settings)).transpose()?;
-                let config = &config.for_context(blocks.map_or(usize::MAX, |blocks| blocks * block_size));
+                let config = &config.for_context(blocks.map_or(usize::MAX, longest_sequence));
                 let weights = kvlodge_model::load_on_gpu(folder, config, gpu, &options)?;
                 weights.verdicts.iter().for_each(|(kernel, verdict)| log(*kernel, verdict));
                 Ok((weights, processor))
@@ -138,8 +141,19 @@ pub fn kv_dtype(settings: &settings::Model) -> KvDtype {
     }
 }
 
-/// The blocks in a pool of these bytes, which must hold one. `name` is what the error calls it.
+/// The blocks in a pool of these bytes, which must hold one block of tokens. `name` is what the error calls it.
 pub fn pool_blocks(name: &str, pool: u64, config: &Config, settings: &settings::Model) -> Result<usize> {
+    let layout = layout(config, settings);
+    if !layout.is_plain() {
+        let blocks = pool as usize / layout.block_bytes();
+        let least = layout.blocks_for(1, 1);
+        ensure!(
+            blocks >= least,
+            "{name} is {pool} bytes, less than one block with the model's state and window, which needs {}",
+            least * layout.block_bytes()
+        );
+        return Ok(blocks);
+    }
     // The CPU's kernels set memory aside in pages.
     let page_tokens = if settings.device == Device::Cpu { PAGE_TOKENS } else { 1 };
     let token_bytes = config.kv_bytes_per_token(kv_dtype(settings));
@@ -149,6 +163,6 @@ pub fn pool_blocks(name: &str, pool: u64, config: &Config, settings: &settings::
     Ok(tokens / settings.block_size)
 }
 
-pub fn block_bytes(config: &Config, settings: &settings::Model) -> u64 {
-    (config.kv_bytes_per_token(kv_dtype(settings)) * settings.block_size) as u64
+pub fn layout(config: &Config, settings: &settings::Model) -> Layout {
+    config.layout(settings.block_size, kv_dtype(settings))
 }

@@ -18,7 +18,7 @@ use tokio_util::sync::CancellationToken;
 pub use self::access::{Access, Caller};
 pub use self::adapters::Slot;
 pub use self::follow::follow;
-pub use self::hardware::Hardware;
+pub use self::hardware::{CPU_STEP_TOKENS, Hardware};
 pub use self::model::Model;
 pub use self::origin::Origin;
 use crate::meters::Meters;

@@ -14,7 +14,7 @@ use kvlodge_model::{AdapterLoader, Config};
 use kvlodge_spill::Spill;
 use kvlodge_text::Processor;
 
-use super::hardware::{Hardware, block_bytes, kv_dtype, pool_blocks, quantization};
+use super::hardware::{Hardware, kv_dtype, layout, pool_blocks, quantization};
 use super::origin::Origin;
 use super::pool::enlarged_pool;
 use crate::host;
@@ -67,8 +67,9 @@ impl Model {
         let settings = &origin.settings.model;
         let block_size = settings.block_size;
         let context = settings.max_context.unwrap_or(config.max_context());
-        let block_bytes = block_bytes(config, settings);
-        let context_bytes = block_bytes.saturating_mul(context.div_ceil(block_size) as u64);
+        let (layout, step_tokens) = (layout(config, settings), hardware.step_tokens());
+        let block_bytes = layout.block_bytes() as u64;
+        let context_bytes = block_bytes.saturating_mul(layout.blocks_for(context, step_tokens) as u64);
         let weight_bytes = hardware.weight_bytes(folder, config, files.weight_bytes())?;
 
         let mut sized = settings.clone();
@@ -78,7 +79,7 @@ impl Model {
         }
         let (weights, processor) = hardware.load(folder, config, &sized, weight_bytes)?;
         let blocks = weights.backend.shape().blocks;
-        let (max_context, step_tokens) = (context.min(blocks * block_size), hardware.step_tokens());
+        let max_context = context.min(layout.longest_sequence(blocks, step_tokens));
         let engine = kvlodge_engine::Config { max_context, step_tokens, pressure_window: settings.pressure_window };
         tracing::info!(
             model = settings.name,

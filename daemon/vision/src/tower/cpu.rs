@@ -1,7 +1,7 @@
 //! The tower on kvlodge's own CPU kernels. Its working memory is held only while a tile is computed.
 
 use kvlodge_kernels::{
-    Attention, Context, Cpu, Heads, KvDtype, KvPool, Matrix, Operand, Output, Product, Rotation, Rows,
+    Attention, BlockTable, Context, Cpu, Heads, KvDtype, KvPool, Matrix, Operand, Output, Product, Rotation, Rows,
 };
 
 use super::packed::{LayerNorm, Packed};
@@ -62,7 +62,7 @@ impl CpuTower {
         let block_size = count.next_multiple_of(16);
         let mut pool = KvPool::new(cpu, heads, KvDtype::Bf16, 1, block_size)?;
         let mut attention = Attention::new(cpu, heads, block_size, count)?;
-        attention.plan(&mut (0..count).map(|position| (0, position)), &|_| &[0]);
+        attention.plan(&mut (0..count).map(|position| (0, position)), &|_| BlockTable::whole(&[0]));
         attention.see_all();
         let mut angles = Rows::new(count, heads.size)?;
         for row in 0..count {
@@ -79,8 +79,8 @@ impl CpuTower {
             normalize(cpu, &layer.attention_norm, hidden, &mut plain, &mut input);
             cpu.multiply(product(&input, count, &layer.qkv), Output::Replace(&mut qkv));
             cpu.store(&attention, &mut qkv, Rotation::plain(&angles), &mut pool, 0);
-            let context =
-                Context { pool: &pool, layer: 0, tables: &|_| &[0], window: count, sinks: &[], queries: &qkv };
+            let tables = &|_| BlockTable::whole(&[0]);
+            let context = Context { pool: &pool, layer: 0, tables, window: count, sinks: &[], queries: &qkv };
             cpu.attend(&attention, context, &mut plain);
             cpu.pack(&plain, 0..count, None, &mut input);
             cpu.multiply(product(&input, count, &layer.output), Output::Add(hidden, 1.0));
