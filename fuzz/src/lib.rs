@@ -6,6 +6,7 @@ pub mod manifests;
 pub mod peer_messages;
 pub mod quantities;
 pub mod requests;
+mod responses;
 pub mod spill_records;
 pub mod tool_calls;
 

@@ -1,4 +1,4 @@
-//! The input is a body, read as OpenAI's and as Anthropic's. Its `model` is a family's number.
+//! The input is a body, read as a request for a chat, a message and a response. Its `model` is a family's number.
 
 use axum::http::StatusCode;
 use kvlodge_api::{Fields, Options, Result, anthropic, openai};
@@ -12,6 +12,7 @@ use serde::de::IgnoredAny;
 use serde_json::{Value, json};
 
 use crate::families::{FAMILIES, Family, Reply, SCOPE};
+use crate::responses;
 
 const MOST_GENERATED: usize = 96;
 
@@ -22,12 +23,21 @@ pub fn check(body: &[u8]) {
     for stop_field in ["stop", "stop_sequences"] {
         accepted(Options::read(&fields, &Sampling::default(), stop_field));
     }
-    for conversation in [openai::conversation(&fields), anthropic::conversation(&fields)] {
+    let of_response = responses::read(&fields).map(|request| request.conversation);
+    for (conversation, is_response) in
+        [(openai::conversation(&fields), false), (anthropic::conversation(&fields), false), (of_response, true)]
+    {
         let Some(conversation) = accepted(conversation) else { continue };
         a_chat_request_says_the_same(&conversation);
         let Ok(prompt) = family.processor.chat(&conversation, SCOPE) else { continue };
         typed_control_tokens_stay_text(family, &conversation, &prompt);
-        a_constrained_answer_is_json(family, &prompt, body.len() as u64);
+        let tokens = constrained_answer(family, &prompt, body.len() as u64);
+        if let Some(tokens) = &tokens {
+            a_constrained_answer_is_json(&prompt, tokens);
+        }
+        if is_response {
+            accepted(responses::an_answer_reads_back(&fields, family, &prompt, &tokens.unwrap_or_default()));
+        }
     }
 }
 
@@ -109,15 +119,15 @@ fn typed_control_tokens_stay_text(family: &Family, conversation: &Conversation, 
 }
 
 /// Generates at random within the grammar, with a liking for what closes a value.
-fn a_constrained_answer_is_json(family: &Family, prompt: &Prompt, seed: u64) {
-    let Some(mut constraint) = prompt.answer.constraint() else { return };
+fn constrained_answer(family: &Family, prompt: &Prompt, seed: u64) -> Option<Vec<Token>> {
+    let mut constraint = prompt.answer.constraint()?;
     let (mut dice, mut tokens) = (SmallRng::seed_from_u64(seed), Vec::new());
     let closers = [&family.byte_tokens(b"\"]}"), family.processor.end_tokens()].concat();
     loop {
         if tokens.len() == MOST_GENERATED {
-            return;
+            return None;
         }
-        let Ok(mask) = constraint.mask(family.vocabulary) else { return };
+        let mask = constraint.mask(family.vocabulary).ok()?;
         let is_allowed = |token: &Token| kvlodge_backend::is_allowed(&mask, *token);
         let closer = closers.iter().copied().filter(is_allowed).choose(&mut dice).filter(|_| dice.random());
         let token = closer.or_else(|| (0..).take(family.vocabulary).filter(is_allowed).choose(&mut dice));
@@ -125,11 +135,14 @@ fn a_constrained_answer_is_json(family: &Family, prompt: &Prompt, seed: u64) {
         tokens.push(token);
         match constraint.accept(token) {
             Ok(false) if !family.processor.end_tokens().contains(&token) => {}
-            Ok(_) => break,
-            Err(_) => return,
+            Ok(_) => return Some(tokens),
+            Err(_) => return None,
         }
     }
-    let reply = Reply::read(prompt.answer.reader(&Stops::default()), &tokens, false);
+}
+
+fn a_constrained_answer_is_json(prompt: &Prompt, tokens: &[Token]) {
+    let reply = Reply::read(prompt.answer.reader(&Stops::default()), tokens, false);
     let is_json = |text: &str| serde_json::from_str::<IgnoredAny>(text).is_ok();
     let calls_are_whole = reply.content.is_empty() && reply.calls.iter().all(|(_, arguments)| is_json(arguments));
     assert!(if reply.calls.is_empty() { is_json(&reply.content) } else { calls_are_whole }, "{reply:?}");

@@ -24,7 +24,13 @@ KEY = "the-key-of-acme"
 class Daemon:
     url: str
     pid: int
+    log: Path
     key: str = KEY
+
+    def requests(self):
+        """The log's line for each request so far."""
+        lines = [json.loads(line) for line in self.log.read_text().split("\n")[:-1]]
+        return [line for line in lines if "route" in line]
 
     @property
     def openai(self):
@@ -38,6 +44,21 @@ class Daemon:
 def download(repo):
     needed = ["*.json", "*.jinja", "model.safetensors"]
     return Path(snapshot_download(repo, allow_patterns=needed, ignore_patterns=["*/*"]))
+
+
+def with_settings(repo, folder, name, settings):
+    """The model in `folder`, with `settings` added to one of its files."""
+    for file in download(repo).iterdir():
+        if file.name != name:
+            (folder / file.name).symlink_to(file)
+        else:
+            (folder / name).write_text(json.dumps(json.loads(file.read_text()) | settings))
+    return folder
+
+
+def greedy_granite(folder):
+    """Agents set no temperature, and at 1 so small a model sometimes does not call a tool."""
+    return with_settings("ibm-granite/granite-4.0-350m", folder, "generation_config.json", {"temperature": 0})
 
 
 def free_address():
@@ -54,11 +75,11 @@ def is_ready(admin):
 
 
 @contextmanager
-def serve(model, scratch):
+def serve(model, scratch, memory="128Mi"):
     def resource(kind, spec):
         return {"apiVersion": "kvlodge.dev/v1alpha1", "kind": kind, "metadata": {"name": "smol"}, "spec": spec}
 
-    spec = {"source": {"path": str(model)}, "kvCache": {"memory": "128Mi"}, "cachePolicyRef": {"name": "smol"}}
+    spec = {"source": {"path": str(model)}, "kvCache": {"memory": memory}, "cachePolicyRef": {"name": "smol"}}
     items = [
         resource("InferenceModel", spec),
         resource("CachePolicy", {"tenants": [{"name": "acme", "apiKeySecretRef": {"name": "keys", "key": "acme"}}]}),
@@ -74,7 +95,7 @@ def serve(model, scratch):
             while not is_ready(admin):
                 assert process.poll() is None and time.monotonic() < deadline, log.read_text()
                 time.sleep(0.1)
-            yield Daemon(f"http://{address}", process.pid)
+            yield Daemon(f"http://{address}", process.pid, log)
         finally:
             process.kill()
 
@@ -87,7 +108,7 @@ def daemon(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def granite_daemon(tmp_path_factory):
-    with serve(download("ibm-granite/granite-4.0-350m"), tmp_path_factory.mktemp("granite")) as daemon:
+    with serve(greedy_granite(tmp_path_factory.mktemp("model")), tmp_path_factory.mktemp("granite")) as daemon:
         yield daemon
 
 
@@ -95,11 +116,9 @@ def granite_daemon(tmp_path_factory):
 def vision_daemon(tmp_path_factory):
     """SmolVLM, set to make one tile of a picture instead of up to 17, and with a template that can raise."""
     model = tmp_path_factory.mktemp("smolvlm")
-    for file in download("HuggingFaceTB/SmolVLM-256M-Instruct").iterdir():
-        if file.name != "preprocessor_config.json":
-            (model / file.name).symlink_to(file)
-        else:
-            (model / file.name).write_text(json.dumps(json.loads(file.read_text()) | {"size": {"longest_edge": 512}}))
+    with_settings(
+        "HuggingFaceTB/SmolVLM-256M-Instruct", model, "preprocessor_config.json", {"size": {"longest_edge": 512}}
+    )
     template = json.loads((model / "chat_template.json").read_text())["chat_template"]
     (model / "chat_template.jinja").write_text("{{ raise_exception(refusal) if refusal }}" + template)
     with serve(model, tmp_path_factory.mktemp("vision")) as daemon:

@@ -15,12 +15,20 @@ pub type Result<T> = std::result::Result<T, ApiError>;
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Dialect {
     OpenAi,
+    /// OpenAI's, but for how a stream ends.
+    Responses,
     Anthropic,
 }
 
 impl Dialect {
     pub fn of(path: &str) -> Self {
-        if path.starts_with("/v1/messages") { Self::Anthropic } else { Self::OpenAi }
+        if path.starts_with("/v1/messages") {
+            Self::Anthropic
+        } else if path.starts_with("/v1/responses") {
+            Self::Responses
+        } else {
+            Self::OpenAi
+        }
     }
 }
 
@@ -98,6 +106,10 @@ impl ApiError {
         Self::new(StatusCode::INTERNAL_SERVER_ERROR, "internal_error", message)
     }
 
+    pub(crate) fn message(&self) -> &str {
+        &self.message
+    }
+
     pub fn body(&self, dialect: Dialect) -> Value {
         let kind = match (self.status.as_u16(), dialect) {
             (401, _) => "authentication_error",
@@ -105,14 +117,36 @@ impl ApiError {
             (413, Dialect::Anthropic) => "request_too_large",
             (429, _) => "rate_limit_error",
             (500.., Dialect::Anthropic) => "api_error",
-            (500.., Dialect::OpenAi) => "server_error",
+            (500.., _) => "server_error",
             _ => "invalid_request_error",
         };
         match dialect {
-            Dialect::OpenAi => {
+            Dialect::OpenAi | Dialect::Responses => {
                 json!({"error": {"message": self.message, "type": kind, "param": self.param, "code": self.code}})
             }
             Dialect::Anthropic => json!({"type": "error", "error": {"type": kind, "message": self.message}}),
+        }
+    }
+
+    /// The name and the data of the event that ends a stream, after `sent` others.
+    pub fn event(&self, dialect: Dialect, sent: usize) -> (Option<&'static str>, Value) {
+        let mut body = self.body(dialect);
+        match dialect {
+            Dialect::OpenAi => (None, body),
+            Dialect::Anthropic => (Some("error"), body),
+            Dialect::Responses => {
+                // OpenAI's client defines the outer fields, but raises only for `error`.
+                let Self { code, message, param, .. } = self;
+                let data = json!({
+                    "type": "error",
+                    "sequence_number": sent,
+                    "code": code,
+                    "message": message,
+                    "param": param,
+                    "error": body["error"].take(),
+                });
+                (Some("error"), data)
+            }
         }
     }
 

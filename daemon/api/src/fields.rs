@@ -34,15 +34,7 @@ impl<'a> Fields<'a> {
 
     pub fn get<T: DeserializeOwned>(&self, name: &str) -> Result<Option<T>> {
         let Some(raw) = self.0.get(name) else { return Ok(None) };
-        serde_path_to_error::deserialize(&mut serde_json::Deserializer::from_str(raw.get())).map_err(|error| {
-            let inner = error.path().to_string();
-            let path = match inner.as_str() {
-                "." | "?" => name.to_owned(),
-                _ if inner.starts_with('[') => format!("{name}{inner}"),
-                _ => format!("{name}.{inner}"),
-            };
-            ApiError::invalid(&path, problem_of(error.inner()))
-        })
+        read_as(&mut serde_json::Deserializer::from_str(raw.get()), name)
     }
 
     pub fn require<T: DeserializeOwned>(&self, name: &str) -> Result<T> {
@@ -93,6 +85,22 @@ impl<'a> Fields<'a> {
         }
         Ok(())
     }
+}
+
+/// A fault names its place in the field `name`.
+pub fn read_as<'de, T: Deserialize<'de>>(
+    json: impl Deserializer<'de, Error = serde_json::Error>,
+    name: &str,
+) -> Result<T> {
+    serde_path_to_error::deserialize(json).map_err(|error| {
+        let inner = error.path().to_string();
+        let path = match inner.as_str() {
+            "." | "?" => name.to_owned(),
+            _ if inner.starts_with('[') => format!("{name}{inner}"),
+            _ => format!("{name}.{inner}"),
+        };
+        ApiError::invalid(&path, problem_of(error.inner()))
+    })
 }
 
 /// Without its line and column, which mislead when only a part of a text was parsed.

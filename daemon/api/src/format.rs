@@ -10,11 +10,22 @@ use crate::{ApiError, Dialect, Output, Usage};
 
 /// How one API writes a generated answer.
 pub trait Format: Send {
+    /// Takes the next output of an unstreamed choice.
+    fn collect(&mut self, choice: &mut Output, output: Output, _: Usage) {
+        choice.append(output);
+    }
+
     fn whole(&mut self, choices: Vec<Output>, usage: Usage) -> Response;
 
     fn events(&mut self, output: Output, usage: Usage) -> Vec<Event>;
 
     fn last_events(&mut self, usage: Usage) -> Vec<Event>;
+
+    /// Ends a stream that has failed.
+    fn failure(&mut self, error: &ApiError, dialect: Dialect) -> Vec<Event> {
+        let (name, data) = error.event(dialect, 0);
+        vec![event(name, &data)]
+    }
 }
 
 /// Turns tokens back into text, which belongs to no tenant.
@@ -30,12 +41,6 @@ pub fn event(name: Option<&str>, data: &impl Serialize) -> Event {
         event = event.event(name);
     }
     event.data(serde_json::to_string(data).expect("an answer has only strings as keys"))
-}
-
-/// Ends a stream that has failed.
-pub fn error_event(error: &ApiError, dialect: Dialect) -> Event {
-    let name = (dialect == Dialect::Anthropic).then_some("error");
-    event(name, &error.body(dialect))
 }
 
 pub fn random_id(prefix: &str) -> String {

@@ -10,9 +10,10 @@ mod format;
 pub mod openai;
 mod options;
 mod output;
+pub mod responses;
 
 pub use error::{ApiError, Dialect, Result};
 pub use fields::{Fields, problem_of, whole_bits};
-pub use format::{Format, Spelling, error_event, random_id};
+pub use format::{Format, Spelling, random_id};
 pub use options::Options;
 pub use output::{Ending, Output, Scored, Usage};

@@ -58,3 +58,9 @@ pub struct Usage {
     pub generated_tokens: usize,
     pub miss_reason: MissReason,
 }
+
+impl Default for Usage {
+    fn default() -> Self {
+        Self { prompt_tokens: 0, cached_tokens: 0, generated_tokens: 0, miss_reason: MissReason::None }
+    }
+}

@@ -10,7 +10,7 @@ use serde::Serialize;
 use serde_json::{Value, json};
 
 use super::{Choices, Envelope, MAX_TOP_LOGPROBS, UNLIKELY, finish_reason, token_text};
-use crate::{ApiError, Ending, Fields, Format, Options, Output, Result, Spelling, random_id};
+use crate::{ApiError, Ending, Fields, Format, Options, Output, Result, Scored, Spelling, random_id};
 
 pub fn options(fields: &Fields, defaults: &Sampling) -> Result<Options> {
     fields.refuse(&[
@@ -102,7 +102,7 @@ struct Logprobs<'a> {
 }
 
 #[derive(Serialize)]
-struct Chosen<'a> {
+pub(crate) struct Chosen<'a> {
     #[serde(flatten)]
     own: Logprob<'a>,
     top_logprobs: Vec<Logprob<'a>>,
@@ -115,6 +115,16 @@ struct Logprob<'a> {
     bytes: &'a [u8],
 }
 
+impl<'a> Chosen<'a> {
+    pub(crate) fn new(Scored { token, score, .. }: &Scored, spelling: &'a dyn Spelling) -> Self {
+        let entry = |&(token, logprob): &(Token, f32)| {
+            let bytes = spelling.bytes(token);
+            Logprob { token: token_text(bytes), logprob: logprob.max(UNLIKELY), bytes }
+        };
+        Self { own: entry(&(*token, score.logprob)), top_logprobs: score.top.iter().map(entry).collect() }
+    }
+}
+
 impl Choices for Messages {
     const ID_PREFIX: &str = "chatcmpl-";
     const OBJECT: &str = "chat.completion";
@@ -123,14 +133,7 @@ impl Choices for Messages {
 
     fn choice(&self, output: Output, is_chunk: bool) -> impl Serialize {
         let logprobs = self.spelling.as_ref().filter(|_| !output.scores.is_empty()).map(|spelling| {
-            let entry = |&(token, logprob): &(Token, f32)| {
-                let bytes = spelling.bytes(token);
-                Logprob { token: token_text(bytes), logprob: logprob.max(UNLIKELY), bytes }
-            };
-            let chosen = output.scores.iter().map(|scored| Chosen {
-                own: entry(&(scored.token, scored.score.logprob)),
-                top_logprobs: scored.score.top.iter().map(entry).collect(),
-            });
+            let chosen = output.scores.iter().map(|scored| Chosen::new(scored, &**spelling));
             Logprobs { content: chosen.collect(), refusal: () }
         });
         let mut message = message(output.events, is_chunk);

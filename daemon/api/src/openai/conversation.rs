@@ -71,11 +71,7 @@ pub fn conversation(fields: &Fields) -> Result<Conversation> {
     fields.refuse(&[("functions", Value::Null), ("function_call", "none".into())])?;
     let messages = fields.require::<Vec<_>>("messages")?.into_iter().enumerate();
     let tools = fields.get::<Vec<_>>("tools")?.unwrap_or_default().into_iter().enumerate();
-    let mut template_kwargs: Map<_, _> = fields.get("chat_template_kwargs")?.unwrap_or_default();
-    if let Some(effort) = fields.get::<String>("reasoning_effort")? {
-        template_kwargs.entry("enable_thinking").or_insert((effort != "none").into());
-        template_kwargs.entry("reasoning_effort").or_insert(effort.into());
-    }
+    let template_kwargs = template_kwargs(fields, fields.get("reasoning_effort")?)?;
     let ending = match (fields.flag("continue_final_message")?, fields.get("add_generation_prompt")?) {
         (true, Some(true)) => {
             return Err(ApiError::invalid("continue_final_message", "it cannot go with `add_generation_prompt: true`"));
@@ -93,6 +89,15 @@ pub fn conversation(fields: &Fields) -> Result<Conversation> {
         template_kwargs,
         ending,
     })
+}
+
+pub fn template_kwargs(fields: &Fields, reasoning_effort: Option<String>) -> Result<Map<String, Value>> {
+    let mut template_kwargs: Map<_, _> = fields.get("chat_template_kwargs")?.unwrap_or_default();
+    if let Some(effort) = reasoning_effort {
+        template_kwargs.entry("enable_thinking").or_insert((effort != "none").into());
+        template_kwargs.entry("reasoning_effort").or_insert(effort.into());
+    }
+    Ok(template_kwargs)
 }
 
 fn message(index: usize, sent: SentMessage) -> Result<Message> {

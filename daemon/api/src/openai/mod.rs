@@ -14,12 +14,13 @@ use kvlodge_engine::Sampling;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
+pub(crate) use self::conversation::template_kwargs;
 pub use self::conversation::{conversation, response_format};
 use crate::format::event;
 use crate::{Ending, Fields, Format, Options, Output, Result, Usage, random_id};
 
 const MAX_CHOICES: usize = 16;
-const MAX_TOP_LOGPROBS: usize = 20;
+pub(crate) const MAX_TOP_LOGPROBS: usize = 20;
 /// OpenAI's stand-in for a log-probability that JSON cannot spell.
 const UNLIKELY: f32 = -9999.0;
 

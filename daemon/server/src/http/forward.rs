@@ -80,12 +80,14 @@ fn relay(
     dialect: Dialect,
 ) -> impl Stream<Item = std::result::Result<Bytes, axum::Error>> {
     let mut fallback = Some(fallback);
+    let mut sent = 0;
     async_stream::stream! {
         while let Ok(next) = events.next().await {
             let Some(bytes) = next else { return };
             if events.has_begun() {
                 fallback = None;
             }
+            sent += bytes.split(|byte| *byte == b'\n').filter(|line| line.starts_with(b"data:")).count();
             yield Ok(bytes);
         }
         drop(events);
@@ -97,12 +99,13 @@ fn relay(
             Ok(response) => for await bytes in response.into_body().into_data_stream() {
                 yield bytes;
             },
-            Err(error) => yield Ok(error_event(&error, dialect)),
+            Err(error) => yield Ok(error_event(&error, dialect, sent)),
         }
     }
 }
 
-fn error_event(error: &ApiError, dialect: Dialect) -> Bytes {
-    let name = if dialect == Dialect::Anthropic { "event: error\n" } else { "" };
-    format!("{name}data: {}\n\n", error.body(dialect)).into()
+fn error_event(error: &ApiError, dialect: Dialect, sent: usize) -> Bytes {
+    let (name, data) = error.event(dialect, sent);
+    let name = name.map_or(String::new(), |name| format!("event: {name}\n"));
+    format!("{name}data: {data}\n\n").into()
 }

@@ -9,6 +9,7 @@ mod models;
 mod openai;
 mod record;
 mod reply;
+mod responses;
 mod room;
 mod run;
 mod tokenize;
@@ -44,9 +45,10 @@ const MAX_REQUEST_ID_BYTES: usize = 128;
 /// Runs off the threads that serve sockets, since tokenizing and compiling a schema take time.
 type Endpoint = fn(&Call, &Fields) -> Result<Reply>;
 
-const POSTS: [(&str, Endpoint); 6] = [
+const POSTS: [(&str, Endpoint); 7] = [
     ("/v1/completions", openai::completions),
     ("/v1/chat/completions", openai::chat),
+    ("/v1/responses", responses::create),
     ("/v1/messages", anthropic::messages),
     ("/v1/messages/count_tokens", anthropic::count_tokens),
     ("/tokenize", tokenize::tokenize),

@@ -40,7 +40,6 @@ pub struct Record {
 
 impl Record {
     pub fn new(id: &str, route: &'static str, meters: Arc<Meters>) -> Self {
-        let usage = Usage { prompt_tokens: 0, cached_tokens: 0, generated_tokens: 0, miss_reason: MissReason::None };
         let arrived = Instant::now();
         let id = id.to_owned();
         Self {
@@ -50,7 +49,7 @@ impl Record {
             guest: None,
             ran_elsewhere: false,
             span: None,
-            usage,
+            usage: Usage::default(),
             id,
             route,
             meters,

@@ -5,7 +5,7 @@ use std::convert::Infallible;
 use axum::Json;
 use axum::response::sse::{Event, KeepAlive};
 use axum::response::{IntoResponse, Response, Sse};
-use kvlodge_api::{Format, Output, Usage, error_event};
+use kvlodge_api::{Format, Output};
 use serde_json::Value;
 
 use super::run::Run;
@@ -24,30 +24,25 @@ impl Reply {
                 Json(body).into_response()
             }
             Self::Generated { run, format, stream: true } => stream(run, format, record),
-            Self::Generated { run, format, stream: false } => match collect(run, &mut record).await {
-                Ok(choices) => whole(format, choices, record.succeed()),
+            Self::Generated { run, mut format, stream: false } => match collect(run, &mut *format, &mut record).await {
+                // Scores can run to megabytes, and other streams must not wait while those are written out.
+                Ok((choices, true)) => tokio::task::block_in_place(|| format.whole(choices, record.succeed())),
+                Ok((choices, false)) => format.whole(choices, record.succeed()),
                 Err(error) => record.refuse(&error),
             },
         }
     }
 }
 
-async fn collect(mut run: Run, record: &mut Record) -> Result<Vec<Output>> {
+/// The choices, and whether they have scores.
+async fn collect(mut run: Run, format: &mut dyn Format, record: &mut Record) -> Result<(Vec<Output>, bool)> {
     let mut choices: Vec<_> = std::iter::repeat_with(Output::default).take(run.choices).collect();
+    let mut is_scored = false;
     while let Some(output) = run.next(record).await? {
-        choices[output.index].append(output);
+        is_scored |= !output.scores.is_empty() || output.opening.iter().any(|all| !all.is_empty());
+        format.collect(&mut choices[output.index], output, record.usage);
     }
-    Ok(choices)
-}
-
-fn whole(mut format: Box<dyn Format>, choices: Vec<Output>, usage: Usage) -> Response {
-    let is_scored = |choice: &Output| !choice.scores.is_empty() || choice.opening.iter().any(|all| !all.is_empty());
-    if choices.iter().any(is_scored) {
-        // Scores can run to megabytes, and other streams must not wait while those are written out.
-        tokio::task::block_in_place(|| format.whole(choices, usage))
-    } else {
-        format.whole(choices, usage)
-    }
+    Ok((choices, is_scored))
 }
 
 fn stream(mut run: Run, mut format: Box<dyn Format>, mut record: Record) -> Response {
@@ -58,7 +53,7 @@ fn stream(mut run: Run, mut format: Box<dyn Format>, mut record: Record) -> Resp
                     yield Ok::<_, Infallible>(event);
                 },
                 Ok(None) => break format.last_events(record.succeed()),
-                Err(error) => break vec![failure(record, &error)],
+                Err(error) => break failure(&mut *format, record, &error),
             }
         };
         for event in last {
@@ -69,8 +64,8 @@ fn stream(mut run: Run, mut format: Box<dyn Format>, mut record: Record) -> Resp
     ([("x-accel-buffering", "no")], Sse::new(events).keep_alive(KeepAlive::default())).into_response()
 }
 
-fn failure(record: Record, error: &ApiError) -> Event {
+fn failure(format: &mut dyn Format, record: Record, error: &ApiError) -> Vec<Event> {
     let dialect = record.dialect();
     record.fail(error);
-    error_event(error, dialect)
+    format.failure(error, dialect)
 }

@@ -8,7 +8,7 @@ use std::sync::LazyLock;
 use kvlodge_tests::{BLOCK_BYTES, Daemon, Manifests, Signal, completion, eventually, merged, prompt};
 use serde_json::{Value, json};
 
-use crate::{COMPLETIONS, PROGRAM, reuse};
+use crate::{COMPLETIONS, PROGRAM, RESPONSES, reuse};
 
 /// A peer's address at which nobody speaks the protocol.
 static STALE: LazyLock<TcpListener> = LazyLock::new(|| TcpListener::bind("127.0.0.1:0").unwrap());
@@ -116,6 +116,22 @@ fn streams_errors_and_hang_ups_pass_through_and_a_dead_peer_is_never_silent() {
     assert!(stream.last().unwrap()["error"]["message"].as_str().unwrap().contains("stopped answering"));
     let (again, replica) = ask(entry, "a", &tokens, scored);
     assert_eq!((&again["choices"], &replica), (&direct["choices"], &entry.address));
+}
+
+#[test]
+fn a_response_is_forwarded_and_a_dead_peer_ends_its_stream_with_the_next_number() {
+    let fleet = fleet(&manifests(60), 2);
+    let [entry, holder] = [&fleet[0], &fleet[1]];
+    let body = json!({"input": "One more word. ".repeat(20), "max_output_tokens": 1, "store": false});
+    holder.tenant("a").post(RESPONSES, &body).ok();
+    until_heard(entry, holder);
+    let endless = json!({"max_output_tokens": 800, "logit_bias": {"1000": 100}});
+    let mut stream = entry.tenant("a").stream(RESPONSES, merged(body, endless));
+    assert_eq!(stream.next().unwrap()["type"], "response.created");
+    holder.signal(Signal::KILL);
+    let (index, last) = stream.enumerate().last().unwrap();
+    assert_eq!(last["type"], "error");
+    assert_eq!(last["sequence_number"], index + 1);
 }
 
 #[test]

@@ -73,7 +73,9 @@ fn no_field_of_a_body_picks_the_tenant() {
 
 #[test]
 fn every_route_refuses_a_stranger_before_the_body_comes() {
-    for route in [COMPLETIONS, CHAT, MESSAGES, "/v1/messages/count_tokens", "/tokenize", "/detokenize"] {
+    for route in
+        [COMPLETIONS, CHAT, crate::RESPONSES, MESSAGES, "/v1/messages/count_tokens", "/tokenize", "/detokenize"]
+    {
         for headers in [&[][..], &[("x-api-key", "sk-wrong")]] {
             let response = Response::read(DAEMON.client(headers).open(route, "content-length: 1000000"));
             assert!(response.headers["x-request-id"].as_bytes().starts_with(b"req_"));

@@ -27,6 +27,7 @@ mod limits;
 mod logs;
 mod overflows;
 mod pods;
+mod responses;
 mod reuse;
 mod scheduling;
 mod selftest;
@@ -43,12 +44,13 @@ use serde_json::{Value, json};
 const PROGRAM: &str = env!("CARGO_BIN_EXE_kvlodge");
 const COMPLETIONS: &str = "/v1/completions";
 const CHAT: &str = "/v1/chat/completions";
+const RESPONSES: &str = "/v1/responses";
 const MESSAGES: &str = "/v1/messages";
 
-/// How many prompt tokens an answer of either API reused, and why it reused no more.
+/// How many prompt tokens an answer of any API reused, and why it reused no more.
 fn reuse(answer: &Value) -> (u64, &str) {
     let usage = &answer["usage"];
-    let (tokens, details) = match usage.get("prompt_tokens_details") {
+    let (tokens, details) = match usage.get("prompt_tokens_details").or(usage.get("input_tokens_details")) {
         Some(details) => (&details["cached_tokens"], details),
         None => (&usage["cache_read_input_tokens"], usage),
     };
