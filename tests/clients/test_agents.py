@@ -9,7 +9,10 @@ import agents
 import pydantic_ai
 import pytest
 
-either_way = pytest.mark.parametrize("mode", ["whole", "stream"])
+
+def either_way(whole, stream):
+    """Each test has its own city, so that what it reuses cannot be another test's."""
+    return pytest.mark.parametrize(("mode", "city"), [("whole", whole), ("stream", stream)])
 
 
 class Weather:
@@ -35,10 +38,11 @@ def environment(granite_daemon, monkeypatch):
     assert {line["route"] for line in granite_daemon.requests()[earlier:]} == {"/v1/responses"}
 
 
-@pytest.fixture
-def city(mode):
-    """Each way has its own, so that the second step's reuse cannot come from the other's."""
-    return {"whole": "Lisbon", "stream": "Oslo"}[mode]
+@pytest.fixture(scope="module")
+def loop():
+    """The SDKs keep their connections from one run to the next."""
+    with asyncio.Runner() as runner:
+        yield runner
 
 
 def question(city):
@@ -52,8 +56,8 @@ def check(city, cities, answer, usages):
     assert then_cached > first_prompt
 
 
-@either_way
-def test_openai_agents(mode, city):
+@either_way("Lisbon", "Oslo")
+def test_openai_agents(loop, mode, city):
     weather = Weather()
     agent = agents.Agent(name="Forecaster", model="smol", tools=[agents.function_tool(weather.tool())])
 
@@ -65,13 +69,13 @@ def test_openai_agents(mode, city):
             pass
         return result
 
-    result = asyncio.run(run())
+    result = loop.run(run())
     usages = [(step.usage.input_tokens, step.usage.input_tokens_details.cached_tokens) for step in result.raw_responses]
     check(city, weather.cities, result.final_output, usages)
 
 
-@either_way
-def test_pydantic_ai(mode, city):
+@either_way("Madrid", "Vienna")
+def test_pydantic_ai(loop, mode, city):
     weather = Weather()
     agent = pydantic_ai.Agent("openai:smol", tools=[weather.tool()])
 
@@ -82,12 +86,12 @@ def test_pydantic_ai(mode, city):
         async with agent.run_stream(question(city)) as result:
             return await result.get_output(), result.all_messages()
 
-    answer, messages = asyncio.run(run())
+    answer, messages = loop.run(run())
     usages = [(step.usage.input_tokens, step.usage.cache_read_tokens) for step in messages if step.kind == "response"]
     check(city, weather.cities, answer, usages)
 
 
-@either_way
+@either_way("Dublin", "Berlin")
 def test_vercel_ai_sdk(mode, city):
     script = Path(__file__).with_name("vercel") / "tool-loop.js"
     check(city, **json.loads(subprocess.check_output(["node", script, mode, city], timeout=300)))
