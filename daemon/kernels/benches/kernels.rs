@@ -3,8 +3,8 @@
 use divan::Bencher;
 use divan::counter::BytesCount;
 use kvlodge_kernels::{
-    Arena, Attention, BlockTable, Code, CodedRow, Compression, Context, Cpu, Format, Heads, KvDtype, KvPool, Matrix,
-    Operand, Output, Product, Rows, Set,
+    Arena, Attention, BlockTable, Code, CodedRow, Compression, Context, Cpu, Format, Heads, KvDtype, KvPool, Levels,
+    Matrix, Operand, Output, Product, Rows, Set,
 };
 
 fn sets() -> impl Iterator<Item = Set> {
@@ -16,6 +16,7 @@ fn sets() -> impl Iterator<Item = Set> {
 enum Weights {
     Bf16,
     Int8,
+    SearchedInt4,
     Fp8,
     Int4,
     Int4InActOrder,
@@ -23,7 +24,15 @@ enum Weights {
 }
 
 fn ways() -> impl Iterator<Item = (Set, Weights)> {
-    let all = [Weights::Bf16, Weights::Int8, Weights::Fp8, Weights::Int4, Weights::Int4InActOrder, Weights::Mxfp4];
+    let all = [
+        Weights::Bf16,
+        Weights::Int8,
+        Weights::SearchedInt4,
+        Weights::Fp8,
+        Weights::Int4,
+        Weights::Int4InActOrder,
+        Weights::Mxfp4,
+    ];
     sets().flat_map(move |set| all.map(|weights| (set, weights)))
 }
 
@@ -39,6 +48,14 @@ fn matrix(cpu: &Cpu, shape: [usize; 2]) -> Matrix {
     let mut matrix = Matrix::new(cpu.packing(), shape, &Arena::new(Matrix::bytes(cpu.packing(), shape)).unwrap());
     let values = vec![0.5; shape[1]];
     (0..shape[0]).for_each(|row| matrix.set_row(row, &values));
+    matrix
+}
+
+/// The codes are not searched for, as any cost the same to multiply.
+fn int4(cpu: &Cpu, shape @ [outputs, inputs]: [usize; 2]) -> Matrix {
+    let mut matrix = Matrix::int4(cpu.packing(), shape, Levels::Even, &Arena::new(Matrix::int4_bytes(shape)).unwrap());
+    let row = CodedRow { codes: &vec![0x35; inputs / 2], scales: &[0.5], zeros: &[8] };
+    (0..outputs).for_each(|output| matrix.set_int4_codes(output, row, inputs).unwrap());
     matrix
 }
 
@@ -59,6 +76,20 @@ fn limit_of_multiply_adds(bencher: Bencher, set: Set) {
 }
 
 #[divan::bench(args = sets(), sample_count = 20)]
+fn limit_of_byte_products(bencher: Bencher, set: Set) {
+    const COUNT: usize = 1 << 32;
+    let mut cpu = cpu(set, Format::Int8);
+    bencher.counter(COUNT).bench_local(|| cpu.spend_byte_products(COUNT));
+}
+
+#[divan::bench(args = sets(), sample_count = 20)]
+fn limit_of_half_products(bencher: Bencher, set: Set) {
+    const COUNT: usize = 1 << 31;
+    let mut cpu = cpu(set, Format::Int8);
+    bencher.counter(COUNT).bench_local(|| cpu.spend_half_products(COUNT));
+}
+
+#[divan::bench(args = sets(), sample_count = 20)]
 fn limit_of_memory(bencher: Bencher, set: Set) {
     const SHAPE: [usize; 2] = [1 << 18, 1024];
     let mut cpu = cpu(set, Format::Bf16);
@@ -67,11 +98,17 @@ fn limit_of_memory(bencher: Bencher, set: Set) {
 }
 
 fn product(bencher: Bencher, (set, weights): (Set, Weights), rows: usize, shape @ [outputs, inputs]: [usize; 2]) {
-    let mut cpu = cpu(set, if weights == Weights::Int8 { Format::Int8 } else { Format::Bf16 });
+    let format = match weights {
+        Weights::Int8 => Format::Int8,
+        Weights::SearchedInt4 => Format::Int4,
+        _ => Format::Bf16,
+    };
+    let mut cpu = cpu(set, format);
     let shuffled = || (0..inputs).map(|input| (input * 7919 % inputs) as u32).collect();
     let coded = |code, span, order| compressed(&cpu, shape, Compression { code, span, order });
     let matrix = match weights {
         Weights::Bf16 | Weights::Int8 => matrix(&cpu, shape),
+        Weights::SearchedInt4 => int4(&cpu, shape),
         Weights::Fp8 => coded(Code::E4m3, 128, None),
         Weights::Int4 => coded(Code::Int4, 128, None),
         Weights::Int4InActOrder => coded(Code::Int4, 128, Some(shuffled())),

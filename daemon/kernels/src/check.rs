@@ -4,6 +4,7 @@ use crate::activation::Activation;
 use crate::attention::{Attention, BlockTable, Context};
 use crate::compressed::{Code, CodedRow, Compression};
 use crate::cpu::{Cpu, Error};
+use crate::int4::Levels;
 use crate::kv::{Heads, KvDtype, KvPool, Rotation};
 use crate::matrix::Matrix;
 use crate::memory::Arena;
@@ -11,8 +12,6 @@ use crate::multiply::{Output, Product};
 use crate::packing::Format;
 use crate::rows::{Operand, Rows};
 
-/// Leaves room for a processor whose BF16 instruction rounds in another order than the specified one.
-const TOLERANCE: f32 = 0.01;
 const ROWS: usize = 19;
 const HEADS: Heads = Heads { queries: 2, kv: 1, size: 32 };
 const WIDTH: usize = HEADS.queries * HEADS.size;
@@ -23,13 +22,16 @@ pub(crate) fn compare(cpu: &mut Cpu, reference: &mut Cpu) -> Result<(), Error> {
             agree(&compressed_answer(cpu, code)?, &compressed_answer(reference, code)?)?;
         }
     }
+    if cpu.packing.format == Format::Int4 {
+        agree(&int4_answer(cpu)?, &int4_answer(reference)?)?;
+    }
     agree(&answer(cpu)?, &answer(reference)?)
 }
 
 fn agree(got: &[f32], expected: &[f32]) -> Result<(), Error> {
     let distance: f32 = got.iter().zip(expected).map(|(a, b)| (a - b) * (a - b)).sum();
     let error = (distance / expected.iter().map(|value| value * value).sum::<f32>()).sqrt();
-    if error <= TOLERANCE { Ok(()) } else { Err(Error::Wrong(error)) }
+    if error == 0.0 { Ok(()) } else { Err(Error::Wrong(error)) }
 }
 
 fn made_up(row: usize) -> [f32; WIDTH] {
@@ -70,7 +72,6 @@ fn answer(cpu: &mut Cpu) -> Result<Vec<f32>, Error> {
     Ok(answer)
 }
 
-/// Takes one made-up row, and then several tiles of them, through a compressed matrix.
 fn compressed_answer(cpu: &mut Cpu, code: Code) -> Result<Vec<f32>, Error> {
     let (compression, shape) = (Compression { code, span: WIDTH, order: None }, [HEADS.size, WIDTH]);
     let mut matrix = Matrix::compressed(cpu.packing, shape, &compression, &Arena::new(compression.bytes(shape))?);
@@ -78,13 +79,25 @@ fn compressed_answer(cpu: &mut Cpu, code: Code) -> Result<Vec<f32>, Error> {
         let codes: Vec<u8> = (0..WIDTH * code.bits() / 8).map(|at| (37 * (row + at)) as u8 & 0xf7).collect();
         matrix.set_codes(row, CodedRow { codes: &codes, scales: &[0.5], zeros: &[row as u8 % 16] });
     }
-    let (mut rows, mut output) = (Rows::new(ROWS, WIDTH)?, Rows::new(ROWS, shape[0])?);
+    products(cpu, &matrix)
+}
+
+fn int4_answer(cpu: &mut Cpu) -> Result<Vec<f32>, Error> {
+    let shape = [HEADS.size, WIDTH];
+    let mut matrix = Matrix::int4(cpu.packing, shape, Levels::Bell, &Arena::new(Matrix::int4_bytes(shape))?);
+    (0..shape[0]).for_each(|row| matrix.set_int4_row(row, &made_up(row)).expect("the values are below 1"));
+    products(cpu, &matrix)
+}
+
+/// Takes one made-up row, and then several tiles of them, through a matrix.
+fn products(cpu: &mut Cpu, matrix: &Matrix) -> Result<Vec<f32>, Error> {
+    let (mut rows, mut output) = (Rows::new(ROWS, WIDTH)?, Rows::new(ROWS, matrix.outputs)?);
     (0..ROWS).for_each(|row| rows.row_mut(row).copy_from_slice(&made_up(row)));
     let mut input = Operand::new(cpu.packing, ROWS, WIDTH)?;
     cpu.pack(&rows, 0..ROWS, None, &mut input);
     let mut answer = Vec::new();
     for rows in [1, ROWS] {
-        cpu.multiply(Product { input: &input, rows, matrix: &matrix, updates: None }, Output::Replace(&mut output));
+        cpu.multiply(Product { input: &input, rows, matrix, updates: None }, Output::Replace(&mut output));
         answer.extend((0..rows).flat_map(|row| output.row(row)));
     }
     Ok(answer)
@@ -95,9 +108,9 @@ mod tests {
     use super::*;
 
     #[test]
-    fn only_a_near_answer_agrees() {
-        assert!(agree(&[3.0, 4.01], &[3.0, 4.0]).is_ok());
-        assert!(agree(&[3.0, 4.1], &[3.0, 4.0]).is_err());
+    fn only_the_same_answer_agrees() {
+        assert!(agree(&[3.0, 4.0], &[3.0, 4.0]).is_ok());
+        assert!(agree(&[3.0, 4.000001], &[3.0, 4.0]).is_err());
         assert!(agree(&[3.0, f32::NAN], &[3.0, 4.0]).is_err());
     }
 }

@@ -14,6 +14,18 @@ impl Cpu {
         self.threads.run(threads, &|_, _| with_vectors!(vectors, |s| multiply_add(s, count / threads)));
     }
 
+    /// The same for the bytes that int8 and int4 multiply.
+    pub fn spend_byte_products(&mut self, count: usize) {
+        let (vectors, threads) = (self.packing.vectors, self.threads.count());
+        self.threads.run(threads, &|_, _| with_vectors!(vectors, |s| dots::<_, 4>(s, count / threads)));
+    }
+
+    /// The same for the halves that attention over int8 multiplies.
+    pub fn spend_half_products(&mut self, count: usize) {
+        let (vectors, threads) = (self.packing.vectors, self.threads.count());
+        self.threads.run(threads, &|_, _| with_vectors!(vectors, |s| dots::<_, 2>(s, count / threads)));
+    }
+
     /// Reads a matrix's memory once, on all threads.
     pub fn read_through(&mut self, matrix: &Matrix) {
         let (vectors, threads) = (self.packing.vectors, self.threads.count());
@@ -30,6 +42,25 @@ fn multiply_add<S: Vector>(s: S, count: usize) {
         for _ in 0..count / (CHAINS * S::LANES) {
             for sum in &mut sums {
                 *sum = s.mul_add(*sum, factor, factor);
+            }
+        }
+        black_box(sums);
+    });
+}
+
+/// A lane holds `PARTS` integers.
+fn dots<S: Vector, const PARTS: usize>(s: S, count: usize) {
+    const ROWS: usize = 6;
+    let words = [0x0101_0101; ROWS];
+    compiled_for!(s, {
+        let (mut sums, weights) = ([[s.splat(0.0); 2]; ROWS], black_box([s.splat(1.0); 2]));
+        for _ in 0..count / (2 * ROWS * PARTS * S::LANES) {
+            for (sums, &word) in sums.iter_mut().zip(black_box(&words)) {
+                for (sum, weights) in sums.iter_mut().zip(weights) {
+                    let input = s.splat_bits(word);
+                    *sum =
+                        if PARTS == 4 { s.dot_quads(*sum, weights, input) } else { s.dot_halves(*sum, weights, input) };
+                }
             }
         }
         black_box(sums);

@@ -3,6 +3,7 @@
 //! A panel is two vectors of outputs. It holds, group after group, one word for each of its outputs and then the next.
 
 use crate::compressed::Compressed;
+use crate::int4::Levels;
 use crate::joined::Selection;
 use crate::memory::{Arena, Buffer};
 use crate::packing::{Format, GROUP, Packing, QUADS, WEIGHT_OFFSET, padded, to_pairs};
@@ -26,6 +27,7 @@ pub(crate) enum Storage {
     /// In the packing's own format.
     Plain,
     Compressed(Compressed),
+    Int4(Levels),
     /// It has no words of its own.
     Joined(Vec<(Selection, Matrix)>),
 }
@@ -87,6 +89,7 @@ impl Matrix {
         match &self.storage {
             Storage::Plain => {}
             Storage::Compressed(layout) => return layout.row(&self.words, lanes, output, values),
+            Storage::Int4(levels) => return self.int4_row(*levels, output, values),
             Storage::Joined(_) => unreachable!("an embedding is one module"),
         }
         let (panel, column) = (output / (2 * lanes), output % (2 * lanes));
@@ -97,7 +100,7 @@ impl Matrix {
             for (index, value) in values.iter_mut().enumerate() {
                 *value = match self.packing.format {
                     Format::Bf16 => half(word(index / 2), index % 2),
-                    Format::Int8 => {
+                    Format::Int8 | Format::Int4 => {
                         let byte = i32::from(word(index / 4).to_le_bytes()[index % 4]) - WEIGHT_OFFSET;
                         byte as f32 * half(words[QUADS * 2 * lanes + column % lanes], column / lanes)
                     }

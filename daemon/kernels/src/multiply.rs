@@ -6,12 +6,12 @@ use crate::activation::{Activation, gelu_as_gate};
 use crate::cpu::Cpu;
 use crate::matrix::{Matrix, Storage};
 use crate::memory::Parts;
-use crate::packing::{Format, GROUP, PAIRS, QUADS};
+use crate::packing::GROUP;
 use crate::rows::{Layout, Operand, Rows, add_scaled};
 use crate::set::{compiled_for, with_vectors};
-use crate::tile::{Ahead, Columns, Tile, with_rows};
 use crate::vector::Vector;
-use crate::widening;
+use crate::walk::{Walk, multiply_tile};
+use crate::{int4, widening};
 
 /// A task's most rows and columns, and the groups that it takes at a time: together they stay in a core's own cache.
 const TASK_ROWS: usize = 96;
@@ -282,6 +282,7 @@ fn add_product<S: Vector>(
     match &matrix.storage {
         Storage::Plain => accumulate(s, sums.values, input, rows, matrix, columns),
         Storage::Compressed(layout) => widening::accumulate(s, sums, input, rows, (matrix, layout), columns),
+        Storage::Int4(levels) => int4::accumulate(s, sums, input, rows, (matrix, *levels), columns),
         Storage::Joined(parts) => {
             for (selection, part) in parts {
                 for (first, own_columns) in selection.runs(columns) {
@@ -303,61 +304,11 @@ fn accumulate<S: Vector>(
     matrix: &Matrix,
     columns: &Range<usize>,
 ) {
-    assert!(input.layout.packing == matrix.packing && matrix.groups <= input.layout.groups);
     let format = matrix.packing.format;
-    let panels = columns.start / (2 * S::LANES)..columns.end / (2 * S::LANES);
-    let first_tile = rows.start / S::TILE_ROWS;
-    let tiles = rows.end.div_ceil(S::TILE_ROWS) - first_tile;
-    // A single tile reads each weight once, and does that fastest in the order of memory.
-    let depth = if tiles == 1 { matrix.groups } else { matrix.groups.div_ceil(matrix.groups.div_ceil(DEPTH)) };
-    let steps = if format == Format::Int8 { QUADS } else { PAIRS };
-    // The bytes that a row fetches in a step, in 256ths.
-    let pace = (256 * format.panel_vectors() * size_of::<S::V>()).div_ceil(steps * rows.len());
-    for first in (0..matrix.groups).step_by(depth) {
-        let end = matrix.groups.min(first + depth);
-        for panel in panels.clone() {
-            let start = matrix.offset(S::LANES, panel, first);
-            let weights = &matrix.words[start..matrix.offset(S::LANES, panel, end)];
-            // Several tiles fetch the weights that come next, in proportion to their rows, so memory is never idle.
-            let next = match () {
-                _ if tiles == 1 => start + LEAD,
-                _ if panel + 1 < panels.end => matrix.offset(S::LANES, panel + 1, first),
-                _ if end < matrix.groups => matrix.offset(S::LANES, panels.start, end),
-                _ => matrix.offset(S::LANES, panels.end, 0),
-            };
-            for tile in 0..tiles {
-                let top = rows.start.max((first_tile + tile) * S::TILE_ROWS);
-                let count = rows.end.min((first_tile + tile + 1) * S::TILE_ROWS) - top;
-                let fetched = (top - rows.start) * pace * steps * depth / 256;
-                let share = matrix.words.as_ptr().wrapping_add(next).wrapping_byte_add(fetched);
-                let ahead = Ahead::along(share, (count * pace).div_ceil(256));
-                let sums = &mut sums[(top - rows.start) * TASK_COLUMNS + (panel - panels.start) * 2 * S::LANES..];
-                let inputs = &input.words[input.layout.place(s, top, first).start..];
-                match format {
-                    Format::Bf16 => with_rows!(s: S, count, |R| bf16_tile::<S, R>(s, sums, inputs, weights, ahead)),
-                    Format::Int8 => with_rows!(s: S, count, |R| int8_tile::<S, R>(s, sums, inputs, weights, ahead)),
-                }
-            }
-        }
-    }
-}
-
-#[inline(always)]
-fn bf16_tile<S: Vector, const R: usize>(s: S, sums: &mut [f32], inputs: &[u32], weights: &[u32], mut ahead: Ahead) {
-    let row_words = Format::Bf16.row_words::<S>();
-    let mut tile = Tile::<S, R>::load(s, sums, TASK_COLUMNS);
-    for (group, panel) in weights.chunks_exact(Format::Bf16.panel_vectors() * S::LANES).enumerate() {
-        let columns = Columns { words: [panel, &panel[S::LANES..]], stride: 2 * S::LANES, steps: PAIRS };
-        tile.add_pairs(&inputs[group * S::TILE_ROWS * row_words..], row_words, columns, &mut ahead);
-    }
-    tile.store(sums, TASK_COLUMNS);
-}
-
-#[inline(always)]
-fn int8_tile<S: Vector, const R: usize>(s: S, sums: &mut [f32], inputs: &[u32], weights: &[u32], mut ahead: Ahead) {
-    let sums = &mut sums[..(R - 1) * TASK_COLUMNS + 2 * S::LANES];
-    for (group, panel) in weights.chunks_exact(Format::Int8.panel_vectors() * S::LANES).enumerate() {
-        let rows = &inputs[group * S::TILE_ROWS * Format::Int8.row_words::<S>()..];
-        Tile::<S, R>::add_quads(s, sums, TASK_COLUMNS, rows, panel, &mut ahead);
+    let walk = Walk::new(s, input, rows, (matrix, format.panel_vectors()), columns, false);
+    for piece in walk.pieces() {
+        walk.each_tile(&piece, sums, |count, sums, inputs, ahead| {
+            multiply_tile(s, format, count, sums, inputs, piece.words, ahead);
+        });
     }
 }

@@ -13,18 +13,20 @@ pub(crate) const WEIGHT_OFFSET: i32 = 128;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Format {
+    /// Weights in bf16, and activations in float32.
     Bf16,
     /// Weights and activations in bytes, each with a scale for every group.
     Int8,
+    /// As `Int8`, which adapters stay in. It also multiplies a [`Matrix::int4`](crate::Matrix::int4).
+    Int4,
 }
 
 impl Format {
     /// The words of one row's group of activations. Bytes are followed by their scale and their sums' first value.
     #[inline(always)]
-    pub(crate) const fn row_words<S: Vector>(self) -> usize {
+    pub(crate) const fn row_words(self) -> usize {
         match self {
-            Self::Int8 => QUADS + 2,
-            Self::Bf16 if S::DOTS => PAIRS,
+            Self::Int8 | Self::Int4 => QUADS + 2,
             Self::Bf16 => GROUP,
         }
     }
@@ -33,7 +35,7 @@ impl Format {
     #[inline(always)]
     pub(crate) const fn panel_vectors(self) -> usize {
         match self {
-            Self::Int8 => 2 * QUADS + 1,
+            Self::Int8 | Self::Int4 => 2 * QUADS + 1,
             Self::Bf16 => 2 * PAIRS,
         }
     }
@@ -42,14 +44,13 @@ impl Format {
     #[inline(always)]
     pub(crate) fn encode<S: Vector>(self, s: S, values: &[f32; GROUP], words: &mut [u32]) {
         match self {
-            Self::Int8 => {
+            Self::Int8 | Self::Int4 => {
                 let Quantized { quads, scale, sums } = quantize(s, values);
                 let [low, high] = sums.map(|sum| (-WEIGHT_OFFSET * sum) as u32);
                 words[..QUADS].copy_from_slice(&quads);
                 words[QUADS] = scale.to_bits();
                 words[QUADS + 1] = if S::DOTS { low.wrapping_add(high) } else { high << 16 | low & 0xffff };
             }
-            Self::Bf16 if S::DOTS => words[..PAIRS].copy_from_slice(&to_pairs(values)),
             Self::Bf16 => words[..GROUP].copy_from_slice(bytemuck::cast_slice(values)),
         }
     }
@@ -63,6 +64,10 @@ pub struct Packing {
 }
 
 impl Packing {
+    pub fn format(self) -> Format {
+        self.format
+    }
+
     pub(crate) fn lanes(self) -> usize {
         with_vectors!(self.vectors, |s| self.measures(s)[0])
     }
@@ -72,11 +77,11 @@ impl Packing {
     }
 
     pub(crate) fn row_words(self) -> usize {
-        with_vectors!(self.vectors, |s| self.measures(s)[2])
+        self.format.row_words()
     }
 
-    fn measures<S: Vector>(self, _: S) -> [usize; 3] {
-        [S::LANES, S::TILE_ROWS, self.format.row_words::<S>()]
+    fn measures<S: Vector>(self, _: S) -> [usize; 2] {
+        [S::LANES, S::TILE_ROWS]
     }
 }
 

@@ -64,7 +64,7 @@ impl Layout {
     #[inline(always)]
     pub fn place<S: Vector>(self, _: S, row: usize, group: usize) -> Range<usize> {
         assert!(group < self.groups);
-        let len = self.packing.format.row_words::<S>();
+        let len = self.packing.format.row_words();
         let start = ((row / S::TILE_ROWS * self.groups + group) * S::TILE_ROWS + row % S::TILE_ROWS) * len;
         start..start + len
     }

@@ -6,8 +6,8 @@ use crate::vector::{Avx2, Avx512};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Set {
-    /// AVX-512 with BF16 and VNNI. It rounds activations to bf16.
-    Avx512Bf16,
+    /// AVX-512 with VNNI, whose products of integers are exact too.
+    Avx512Vnni,
     /// AVX-512 F, BW, DQ and VL.
     Avx512,
     /// AVX2 with FMA and F16C.
@@ -16,7 +16,7 @@ pub enum Set {
 
 impl Set {
     /// The fastest first.
-    pub const ALL: [Self; 3] = [Self::Avx512Bf16, Self::Avx512, Self::Avx2];
+    pub const ALL: [Self; 3] = [Self::Avx512Vnni, Self::Avx512, Self::Avx2];
 
     /// Whether this processor has the set.
     pub fn is_available(self) -> bool {
@@ -28,12 +28,12 @@ impl Set {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Vectors {
     #[cfg(target_arch = "x86_64")]
-    Avx512Bf16(Avx512<true>),
+    Avx512Vnni(Avx512<true>),
     #[cfg(target_arch = "x86_64")]
     Avx512(Avx512<false>),
     #[cfg(target_arch = "x86_64")]
     Avx2(Avx2),
-    LikeAvx512Bf16(Arrays<16, MOST_TILE_ROWS, true>),
+    LikeAvx512Vnni(Arrays<16, MOST_TILE_ROWS, true>),
     LikeAvx512(Arrays<16, MOST_TILE_ROWS, false>),
     LikeAvx2(Arrays<8, 6, false>),
 }
@@ -42,7 +42,7 @@ impl Vectors {
     #[cfg(target_arch = "x86_64")]
     pub fn native(set: Set) -> Option<Self> {
         match set {
-            Set::Avx512Bf16 => Avx512::detect().map(Self::Avx512Bf16),
+            Set::Avx512Vnni => Avx512::detect().map(Self::Avx512Vnni),
             Set::Avx512 => Avx512::detect().map(Self::Avx512),
             Set::Avx2 => Avx2::detect().map(Self::Avx2),
         }
@@ -55,7 +55,7 @@ impl Vectors {
 
     pub fn emulated(set: Set) -> Self {
         match set {
-            Set::Avx512Bf16 => Self::LikeAvx512Bf16(Arrays),
+            Set::Avx512Vnni => Self::LikeAvx512Vnni(Arrays),
             Set::Avx512 => Self::LikeAvx512(Arrays),
             Set::Avx2 => Self::LikeAvx2(Arrays),
         }
@@ -67,12 +67,12 @@ macro_rules! with_vectors {
     ($vectors:expr, |$s:ident| $body:expr) => {
         match $vectors {
             #[cfg(target_arch = "x86_64")]
-            $crate::set::Vectors::Avx512Bf16($s) => $body,
+            $crate::set::Vectors::Avx512Vnni($s) => $body,
             #[cfg(target_arch = "x86_64")]
             $crate::set::Vectors::Avx512($s) => $body,
             #[cfg(target_arch = "x86_64")]
             $crate::set::Vectors::Avx2($s) => $body,
-            $crate::set::Vectors::LikeAvx512Bf16($s) => $body,
+            $crate::set::Vectors::LikeAvx512Vnni($s) => $body,
             $crate::set::Vectors::LikeAvx512($s) => $body,
             $crate::set::Vectors::LikeAvx2($s) => $body,
         }

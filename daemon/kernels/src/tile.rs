@@ -77,11 +77,32 @@ pub(crate) struct Columns<'a> {
     pub steps: usize,
 }
 
-/// Vectors of signed bytes, `stride` bytes apart, for a tile's left and right columns. A step takes two of each.
+/// Pairs of signed bytes, one for each lane and `stride` bytes apart, for a tile's left and right columns.
 pub(crate) struct ByteColumns<'a> {
     pub bytes: [&'a [i8]; 2],
     pub stride: usize,
     pub steps: usize,
+}
+
+/// One group of a panel's weights in bytes.
+pub(crate) trait Quads<S: Vector> {
+    /// Of the left and the right columns, unsigned, for one quad of inputs.
+    fn weights(&self, s: S, step: usize) -> [S::V; 2];
+    /// As bf16 pairs.
+    fn scales(&self, s: S) -> S::V;
+}
+
+/// As [`Format::Int8`] holds them.
+impl<S: Vector> Quads<S> for &[u32] {
+    #[inline(always)]
+    fn weights(&self, s: S, step: usize) -> [S::V; 2] {
+        [s.load(&self[2 * step * S::LANES..]), s.load(&self[(2 * step + 1) * S::LANES..])]
+    }
+
+    #[inline(always)]
+    fn scales(&self, s: S) -> S::V {
+        s.load(&self[2 * QUADS * S::LANES..])
+    }
 }
 
 pub(crate) struct Tile<S: Vector, const R: usize> {
@@ -138,75 +159,80 @@ impl<S: Vector, const R: usize> Tile<S, R> {
     pub fn add_floats(&mut self, rows: &[u32], row_stride: usize, weights: [S::V; 2]) {
         assert!((R - 1) * row_stride < rows.len());
         // SAFETY: the assertion covers the last row.
-        unsafe { self.add_word::<false>([rows.as_ptr(); 2], row_stride, weights) };
+        unsafe { self.add_word([rows.as_ptr(); 2], row_stride, weights) };
     }
 
-    /// Adds the products of `rows`, which are `row_stride` words apart, and `columns`, one pair of inputs a step. The
-    /// rows hold floats, or with [`Vector::DOTS`] bf16 pairs.
+    /// Adds the products of `rows` of floats, which are `row_stride` words apart, and `columns`, a pair of inputs a step.
     #[inline(always)]
     pub fn add_pairs(&mut self, rows: &[u32], row_stride: usize, columns: Columns, ahead: &mut Ahead) {
         let (s, Columns { words: [left, right], stride, steps }) = (self.s, columns);
-        let step_words = if S::DOTS { 1 } else { 2 };
-        assert!(steps > 0 && (R - 1) * row_stride + steps * step_words <= rows.len());
+        assert!(steps > 0 && (R - 1) * row_stride + 2 * steps <= rows.len());
         assert!((steps - 1) * stride + S::LANES <= left.len().min(right.len()));
         // Unrolling, or keeping the pairs for their second halves, would take more registers than there are.
         let (left, right) = (left.as_ptr(), right.as_ptr());
         let (left_again, right_again) = (opaque(left), opaque(right));
-        let (mut inputs, end, mut at) = (rows.as_ptr(), rows.as_ptr().wrapping_add(steps * step_words), 0);
+        let (mut inputs, end, mut at) = (rows.as_ptr(), rows.as_ptr().wrapping_add(2 * steps), 0);
         while inputs != end {
             ahead.fetch();
             let again = if S::FOLDS_SPLATS { opaque(inputs) } else { inputs };
             // SAFETY: the assertions cover the last step, and any bits make a vector.
             unsafe {
                 let read = |words: *const u32| words.add(at).cast::<S::V>().read_unaligned();
-                if S::DOTS {
-                    self.add_word::<true>([inputs, again], row_stride, [read(left), read(right)]);
-                } else {
-                    self.add_word::<false>([inputs, again], row_stride, [s.low(read(left)), s.low(read(right))]);
-                    let high = [s.high(read(left_again)), s.high(read(right_again))];
-                    self.add_word::<false>([inputs.add(1), again.add(1)], row_stride, high);
-                }
+                self.add_word([inputs, again], row_stride, [s.low(read(left)), s.low(read(right))]);
+                let high = [s.high(read(left_again)), s.high(read(right_again))];
+                self.add_word([inputs.add(1), again.add(1)], row_stride, high);
             }
-            inputs = opaque(inputs.wrapping_add(step_words));
+            inputs = opaque(inputs.wrapping_add(2));
             at += stride;
         }
     }
 
-    /// [`Self::add_pairs`] for columns of bytes. The rows hold floats on every set.
+    /// [`Self::add_pairs`] in integers, for rows of signed halves and columns of bytes. The sums must start from zero.
     #[inline(always)]
     pub fn add_bytes(&mut self, rows: &[u32], row_stride: usize, columns: ByteColumns, ahead: &mut Ahead) {
         let (s, ByteColumns { bytes: [left, right], stride, steps }) = (self.s, columns);
-        assert!(steps > 0 && (R - 1) * row_stride + 2 * steps <= rows.len());
-        assert!((2 * steps - 1) * stride + S::LANES <= left.len().min(right.len()));
+        assert!(steps > 0 && (R - 1) * row_stride + steps <= rows.len());
+        assert!((steps - 1) * stride + 2 * S::LANES <= left.len().min(right.len()));
         let (left, right) = (left.as_ptr(), right.as_ptr());
-        let (mut inputs, end, mut at) = (rows.as_ptr(), rows.as_ptr().wrapping_add(2 * steps), 0);
+        let (mut inputs, end, mut at) = (rows.as_ptr(), rows.as_ptr().wrapping_add(steps), 0);
         while inputs != end {
             ahead.fetch();
-            let again = if S::FOLDS_SPLATS { opaque(inputs) } else { inputs };
-            // SAFETY: the assertions cover both inputs of the last step.
-            unsafe {
-                let first = [s.widen(left.add(at)), s.widen(right.add(at))];
-                self.add_word::<false>([inputs, again], row_stride, first);
-                let second = [s.widen(left.add(at + stride)), s.widen(right.add(at + stride))];
-                self.add_word::<false>([inputs.add(1), again.add(1)], row_stride, second);
-            }
-            inputs = opaque(inputs.wrapping_add(2));
-            at += 2 * stride;
+            // SAFETY: the assertions cover the last step.
+            let weights = unsafe { [s.widen_bytes(left.add(at)), s.widen_bytes(right.add(at))] };
+            each_row!(|row| {
+                // SAFETY: the assertions cover the last step of the last row.
+                let input = s.splat_bits(unsafe { *inputs.add(row * row_stride) });
+                for side in 0..2 {
+                    self.sums[row][side] = s.dot_halves(self.sums[row][side], weights[side], input);
+                }
+            });
+            inputs = opaque(inputs.wrapping_add(1));
+            at += stride;
         }
     }
 
-    /// Adds the products of `weights` and one word of each row: floats, or with `PAIRS` bf16 pairs.
+    /// Adds what [`Self::add_bytes`] has summed, times their rows' `scales`, to `to`.
+    #[inline(always)]
+    pub fn add_integers_to(&self, to: &mut [f32], stride: usize, scales: &[f32]) {
+        let (s, scales) = (self.s, &scales[..R]);
+        assert!((R - 1) * stride + 2 * S::LANES <= to.len());
+        each_row!(|row| {
+            for side in 0..2 {
+                // SAFETY: the assertion covers the last row.
+                let to =
+                    unsafe { to.get_unchecked_mut(row * stride + side * S::LANES..).get_unchecked_mut(..S::LANES) };
+                s.store(to, s.mul_add(s.to_floats(self.sums[row][side]), s.splat(scales[row]), s.load(to)));
+            }
+        });
+    }
+
+    /// Adds the products of `weights` and one float of each row.
     ///
     /// # Safety
     ///
-    /// Both pointers point to that word of the first of `R` rows.
+    /// Both pointers point to that float of the first of `R` rows.
     #[inline(always)]
-    unsafe fn add_word<const PAIRS: bool>(
-        &mut self,
-        [inputs, again]: [*const u32; 2],
-        row_stride: usize,
-        weights: [S::V; 2],
-    ) {
+    unsafe fn add_word(&mut self, [inputs, again]: [*const u32; 2], row_stride: usize, weights: [S::V; 2]) {
         let s = self.s;
         each_row!(|row| {
             // Reading a word once for each side saves an instruction and costs a load. Two rows in three balance them.
@@ -214,9 +240,7 @@ impl<S: Vector, const R: usize> Tile<S, R> {
             // SAFETY: the caller vouches for this row.
             let words = unsafe { [*inputs.add(row * row_stride), *second.add(row * row_stride)] };
             for side in 0..2 {
-                let (sum, input) = (&mut self.sums[row][side], s.splat_bits(words[side]));
-                *sum =
-                    if PAIRS { s.dot_pairs(*sum, weights[side], input) } else { s.mul_add(weights[side], input, *sum) };
+                self.sums[row][side] = s.mul_add(weights[side], s.splat_bits(words[side]), self.sums[row][side]);
             }
         });
     }
@@ -224,16 +248,16 @@ impl<S: Vector, const R: usize> Tile<S, R> {
     /// Adds the product of one group in [`Format::Int8`] to `sums`, whose rows are `stride` apart. The integer sums take
     /// up the registers, so the floats stay in memory.
     #[inline(always)]
-    pub fn add_quads(s: S, sums: &mut [f32], stride: usize, rows: &[u32], panel: &[u32], ahead: &mut Ahead) {
-        let row_words = Format::Int8.row_words::<S>();
-        let (rows, panel) = (&rows[..R * row_words], &panel[..Format::Int8.panel_vectors() * S::LANES]);
+    pub fn add_quads(s: S, sums: &mut [f32], stride: usize, rows: &[u32], panel: &impl Quads<S>, ahead: &mut Ahead) {
+        let row_words = Format::Int8.row_words();
+        let rows = &rows[..R * row_words];
         let mut integers = Self::zero(s).sums;
         each_row!(|row| {
             integers[row] = [s.splat_bits(rows[row * row_words + QUADS + 1]); 2];
         });
         for step in 0..QUADS {
             ahead.fetch();
-            let weights = [s.load(&panel[2 * step * S::LANES..]), s.load(&panel[(2 * step + 1) * S::LANES..])];
+            let weights = panel.weights(s, step);
             each_row!(|row| {
                 let input = s.splat_bits(rows[row * row_words + step]);
                 for side in 0..2 {
@@ -241,7 +265,7 @@ impl<S: Vector, const R: usize> Tile<S, R> {
                 }
             });
         }
-        let scales = s.load(&panel[2 * QUADS * S::LANES..]);
+        let scales = panel.scales(s);
         let scales = [s.low(scales), s.high(scales)];
         each_row!(|row| {
             let row_scale = s.splat_bits(rows[row * row_words + QUADS]);

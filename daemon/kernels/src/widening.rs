@@ -5,7 +5,7 @@
 
 use std::ops::Range;
 
-use bytemuck::{cast_slice, cast_slice_mut};
+use bytemuck::cast_slice_mut;
 
 use crate::compressed::{Code, Compressed, Group};
 use crate::matrix::Matrix;
@@ -62,11 +62,11 @@ pub(crate) fn accumulate<S: Vector>(
     columns: &Range<usize>,
 ) {
     assert!(input.layout.packing == matrix.packing && matrix.groups <= input.layout.groups);
-    let row_words = Format::Bf16.row_words::<S>();
+    let row_words = Format::Bf16.row_words();
     let panels = columns.start / (2 * S::LANES)..columns.end / (2 * S::LANES);
     let tiles = rows.start / S::TILE_ROWS..rows.end.div_ceil(S::TILE_ROWS);
-    // The BF16 instruction needs pairs, which only the copy has. A full tile leaves no registers to widen in.
-    let is_copied = S::DOTS || tiles.len() > 1 || rows.len() > S::TILE_ROWS * 2 / 3;
+    // A full tile leaves no registers to widen in.
+    let is_copied = tiles.len() > 1 || rows.len() > S::TILE_ROWS * 2 / 3;
     let depth = matrix.groups.div_ceil(matrix.groups.div_ceil(if is_copied { DEPTH } else { FEW_ROWS_DEPTH }));
     let (widened, reordered) = cast_slice_mut::<_, u32>(spare).split_at_mut(DEPTH * WIDENED_VECTORS * S::LANES);
     for first in (0..matrix.groups).step_by(depth) {
@@ -81,7 +81,7 @@ pub(crate) fn accumulate<S: Vector>(
         for panel in panels.clone() {
             let stretch = Stretch { words: &matrix.words, layout, panel, groups: groups.clone() };
             let sums = &mut sums[(panel - panels.start) * 2 * S::LANES..];
-            if const { !S::DOTS } && !is_copied {
+            if !is_copied {
                 let inputs = inputs_from(rows.start);
                 with_code!(layout.code, |CODE| {
                     with_rows!(s: S, rows.len(), |R| coded_tile::<S, R>(s, CODE, sums, inputs, &stretch));
@@ -118,20 +118,14 @@ fn reordered_row<S: Vector>(rows: &Range<usize>, row: usize, groups: usize) -> u
 
 /// Copies the inputs in `order` of each row, into the layout of an operand.
 fn reorder<S: Vector>(s: S, input: &Operand, rows: &Range<usize>, order: &[u32], to: &mut [u32]) {
-    fn pick<T: Copy>(from: &[T], to: &mut [T], order: &[u32], stride: usize) {
+    let stride = S::TILE_ROWS * GROUP;
+    for row in rows.clone() {
+        let from = &input.words[input.layout.place(s, row, 0).start..];
+        let to = &mut to[reordered_row::<S>(rows, row, order.len() / GROUP) * GROUP..];
         for (order, to) in order.as_chunks::<GROUP>().0.iter().zip(to.chunks_mut(stride)) {
             for (&input, to) in order.iter().zip(&mut to[..GROUP]) {
                 *to = from[input as usize / GROUP * stride + input as usize % GROUP];
             }
-        }
-    }
-    for row in rows.clone() {
-        let from = &input.words[input.layout.place(s, row, 0).start..];
-        let to = &mut to[reordered_row::<S>(rows, row, order.len() / GROUP) * Format::Bf16.row_words::<S>()..];
-        if S::DOTS {
-            pick::<u16>(cast_slice(from), cast_slice_mut(to), order, S::TILE_ROWS * GROUP);
-        } else {
-            pick(from, to, order, S::TILE_ROWS * GROUP);
         }
     }
 }
@@ -188,7 +182,7 @@ fn widen<S: Vector>(s: S, code: Code, stretch: &Stretch, to: &mut [u32]) {
 
 #[inline(always)]
 fn widened_tile<S: Vector, const R: usize>(s: S, sums: &mut [f32], inputs: &[u32], widened: &[u32], mut ahead: Ahead) {
-    let row_words = Format::Bf16.row_words::<S>();
+    let row_words = Format::Bf16.row_words();
     for (index, group) in widened.chunks_exact(WIDENED_VECTORS * S::LANES).enumerate() {
         let columns = Columns { words: [group, &group[S::LANES..]], stride: 2 * S::LANES, steps: PAIRS };
         let mut tile = Tile::<S, R>::zero(s);

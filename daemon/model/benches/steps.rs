@@ -11,14 +11,15 @@ use kvlodge_model::{Config, Kernels, KvDtype, Model, Options, Quantization};
 
 const BLOCK_SIZE: usize = 16;
 const BLOCKS: usize = 1056;
-const WAYS: [Way; 4] = [
+const WAYS: [Way; 5] = [
     Way { quantization: Quantization::None, kv_dtype: KvDtype::Bf16 },
     Way { quantization: Quantization::None, kv_dtype: KvDtype::Int8 },
     Way { quantization: Quantization::Int8, kv_dtype: KvDtype::Bf16 },
     Way { quantization: Quantization::Int8, kv_dtype: KvDtype::Int8 },
+    Way { quantization: Quantization::Int4, kv_dtype: KvDtype::Bf16 },
 ];
 
-static MODELS: [[OnceLock<Mutex<Model>>; 2]; 2] = [const { [const { OnceLock::new() }; 2] }; 2];
+static MODELS: [[OnceLock<Mutex<Model>>; 2]; 3] = [const { [const { OnceLock::new() }; 2] }; 3];
 
 #[derive(Clone, Copy)]
 struct Way {

@@ -119,7 +119,7 @@ pub(crate) fn cpu_backend(
     if pool_bytes.is_none_or(|bytes| bytes == 0) || u32::try_from(blocks).is_err() || threads == 0 {
         return Err(Error::Options(format!("cannot run {blocks} blocks of {block_size} tokens on {threads} threads")));
     }
-    if quantization != Quantization::None && config.scheme().is_some() {
+    if quantization == Quantization::Int8 && config.scheme().is_some() {
         let problem = "cannot be used on a checkpoint that has a `quantization_config`";
         return Err(Error::Options(format!("quantization {quantization} {problem}")));
     }
@@ -127,15 +127,19 @@ pub(crate) fn cpu_backend(
     let decoder = config.decoder.clone();
     let stored = StoredWeights::find(&config.decoder, checkpoint)?;
     let Some(set) = kernels.set() else {
-        if quantization != Quantization::None {
+        if quantization == Quantization::Int8 {
             return Err(Error::Options(format!("the portable kernels do not support quantization {quantization}")));
         }
         return Ok((
-            Box::new(ReferenceBackend::load(decoder, &stored, shape, layout)?),
+            Box::new(ReferenceBackend::load(decoder, &stored, shape, layout, quantization)?),
             AdapterLoader::new(config, Form::Reference),
         ));
     };
-    let format = if quantization == Quantization::Int8 { Format::Int8 } else { Format::Bf16 };
+    let format = match quantization {
+        Quantization::None => Format::Bf16,
+        Quantization::Int8 => Format::Int8,
+        Quantization::Int4 => Format::Int4,
+    };
     let start = if kernels == Kernels::Arrays { Cpu::emulated } else { Cpu::new };
     let cpu = start(set, format, threads).map_err(|error| {
         Error::Options(format!("cannot run the {kernels} kernels: {error}; {KERNELS_VARIABLE} chooses others"))

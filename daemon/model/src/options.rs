@@ -50,6 +50,8 @@ impl GpuOptions {
 pub enum Quantization {
     None,
     Int8,
+    /// Also for a checkpoint in 4 bits, which keeps its codes.
+    Int4,
 }
 
 impl fmt::Display for Quantization {
@@ -57,6 +59,7 @@ impl fmt::Display for Quantization {
         f.pad(match self {
             Self::None => "none",
             Self::Int8 => "int8",
+            Self::Int4 => "int4",
         })
     }
 }
@@ -65,32 +68,34 @@ impl fmt::Display for Quantization {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Kernels {
-    /// AVX-512 with BF16 and VNNI.
-    Avx512Bf16,
-    /// AVX-512 without them.
+    /// AVX-512 with VNNI.
+    Avx512Vnni,
+    /// AVX-512 without it.
     Avx512,
     /// AVX2 with FMA.
     Avx2,
     /// Plain candle operations.
     Portable,
-    /// The logic of [`Self::Avx512Bf16`] on plain arrays, which tests it on any processor. Very slow.
+    /// The logic of [`Self::Avx512Vnni`] on plain arrays, which tests it on any processor. Very slow.
     Arrays,
 }
 
 impl Kernels {
-    /// The sets that this processor runs, the default first. [`Self::Avx512Bf16`] is among them only when it is asked
-    /// for by name: its rounding of activations takes a real model past the limit that the other sets keep.
+    /// The sets that this processor runs, the default first.
     pub fn available() -> Vec<Self> {
-        let all = [Self::Avx512Bf16, Self::Avx512, Self::Avx2, Self::Portable];
-        let is_named = std::env::var(KERNELS_VARIABLE).is_ok_and(|name| name == Self::Avx512Bf16.to_string());
-        let offered = all.into_iter().filter(|kernels| *kernels != Self::Avx512Bf16 || is_named);
-        offered.filter(|kernels| kernels.set().is_none_or(Set::is_available)).collect()
+        let all = [Self::Avx512Vnni, Self::Avx512, Self::Avx2, Self::Portable];
+        all.into_iter().filter(|kernels| kernels.set().is_none_or(Set::is_available)).collect()
+    }
+
+    /// `avx512-bf16` is an earlier name.
+    pub fn is_named(self, name: &str) -> bool {
+        name == self.to_string() || (self == Self::Avx512Vnni && name == "avx512-bf16")
     }
 
     /// `None` for the portable path.
     pub fn set(self) -> Option<Set> {
         match self {
-            Self::Avx512Bf16 | Self::Arrays => Some(Set::Avx512Bf16),
+            Self::Avx512Vnni | Self::Arrays => Some(Set::Avx512Vnni),
             Self::Avx512 => Some(Set::Avx512),
             Self::Avx2 => Some(Set::Avx2),
             Self::Portable => None,
@@ -103,7 +108,7 @@ impl Kernels {
         let Some(name) = std::env::var_os(KERNELS_VARIABLE).filter(|name| !name.is_empty()) else {
             return Ok(available[0]);
         };
-        available.iter().copied().find(|kernels| name == *kernels.to_string()).ok_or_else(|| {
+        available.iter().copied().find(|kernels| kernels.is_named(&name.to_string_lossy())).ok_or_else(|| {
             let names: Vec<_> = available.iter().map(Self::to_string).collect();
             Error::Options(format!("{KERNELS_VARIABLE} is {name:?}, but this processor runs {}", names.join(", ")))
         })
@@ -113,11 +118,22 @@ impl Kernels {
 impl fmt::Display for Kernels {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         f.pad(match self {
-            Self::Avx512Bf16 => "avx512-bf16",
+            Self::Avx512Vnni => "avx512-vnni",
             Self::Avx512 => "avx512",
             Self::Avx2 => "avx2",
             Self::Portable => "portable",
             Self::Arrays => "arrays",
         })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_first_releases_name_for_a_set_is_accepted() {
+        assert!(Kernels::Avx512Vnni.is_named("avx512-bf16") && Kernels::Avx512Vnni.is_named("avx512-vnni"));
+        assert!(!Kernels::Avx512.is_named("avx512-bf16"));
     }
 }

@@ -17,7 +17,7 @@ use crate::weights::StoredWeights;
 pub struct MatrixBytes {
     /// In the files.
     pub stored: u64,
-    /// Once they are loaded without [`crate::Quantization::Int8`].
+    /// Once they are loaded with [`crate::Quantization::None`].
     pub loaded: u64,
 }
 

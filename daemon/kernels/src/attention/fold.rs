@@ -2,12 +2,13 @@
 
 use std::ops::Range;
 
-use super::pages::{PAGES, Pages, Scales};
+use super::halves;
+use super::pages::{Halves, PAGES, Pages, Scales};
 use super::plan::{Entry, Plan};
 use super::state::States;
 use super::{CHUNK, Context, SPAN, STRIPES};
 use crate::kv::{Heads, KvDtype, PageLayout};
-use crate::packing::{Format, GROUP, PAIRS, padded, to_pairs};
+use crate::packing::{Format, GROUP, PAIRS, padded};
 use crate::set::compiled_for;
 use crate::tile::with_rows;
 use crate::vector::{MOST_TILE_ROWS, Vector};
@@ -24,6 +25,8 @@ pub(super) struct Fold<'a> {
 pub(super) struct Workspace<'a> {
     /// For each group of dimensions, each query's words.
     queries: &'a [u32],
+    /// In int8, where the queries are integers.
+    query_scales: &'a [f32],
     /// One tile's, for one chunk.
     scores: &'a mut [f32],
     /// A chunk's pages, when blocks do not consist of whole ones.
@@ -32,7 +35,7 @@ pub(super) struct Workspace<'a> {
 
 impl Workspace<'_> {
     pub fn len(heads: Heads, queries: usize) -> usize {
-        queries * heads.size.next_multiple_of(GROUP) + MOST_TILE_ROWS * CHUNK + Self::gathered_len(heads)
+        queries * (heads.size.next_multiple_of(GROUP) + 1) + MOST_TILE_ROWS * CHUNK + Self::gathered_len(heads)
     }
 
     fn gathered_len(heads: Heads) -> usize {
@@ -46,12 +49,12 @@ impl Fold<'_> {
         self.heads.queries / self.heads.kv
     }
 
-    /// The words of one query's group of dimensions. Bytes are multiplied by floats on every set.
+    /// The words of one query's group of dimensions.
     #[inline(always)]
-    fn row_words<S: Vector>(&self) -> usize {
+    fn row_words(&self) -> usize {
         match self.context.pool.dtype() {
-            KvDtype::Bf16 => Format::Bf16.row_words::<S>(),
-            KvDtype::Int8 => GROUP,
+            KvDtype::Bf16 => Format::Bf16.row_words(),
+            KvDtype::Int8 => PAIRS,
         }
     }
 
@@ -75,20 +78,28 @@ impl Fold<'_> {
 
     pub fn workspace<'w, S: Vector>(&self, s: S, memory: &'w mut [f32]) -> Workspace<'w> {
         let (scores, memory) = memory.split_at_mut(MOST_TILE_ROWS * CHUNK);
-        let (gathered, queries) = bytemuck::cast_slice_mut(memory).split_at_mut(Workspace::gathered_len(self.heads));
-        let count = self.queries();
+        let (gathered, memory) = memory.split_at_mut(Workspace::gathered_len(self.heads));
+        let (count, groups) = (self.queries(), self.heads.size.div_ceil(GROUP));
+        let (queries, query_scales) = memory.split_at_mut(count * groups * GROUP);
+        let queries: &mut [u32] = bytemuck::cast_slice_mut(queries);
+        let is_int8 = self.context.pool.dtype() == KvDtype::Int8;
         compiled_for!(s, {
             for (query, (row, columns)) in self.places().enumerate() {
-                for (group, values) in self.context.queries.row(row)[columns].chunks(GROUP).enumerate() {
-                    let words = &mut queries[(group * count + query) * self.row_words::<S>()..];
-                    match self.context.pool.dtype() {
-                        KvDtype::Bf16 => Format::Bf16.encode(s, &padded(values), words),
-                        KvDtype::Int8 => words[..GROUP].copy_from_slice(bytemuck::cast_slice(&padded(values))),
+                let values = &self.context.queries.row(row)[columns];
+                if is_int8 {
+                    query_scales[query] = halves::scale(values);
+                }
+                for (group, values) in values.chunks(GROUP).enumerate() {
+                    let words = &mut queries[(group * count + query) * self.row_words()..];
+                    if is_int8 {
+                        words[..PAIRS].copy_from_slice(&halves::round(&padded(values), query_scales[query]));
+                    } else {
+                        Format::Bf16.encode(s, &padded(values), words);
                     }
                 }
             }
         });
-        Workspace { queries, scores, gathered }
+        Workspace { queries, query_scales, scores, gathered: bytemuck::cast_slice_mut(gathered) }
     }
 
     /// The slots of the chunk at `start` that an entry sees.
@@ -125,7 +136,7 @@ impl Fold<'_> {
         start: usize,
         entries: &[Entry],
         queries: Range<usize>,
-        Workspace { queries: words, scores, gathered }: &mut Workspace,
+        Workspace { queries: words, query_scales, scores, gathered }: &mut Workspace,
         states: &mut States,
     ) {
         let tiles = queries.len().div_ceil(S::TILE_ROWS);
@@ -136,7 +147,7 @@ impl Fold<'_> {
         }
         let is_int8 = self.context.pool.dtype() == KvDtype::Int8;
         let scales = is_int8.then(|| compiled_for!(s, pages.scales(s)));
-        let (row_words, per_row) = (self.row_words::<S>(), self.per_row());
+        let (row_words, per_row) = (self.row_words(), self.per_row());
         let tile_rows = queries.len().div_ceil(tiles);
         let mut seen_by = entries.iter().flat_map(|entry| std::iter::repeat_n(self.seen(entry, start), per_row));
         for top in queries.clone().step_by(tile_rows) {
@@ -151,51 +162,55 @@ impl Fold<'_> {
                 None => with_rows!(s: S, count, |R| pages.score::<S, R>(s, rows, group_stride, len, scores)),
                 Some(_) => with_rows!(s: S, count, |R| pages.score_bytes::<S, R>(s, rows, group_stride, len, scores)),
             }
+            let mut weight_scales = [0.0; MOST_TILE_ROWS];
             compiled_for!(s, {
-                for (query, (scores, seen)) in (top..).zip(scores.as_chunks_mut().0.iter_mut().zip(&seen[..count])) {
-                    match &scales {
-                        None => weigh(s, states, query, scores, seen),
-                        Some(scales) => weigh_bytes(s, states, query, scores, seen, scales),
+                let rows = &mut scores.as_chunks_mut().0[..count];
+                for (query, (scores, seen)) in (top..).zip(rows.iter_mut().zip(&seen)) {
+                    if let Some(scales) = &scales {
+                        scale_scores(s, scores, query_scales[query], scales);
                     }
+                    hide_unseen(scores, seen);
+                    states.weigh(s, query, scores);
+                }
+                if let Some(scales) = &scales {
+                    round_weights(rows, scales, &mut weight_scales);
                 }
             });
             let (weights, sums) = (bytemuck::cast_slice(scores), &mut states.floats[top * states.stride..]);
+            let halves = Halves { words: weights, scales: &weight_scales };
             match scales {
                 None => with_rows!(s: S, count, |R| pages.mix::<S, R>(s, weights, len, sums, states.stride)),
-                Some(_) => with_rows!(s: S, count, |R| pages.mix_bytes::<S, R>(s, weights, len, sums, states.stride)),
+                Some(_) => with_rows!(s: S, count, |R| pages.mix_bytes::<S, R>(s, halves, len, sums, states.stride)),
             }
             pages.turn += 1;
         }
     }
 }
 
-/// Turns one query's scores into the words that [`Pages::mix`] takes.
+/// Turns one query's integer products with the keys' bytes into its scores.
 #[inline(always)]
-fn weigh<S: Vector>(s: S, states: &mut States, query: usize, scores: &mut [f32; CHUNK], seen: &Range<usize>) {
-    hide_unseen(scores, seen);
-    states.weigh(s, query, scores);
-    if S::DOTS {
-        for group in 0..CHUNK / GROUP {
-            let pairs = to_pairs(&scores.as_chunks().0[group]);
-            scores[group * PAIRS..][..PAIRS].copy_from_slice(bytemuck::cast_slice(&pairs));
-        }
+fn scale_scores<S: Vector>(s: S, scores: &mut [f32; CHUNK], query_scale: f32, scales: &Scales) {
+    for (scores, key_scales) in scores.chunks_exact_mut(S::LANES).zip(scales.keys.chunks_exact(S::LANES)) {
+        let scales = s.mul(s.load(key_scales), s.splat(query_scale));
+        s.store(scores, s.mul(s.to_floats(s.load(scores)), scales));
     }
 }
 
-/// Turns one query's products with the keys' bytes into the weights that [`Pages::mix_bytes`] takes.
+/// Turns a tile's weights into the halves that [`Pages::mix_bytes`] takes. Each loop keeps several rows in flight.
 #[inline(always)]
-fn weigh_bytes<S: Vector>(
-    s: S,
-    states: &mut States,
-    query: usize,
-    scores: &mut [f32; CHUNK],
-    seen: &Range<usize>,
-    scales: &Scales,
-) {
-    multiply_each(scores, &scales.keys);
-    hide_unseen(scores, seen);
-    states.weigh(s, query, scores);
-    multiply_each(scores, &scales.values);
+fn round_weights(rows: &mut [[f32; CHUNK]], scales: &Scales, weight_scales: &mut [f32]) {
+    for (weights, scale) in rows.iter_mut().zip(&mut *weight_scales) {
+        for (weight, value_scale) in weights.iter_mut().zip(&scales.values) {
+            *weight *= value_scale;
+        }
+        *scale = halves::scale(weights);
+    }
+    for (weights, scale) in rows.iter_mut().zip(weight_scales) {
+        for group in 0..CHUNK / GROUP {
+            let words = halves::round(&weights.as_chunks().0[group], *scale);
+            weights[group * PAIRS..][..PAIRS].copy_from_slice(bytemuck::cast_slice(&words));
+        }
+    }
 }
 
 #[inline(always)]
@@ -204,12 +219,5 @@ fn hide_unseen(scores: &mut [f32; CHUNK], seen: &Range<usize>) {
         for (slot, score) in (0..CHUNK as u32).zip(scores.iter_mut()) {
             *score = if (seen.start as u32..seen.end as u32).contains(&slot) { *score } else { f32::NEG_INFINITY };
         }
-    }
-}
-
-#[inline(always)]
-fn multiply_each(scores: &mut [f32; CHUNK], scales: &[f32; CHUNK]) {
-    for (score, scale) in scores.iter_mut().zip(scales) {
-        *score *= scale;
     }
 }

@@ -6,6 +6,7 @@
 
 mod chunk;
 mod fold;
+mod halves;
 mod pages;
 mod plan;
 mod state;

@@ -28,6 +28,12 @@ pub(super) struct Scales {
     pub values: [f32; CHUNK],
 }
 
+/// A tile's weights as integers of 16 bits, in rows that are a chunk's words apart, with a scale for each row.
+pub(super) struct Halves<'a> {
+    pub words: &'a [u32],
+    pub scales: &'a [f32],
+}
+
 impl<'a> Pages<'a> {
     pub fn new(layout: PageLayout, words: [&'a [u32]; PAGES], next: [*const u32; PAGES], tiles: usize) -> Self {
         let pair_bytes = 2 * PAGE * layout.dtype.number_bytes();
@@ -80,7 +86,7 @@ impl<'a> Pages<'a> {
             for (group, pair) in (0..pairs).step_by(PAIRS).enumerate() {
                 let steps = PAIRS.min(pairs - pair);
                 let columns = Columns { words: [&left[pair * PAGE..], &right[pair * PAGE..]], stride: PAGE, steps };
-                tile.add_pairs(&rows[group * group_stride..], Format::Bf16.row_words::<S>(), columns, &mut ahead);
+                tile.add_pairs(&rows[group * group_stride..], Format::Bf16.row_words(), columns, &mut ahead);
             }
             tile.store(&mut scores[slot..], CHUNK);
         }
@@ -90,14 +96,13 @@ impl<'a> Pages<'a> {
     #[inline(always)]
     pub fn mix<S: Vector, const R: usize>(&self, s: S, weights: &[u32], len: usize, sums: &mut [f32], stride: usize) {
         let (head_size, key_words) = (self.layout.head_size, self.layout.key_words());
-        let page_weights = if S::DOTS { PAGE / 2 } else { PAGE };
         for dimension in (0..head_size).step_by(2 * S::LANES) {
             let mut tile = Tile::<S, R>::load(s, &sums[dimension..], stride);
             for page in 0..len.div_ceil(PAGE) {
                 let values = &self.words[page][key_words + dimension..];
                 let columns = Columns { words: [values, &values[S::LANES..]], stride: head_size, steps: PAGE / 2 };
                 let mut ahead = self.values_ahead::<S>(page, dimension);
-                tile.add_pairs(&weights[page * page_weights..], CHUNK, columns, &mut ahead);
+                tile.add_pairs(&weights[page * PAGE..], CHUNK, columns, &mut ahead);
             }
             tile.store(&mut sums[dimension..], stride);
         }
@@ -122,7 +127,7 @@ impl<'a> Pages<'a> {
         bytemuck::cast_slice(self.words[page])
     }
 
-    /// [`Self::score`] in int8, without the keys' scales.
+    /// [`Self::score`] in int8. The queries are halves, and the scores integers.
     #[inline(always)]
     pub fn score_bytes<S: Vector, const R: usize>(
         &self,
@@ -133,13 +138,13 @@ impl<'a> Pages<'a> {
         scores: &mut [f32],
     ) {
         let head_size = self.layout.head_size;
-        let keys = |slot: usize, dimension: usize| &self.bytes(slot / PAGE)[self.layout.int8_key(slot, dimension)..];
+        let keys = |slot: usize, dimension: usize| &self.bytes(slot / PAGE)[self.layout.key(slot, dimension)..];
         for slot in (0..len).step_by(2 * S::LANES) {
             let (mut tile, mut ahead) = (Tile::<S, R>::zero(s), self.keys_ahead::<S>(slot));
             for (group, dimension) in (0..head_size).step_by(GROUP).enumerate() {
                 let bytes = [keys(slot, dimension), keys(slot + S::LANES, dimension)];
-                let columns = ByteColumns { bytes, stride: PAGE, steps: GROUP.min(head_size - dimension) / 2 };
-                tile.add_bytes(&rows[group * group_stride..], GROUP, columns, &mut ahead);
+                let columns = ByteColumns { bytes, stride: 2 * PAGE, steps: GROUP.min(head_size - dimension) / 2 };
+                tile.add_bytes(&rows[group * group_stride..], PAIRS, columns, &mut ahead);
             }
             tile.store(&mut scores[slot..], CHUNK);
         }
@@ -150,21 +155,22 @@ impl<'a> Pages<'a> {
     pub fn mix_bytes<S: Vector, const R: usize>(
         &self,
         s: S,
-        weights: &[u32],
+        weights: Halves,
         len: usize,
         sums: &mut [f32],
         stride: usize,
     ) {
         let head_size = self.layout.head_size;
         for dimension in (0..head_size).step_by(2 * S::LANES) {
-            let mut tile = Tile::<S, R>::load(s, &sums[dimension..], stride);
+            let mut tile = Tile::<S, R>::zero(s);
             for page in 0..len.div_ceil(PAGE) {
-                let values = &self.bytes(page)[self.layout.int8_value(0) + dimension..];
-                let columns = ByteColumns { bytes: [values, &values[S::LANES..]], stride: head_size, steps: PAGE / 2 };
+                let values = &self.bytes(page)[self.layout.value(0, dimension)..];
+                let bytes = [values, &values[2 * S::LANES..]];
+                let columns = ByteColumns { bytes, stride: 2 * head_size, steps: PAGE / 2 };
                 let mut ahead = self.values_ahead::<S>(page, dimension);
-                tile.add_bytes(&weights[page * PAGE..], CHUNK, columns, &mut ahead);
+                tile.add_bytes(&weights.words[page * PAGE / 2..], CHUNK, columns, &mut ahead);
             }
-            tile.store(&mut sums[dimension..], stride);
+            tile.add_integers_to(&mut sums[dimension..], stride, weights.scales);
         }
     }
 }

@@ -1,10 +1,8 @@
 //! A page holds 16 slots of one head in one layer, laid out as attention multiplies them.
 //!
-//! In bf16 its keys come first: for each pair of dimensions, a word for each slot. Its values follow: for each pair of
-//! slots, a word for each dimension.
-//!
-//! In int8 its keys are, for each dimension, a byte for each slot. Its values are, for each slot, a byte for each
-//! dimension. Last comes a word for each slot, with the scales of its key and its value as a bf16 pair.
+//! Its keys come first: for each pair of dimensions, a pair of numbers for each slot. Its values follow: for each pair
+//! of slots, a pair of numbers for each dimension. In int8, last comes a word for each slot, with the scales of its key
+//! and its value as a bf16 pair.
 
 use std::fmt;
 use std::ops::Range;
@@ -72,25 +70,16 @@ impl PageLayout {
         PAGE * self.head_size * self.dtype.number_bytes() / WORD
     }
 
+    /// The first byte of one number of a key.
     #[inline(always)]
-    pub fn bf16_key(self, slot: usize, dimension: usize) -> usize {
-        ((dimension / 2 * PAGE + slot % PAGE) * 2 + dimension % 2) * HALF
+    pub fn key(self, slot: usize, dimension: usize) -> usize {
+        ((dimension / 2 * PAGE + slot % PAGE) * 2 + dimension % 2) * self.dtype.number_bytes()
     }
 
     #[inline(always)]
-    pub fn bf16_value(self, slot: usize, dimension: usize) -> usize {
-        (PAGE * self.head_size + (slot % PAGE / 2 * self.head_size + dimension) * 2 + slot % 2) * HALF
-    }
-
-    #[inline(always)]
-    pub fn int8_key(self, slot: usize, dimension: usize) -> usize {
-        dimension * PAGE + slot % PAGE
-    }
-
-    /// Of all its dimensions.
-    #[inline(always)]
-    pub fn int8_value(self, slot: usize) -> usize {
-        (PAGE + slot % PAGE) * self.head_size
+    pub fn value(self, slot: usize, dimension: usize) -> usize {
+        (PAGE * self.head_size + (slot % PAGE / 2 * self.head_size + dimension) * 2 + slot % 2)
+            * self.dtype.number_bytes()
     }
 
     #[inline(always)]
@@ -102,23 +91,24 @@ impl PageLayout {
     /// Visits the bytes of the slot `from` piece by piece, each with the place of the same piece of the slot `to`.
     #[inline(always)]
     pub fn visit_slot(self, from: usize, to: usize, mut visit: impl FnMut(Range<usize>, usize)) {
-        let piece = |start: usize, len: usize| start..start + len;
+        // Each arm is compiled for its own size of pieces.
         match self.dtype {
-            KvDtype::Bf16 => {
-                for dimension in (0..self.head_size).step_by(2) {
-                    visit(piece(self.bf16_key(from, dimension), WORD), self.bf16_key(to, dimension));
-                }
-                for dimension in 0..self.head_size {
-                    visit(piece(self.bf16_value(from, dimension), HALF), self.bf16_value(to, dimension));
-                }
-            }
+            KvDtype::Bf16 => self.visit_numbers(HALF, from, to, &mut visit),
             KvDtype::Int8 => {
-                for dimension in 0..self.head_size {
-                    visit(piece(self.int8_key(from, dimension), 1), self.int8_key(to, dimension));
-                }
-                visit(piece(self.int8_value(from), self.head_size), self.int8_value(to));
+                self.visit_numbers(1, from, to, &mut visit);
                 visit(self.int8_scales(from), self.int8_scales(to).start);
             }
+        }
+    }
+
+    #[inline(always)]
+    fn visit_numbers(self, bytes: usize, from: usize, to: usize, visit: &mut impl FnMut(Range<usize>, usize)) {
+        let piece = |start: usize, len: usize| start..start + len;
+        for dimension in (0..self.head_size).step_by(2) {
+            visit(piece(self.key(from, dimension), 2 * bytes), self.key(to, dimension));
+        }
+        for dimension in 0..self.head_size {
+            visit(piece(self.value(from, dimension), bytes), self.value(to, dimension));
         }
     }
 }

@@ -183,10 +183,10 @@ impl Slot<'_> {
         }
         for (pair, key) in key.as_chunks::<2>().0.iter().enumerate() {
             let halves = [key[0].to_bits() as u16, key[1].to_bits() as u16];
-            self.put(self.layout.bf16_key(self.index, 2 * pair), bytemuck::bytes_of(&halves));
+            self.put(self.layout.key(self.index, 2 * pair), bytemuck::bytes_of(&halves));
         }
         for (dimension, value) in value.iter().enumerate() {
-            self.put(self.layout.bf16_value(self.index, dimension), &(value.to_bits() as u16).to_ne_bytes());
+            self.put(self.layout.value(self.index, dimension), &(value.to_bits() as u16).to_ne_bytes());
         }
     }
 
@@ -194,9 +194,11 @@ impl Slot<'_> {
     fn write_int8(&self, key: &mut [f32], value: &mut [f32]) {
         let scales = u32::from(int8::round(key)) | u32::from(int8::round(value)) << 16;
         self.put(self.layout.int8_scales(self.index).start, &scales.to_ne_bytes());
-        for (dimension, (key, value)) in key.iter().zip(value).enumerate() {
-            self.put(self.layout.int8_key(self.index, dimension), &[key.to_bits() as u8]);
-            self.put(self.layout.int8_value(self.index) + dimension, &[value.to_bits() as u8]);
+        for (pair, key) in key.as_chunks::<2>().0.iter().enumerate() {
+            self.put(self.layout.key(self.index, 2 * pair), &key.map(|number| number.to_bits() as u8));
+        }
+        for (dimension, value) in value.iter().enumerate() {
+            self.put(self.layout.value(self.index, dimension), &[value.to_bits() as u8]);
         }
     }
 }

@@ -57,9 +57,17 @@ impl<const LANES: usize, const TILE_ROWS: usize, const DOTS: bool> Vector for Ar
     }
 
     #[inline(never)]
-    unsafe fn widen(self, bytes: *const i8) -> Self::V {
+    unsafe fn widen_bytes(self, bytes: *const i8) -> Self::V {
         // SAFETY: the caller vouches for these bytes.
-        unsafe { bytes.cast::<[i8; LANES]>().read() }.map(f32::from)
+        unsafe { bytes.cast::<[[i8; 2]; LANES]>().read() }.map(|pair| cast(pair.map(i16::from)))
+    }
+
+    #[inline(never)]
+    fn look_up(self, table: Self::V, indices: Self::V) -> Self::V {
+        let table: &[u8] = bytemuck::cast_slice(&table);
+        from_fn(|lane| {
+            cast(cast::<_, [u8; 4]>(indices[lane]).map(|index| table[lane / 4 * 16..][..16][usize::from(index)]))
+        })
     }
 
     #[inline(never)]
@@ -84,12 +92,14 @@ impl<const LANES: usize, const TILE_ROWS: usize, const DOTS: bool> Vector for Ar
         fn times_power(a, exponent) {
             if exponent < LEAST_EXPONENT { 0.0 } else { a * f32::from_bits(((exponent + 127.0) as u32) << 23) }
         }
+        fn add_integers(a, b) { f32::from_bits(a.to_bits().wrapping_add(b.to_bits())) }
+        fn to_floats(integers) { cast::<_, i32>(integers) as f32 }
         fn and(a, b) { f32::from_bits(a.to_bits() & b.to_bits()) }
         fn or(a, b) { f32::from_bits(a.to_bits() | b.to_bits()) }
         fn pair(low, high) { f32::from_bits(low.to_bits() >> 16 | high.to_bits()) }
-        fn low(pairs) { low(pairs) }
-        fn high(pairs) { high(pairs) }
-        fn dot_pairs(sums, a, b) { flushing_mul_add(low(a), low(b), flushing_mul_add(high(a), high(b), sums)) }
+        fn low(pairs) { f32::from_bits(pairs.to_bits() << 16) }
+        fn high(pairs) { f32::from_bits(pairs.to_bits() & 0xffff_0000) }
+        fn dot_halves(sums, a, b) { dot_halves(sums, cast(a), cast(b)) }
         fn dot_quads(sums, unsigned, signed) { dot_quads::<DOTS>(sums, cast(unsigned), cast(signed)) }
         fn quad_totals(sums) {
             if DOTS { cast::<_, i32>(sums) as f32 } else { cast::<_, [i16; 2]>(sums).map(f32::from).iter().sum() }
@@ -97,18 +107,9 @@ impl<const LANES: usize, const TILE_ROWS: usize, const DOTS: bool> Vector for Ar
     }
 }
 
-fn low(pair: f32) -> f32 {
-    f32::from_bits(pair.to_bits() << 16)
-}
-
-fn high(pair: f32) -> f32 {
-    f32::from_bits(pair.to_bits() & 0xffff_0000)
-}
-
-/// The BF16 instruction takes and gives subnormal numbers as zeros.
-fn flushing_mul_add(a: f32, b: f32, c: f32) -> f32 {
-    let flush = |value: f32| if value.is_subnormal() { 0.0f32.copysign(value) } else { value };
-    flush(flush(a).mul_add(flush(b), flush(c)))
+fn dot_halves(sums: f32, a: [i16; 2], b: [i16; 2]) -> f32 {
+    let product = |half: usize| i32::from(a[half]) * i32::from(b[half]);
+    cast(cast::<_, i32>(sums).wrapping_add(product(0)).wrapping_add(product(1)))
 }
 
 fn dot_quads<const DOTS: bool>(sums: f32, unsigned: [u8; 4], signed: [i8; 4]) -> f32 {

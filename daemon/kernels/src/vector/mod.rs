@@ -16,13 +16,13 @@ const LEAST_EXPONENT: f32 = -64.0;
 
 /// A value of this type proves that the processor has its instructions.
 ///
-/// A lane has 32 bits: an `f32`, a pair of bf16, or a quad of bytes.
+/// A lane has 32 bits: an `f32`, an integer, a pair of halves, or a quad of bytes.
 pub(crate) trait Vector: Copy + Sync {
     type V: Copy;
     const LANES: usize;
     /// As many rows of two vectors as the registers hold beside their operands.
     const TILE_ROWS: usize;
-    /// Whether one instruction multiplies and adds bf16 pairs, and one byte quads.
+    /// Whether one instruction multiplies byte quads and adds them up in 32 bits.
     const DOTS: bool;
 
     /// Whether a multiply-add can itself read one value for all lanes.
@@ -52,12 +52,17 @@ pub(crate) trait Vector: Copy + Sync {
     /// Each lane's lowest byte, from the first word on.
     fn low_bytes(self, a: Self::V) -> [u32; MOST_LANES / 4];
 
-    /// Reads a signed byte for each lane, as floats.
+    /// Reads two signed bytes for each lane, as its halves.
     ///
     /// # Safety
     ///
-    /// `bytes` points to [`Self::LANES`] bytes.
-    unsafe fn widen(self, bytes: *const i8) -> Self::V;
+    /// `bytes` points to twice [`Self::LANES`] bytes.
+    unsafe fn widen_bytes(self, bytes: *const i8) -> Self::V;
+    /// For each byte of `indices`, which is below 16, that byte of the same 16 bytes of `table`.
+    fn look_up(self, table: Self::V, indices: Self::V) -> Self::V;
+    /// Wraps.
+    fn add_integers(self, a: Self::V, b: Self::V) -> Self::V;
+    fn to_floats(self, integers: Self::V) -> Self::V;
 
     fn and(self, a: Self::V, b: Self::V) -> Self::V;
     fn or(self, a: Self::V, b: Self::V) -> Self::V;
@@ -72,10 +77,8 @@ pub(crate) trait Vector: Copy + Sync {
     fn low(self, pairs: Self::V) -> Self::V;
     /// The second of each bf16 pair.
     fn high(self, pairs: Self::V) -> Self::V;
-    /// Adds the products of bf16 pairs. Only with [`Self::DOTS`].
-    fn dot_pairs(self, _sums: Self::V, _a: Self::V, _b: Self::V) -> Self::V {
-        unreachable!("this set widens bf16 instead")
-    }
+    /// Adds the products of signed halves to integers.
+    fn dot_halves(self, sums: Self::V, a: Self::V, b: Self::V) -> Self::V;
     /// Adds the products of byte quads: to one 32-bit sum with [`Self::DOTS`], and otherwise, saturating each pair's
     /// product, to two 16-bit sums that wrap.
     fn dot_quads(self, sums: Self::V, unsigned: Self::V, signed: Self::V) -> Self::V;

@@ -53,9 +53,9 @@ impl Vector for Avx2 {
     }
 
     #[inline(always)]
-    unsafe fn widen(self, bytes: *const i8) -> __m256 {
-        // SAFETY: `self` exists only where `detect` found these instructions, and the caller vouches for 8 bytes.
-        unsafe { _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_loadu_si64(bytes.cast()))) }
+    unsafe fn widen_bytes(self, bytes: *const i8) -> __m256 {
+        // SAFETY: `self` exists only where `detect` found these instructions, and the caller vouches for 16 bytes.
+        unsafe { _mm256_castsi256_ps(_mm256_cvtepi8_epi16(_mm_loadu_si128(bytes.cast()))) }
     }
 
     instructions! {
@@ -82,6 +82,13 @@ impl Vector for Avx2 {
             let quads = _mm_unpacklo_epi32(_mm256_castsi256_si128(quads), _mm256_extracti128_si256::<1>(quads));
             transmute::<__m128i, [u32; 4]>(quads)
         }
+        fn look_up(table: __m256, indices: __m256) -> __m256 {
+            _mm256_castsi256_ps(_mm256_shuffle_epi8(_mm256_castps_si256(table), _mm256_castps_si256(indices)))
+        }
+        fn add_integers(a: __m256, b: __m256) -> __m256 {
+            _mm256_castsi256_ps(_mm256_add_epi32(_mm256_castps_si256(a), _mm256_castps_si256(b)))
+        }
+        fn to_floats(integers: __m256) -> __m256 { _mm256_cvtepi32_ps(_mm256_castps_si256(integers)) }
         fn and(a: __m256, b: __m256) -> __m256 { _mm256_and_ps(a, b) }
         fn or(a: __m256, b: __m256) -> __m256 { _mm256_or_ps(a, b) }
         fn shift_halves(a: __m256, left: usize, right: usize) -> __m256 {
@@ -97,6 +104,10 @@ impl Vector for Avx2 {
         }
         fn low(pairs: __m256) -> __m256 { _mm256_castsi256_ps(_mm256_slli_epi32::<16>(_mm256_castps_si256(pairs))) }
         fn high(pairs: __m256) -> __m256 { _mm256_and_ps(pairs, _mm256_castsi256_ps(_mm256_set1_epi32(HIGH_HALF))) }
+        fn dot_halves(sums: __m256, a: __m256, b: __m256) -> __m256 {
+            let products = _mm256_madd_epi16(_mm256_castps_si256(a), _mm256_castps_si256(b));
+            _mm256_castsi256_ps(_mm256_add_epi32(_mm256_castps_si256(sums), products))
+        }
         fn dot_quads(sums: __m256, unsigned: __m256, signed: __m256) -> __m256 {
             let products = _mm256_maddubs_epi16(_mm256_castps_si256(unsigned), _mm256_castps_si256(signed));
             _mm256_castsi256_ps(_mm256_add_epi16(_mm256_castps_si256(sums), products))
@@ -107,7 +118,7 @@ impl Vector for Avx2 {
     }
 }
 
-/// With `DOTS`, also BF16 and VNNI.
+/// With `DOTS`, also VNNI.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Avx512<const DOTS: bool>(());
 
@@ -117,8 +128,7 @@ impl<const DOTS: bool> Avx512<DOTS> {
             && is_x86_feature_detected!("avx512bw")
             && is_x86_feature_detected!("avx512dq")
             && is_x86_feature_detected!("avx512vl");
-        let dots = is_x86_feature_detected!("avx512bf16") && is_x86_feature_detected!("avx512vnni");
-        (basic && (dots || !DOTS)).then_some(Self(()))
+        (basic && (is_x86_feature_detected!("avx512vnni") || !DOTS)).then_some(Self(()))
     }
 }
 
@@ -127,21 +137,21 @@ impl<const DOTS: bool> Vector for Avx512<DOTS> {
     const LANES: usize = 16;
     const TILE_ROWS: usize = MOST_TILE_ROWS;
     const DOTS: bool = DOTS;
-    const FOLDS_SPLATS: bool = !DOTS;
+    const FOLDS_SPLATS: bool = true;
 
     #[inline(always)]
     fn enter<T>(self, work: impl FnOnce() -> T) -> T {
         if DOTS {
-            enter!("avx512f,avx512bw,avx512dq,avx512vl,avx512bf16,avx512vnni", work)
+            enter!("avx512f,avx512bw,avx512dq,avx512vl,avx512vnni", work)
         } else {
             enter!("avx512f,avx512bw,avx512dq,avx512vl", work)
         }
     }
 
     #[inline(always)]
-    unsafe fn widen(self, bytes: *const i8) -> __m512 {
-        // SAFETY: `self` exists only where `detect` found these instructions, and the caller vouches for 16 bytes.
-        unsafe { _mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(_mm_loadu_si128(bytes.cast()))) }
+    unsafe fn widen_bytes(self, bytes: *const i8) -> __m512 {
+        // SAFETY: `self` exists only where `detect` found these instructions, and the caller vouches for 32 bytes.
+        unsafe { _mm512_castsi512_ps(_mm512_cvtepi8_epi16(_mm256_loadu_si256(bytes.cast()))) }
     }
 
     instructions! {
@@ -165,6 +175,13 @@ impl<const DOTS: bool> Vector for Avx512<DOTS> {
         fn low_bytes(a: __m512) -> [u32; 4] {
             transmute::<__m128i, [u32; 4]>(_mm512_cvtepi32_epi8(_mm512_castps_si512(a)))
         }
+        fn look_up(table: __m512, indices: __m512) -> __m512 {
+            _mm512_castsi512_ps(_mm512_shuffle_epi8(_mm512_castps_si512(table), _mm512_castps_si512(indices)))
+        }
+        fn add_integers(a: __m512, b: __m512) -> __m512 {
+            _mm512_castsi512_ps(_mm512_add_epi32(_mm512_castps_si512(a), _mm512_castps_si512(b)))
+        }
+        fn to_floats(integers: __m512) -> __m512 { _mm512_cvtepi32_ps(_mm512_castps_si512(integers)) }
         fn and(a: __m512, b: __m512) -> __m512 { _mm512_and_ps(a, b) }
         fn or(a: __m512, b: __m512) -> __m512 { _mm512_or_ps(a, b) }
         fn shift_halves(a: __m512, left: usize, right: usize) -> __m512 {
@@ -180,9 +197,13 @@ impl<const DOTS: bool> Vector for Avx512<DOTS> {
         }
         fn low(pairs: __m512) -> __m512 { _mm512_castsi512_ps(_mm512_slli_epi32::<16>(_mm512_castps_si512(pairs))) }
         fn high(pairs: __m512) -> __m512 { _mm512_and_ps(pairs, _mm512_castsi512_ps(_mm512_set1_epi32(HIGH_HALF))) }
-        fn dot_pairs(sums: __m512, a: __m512, b: __m512) -> __m512 {
-            assert!(DOTS);
-            _mm512_dpbf16_ps(sums, transmute::<__m512, __m512bh>(a), transmute::<__m512, __m512bh>(b))
+        fn dot_halves(sums: __m512, a: __m512, b: __m512) -> __m512 {
+            let (sums, a, b) = (_mm512_castps_si512(sums), _mm512_castps_si512(a), _mm512_castps_si512(b));
+            _mm512_castsi512_ps(if DOTS {
+                _mm512_dpwssd_epi32(sums, a, b)
+            } else {
+                _mm512_add_epi32(sums, _mm512_madd_epi16(a, b))
+            })
         }
         fn dot_quads(sums: __m512, unsigned: __m512, signed: __m512) -> __m512 {
             let sums = _mm512_castps_si512(sums);

@@ -49,7 +49,7 @@ fn check_with_sinks(heads: Heads, block_size: usize, window: usize, sinks: &[f32
         to_table(&output, asked.len())
     };
     check_every_set(Format::Bf16, &expected, |cpu| compute(cpu, KvDtype::Bf16));
-    check_every_set_within(Format::Bf16, &expected, |_| INT8_TOLERANCE, |cpu| compute(cpu, KvDtype::Int8));
+    check_every_set_within(Format::Bf16, &expected, INT8_TOLERANCE, |cpu| compute(cpu, KvDtype::Int8));
 }
 
 #[test]

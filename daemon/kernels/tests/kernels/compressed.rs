@@ -9,10 +9,10 @@ use crate::products::{matrix, operand, product};
 use crate::{Table, check_every_set, check_every_set_within, random, to_table};
 
 /// Random codes and scales, and the weights that they stand for.
-struct Coded {
+pub struct Coded {
     compression: Compression,
-    rows: Vec<(Vec<u8>, Vec<f32>, Vec<u8>)>,
-    weights: Table,
+    pub rows: Vec<(Vec<u8>, Vec<f32>, Vec<u8>)>,
+    pub weights: Table,
 }
 
 fn value(code: Code, bits: u8) -> f32 {
@@ -26,7 +26,7 @@ fn value(code: Code, bits: u8) -> f32 {
 }
 
 impl Coded {
-    fn new(code: Code, span: usize, is_reordered: bool, [outputs, inputs]: [usize; 2]) -> Self {
+    pub fn new(code: Code, span: usize, is_reordered: bool, [outputs, inputs]: [usize; 2]) -> Self {
         let mut random = StdRng::seed_from_u64(span as u64);
         let mut order: Vec<u32> = (0..inputs as u32).collect();
         if is_reordered {
@@ -66,7 +66,7 @@ impl Coded {
     }
 }
 
-fn multiply(cpu: &mut Cpu, inputs: &Table, matrix: &Matrix, outputs: usize) -> Table {
+pub fn multiply(cpu: &mut Cpu, inputs: &Table, matrix: &Matrix, outputs: usize) -> Table {
     let (input, mut output) = (&operand(cpu, inputs, None), Rows::new(inputs.len(), outputs).unwrap());
     cpu.multiply(Product { input, rows: inputs.len(), matrix, updates: None }, Output::Replace(&mut output));
     to_table(&output, inputs.len())
@@ -79,13 +79,9 @@ fn any_shape_and_span_is_multiplied() {
     for ([rows, outputs, inputs], span, is_reordered) in every_tile.chain(others) {
         for code in Code::ALL {
             let (coded, inputs) = (Coded::new(code, span, is_reordered, [outputs, inputs]), random(1, rows, inputs));
-            // The inputs are exact in bf16, and so are the codes, so no set has more to round than another.
-            check_every_set_within(
-                Format::Bf16,
-                &product(&inputs, &coded.weights),
-                |_| 2e-5,
-                |cpu| multiply(cpu, &inputs, &coded.matrix(cpu), outputs),
-            );
+            check_every_set_within(Format::Bf16, &product(&inputs, &coded.weights), 2e-5, |cpu| {
+                multiply(cpu, &inputs, &coded.matrix(cpu), outputs)
+            });
         }
     }
 }
@@ -112,7 +108,7 @@ fn every_code_is_read_back_exactly() {
             rows.iter_mut().enumerate().for_each(|(row, values)| matrix.row(row, values));
             rows
         };
-        check_every_set_within(Format::Bf16, &coded.weights, |_| 0.0, read_back);
+        check_every_set_within(Format::Bf16, &coded.weights, 0.0, read_back);
     }
 }
 

@@ -3,6 +3,7 @@
 mod attention;
 mod compressed;
 mod experts;
+mod int4;
 mod products;
 
 use kvlodge_kernels::{Cpu, Format, Rows, Set};
@@ -43,29 +44,18 @@ fn assert_close(got: &Table, expected: &Table, tolerance: f32, what: &str) {
 
 #[track_caller]
 fn check_every_set(format: Format, expected: &Table, compute: impl Fn(&mut Cpu) -> Table) {
-    let tolerance = |set| match (format, set) {
-        (Format::Int8, _) => 0.04,
-        (Format::Bf16, Set::Avx512Bf16) => 0.01,
-        (Format::Bf16, _) => 2e-5,
-    };
+    let tolerance = if format == Format::Bf16 { 2e-5 } else { 0.04 };
     check_every_set_within(format, expected, tolerance, compute);
 }
 
 #[track_caller]
-fn check_every_set_within(
-    format: Format,
-    expected: &Table,
-    tolerance: impl Fn(Set) -> f32,
-    compute: impl Fn(&mut Cpu) -> Table,
-) {
+fn check_every_set_within(format: Format, expected: &Table, tolerance: f32, compute: impl Fn(&mut Cpu) -> Table) {
     for set in Set::ALL {
         let emulated = compute(&mut Cpu::emulated(set, format, 1).unwrap());
-        assert_close(&emulated, expected, tolerance(set), &format!("emulated {set:?} {format:?}"));
+        assert_close(&emulated, expected, tolerance, &format!("emulated {set:?} {format:?}"));
         if set.is_available() {
-            // Only the BF16 instruction may round in another order than its emulation.
-            let tolerance = if set == Set::Avx512Bf16 { 0.005 } else { 0.0 };
             let native = compute(&mut Cpu::new(set, format, 3).unwrap());
-            assert_close(&native, &emulated, tolerance, &format!("{set:?} {format:?}"));
+            assert_close(&native, &emulated, 0.0, &format!("{set:?} {format:?}"));
         }
     }
 }

@@ -3,10 +3,10 @@
 use std::ops::Range;
 
 use kvlodge_checkpoint::{self as checkpoint, QuantizedRow, StoredTensor};
-use kvlodge_kernels::{Arena, Code, CodedRow, Compression, Matrix, Packing, Selection};
+use kvlodge_kernels::{Arena, Code, CodedRow, Compression, Format, Levels, Matrix, OutOfRange, Packing, Selection};
 
 use super::weights::packed_row;
-use crate::error::{Error, Result};
+use crate::error::Result;
 use crate::weights::StoredLinear;
 
 pub(super) struct Part {
@@ -32,35 +32,83 @@ impl Part {
     /// What it takes from the arena.
     pub fn bytes(&self, stored: &StoredLinear, packing: Packing) -> usize {
         let shape = [self.selection(stored).rows(), stored.linear.inputs];
-        self.compression.as_ref().map_or(Matrix::bytes(packing, shape), |compression| compression.bytes(shape))
+        match &self.compression {
+            _ if packing.format() == Format::Int4 => Matrix::int4_bytes(shape),
+            Some(compression) => compression.bytes(shape),
+            None => Matrix::bytes(packing, shape),
+        }
     }
 
     pub fn load(&self, stored: &StoredLinear, packing: Packing, arena: &Arena) -> Result<(Selection, Matrix)> {
-        let (linear, selection) = (stored.linear, self.selection(stored));
-        let shape = [selection.rows(), linear.inputs];
-        let place = |output: usize| selection.row(packed_row(linear, output));
-        let Some(compression) = &self.compression else {
-            let mut matrix = Matrix::new(packing, shape, arena);
-            stored.bands(|first, band| {
-                if self.tensors.iter().any(|&tensor| outputs(stored, tensor).contains(&first)) {
-                    for (output, values) in (first..).zip(band.chunks(linear.inputs)) {
-                        matrix.set_row(place(output), values);
-                    }
-                }
-                Ok(())
-            })?;
-            return Ok((selection, matrix));
+        let selection = self.selection(stored);
+        let shape = [selection.rows(), stored.linear.inputs];
+        let is_int4 = packing.format() == Format::Int4;
+        let mut matrix = match &self.compression {
+            None if is_int4 => Matrix::int4(packing, shape, Levels::Bell, arena),
+            None => Matrix::new(packing, shape, arena),
+            Some(compression) if is_int4 => Matrix::int4(packing, shape, self.levels(stored, compression)?, arena),
+            Some(compression) => Matrix::compressed(packing, shape, compression, arena),
         };
-        let mut matrix = Matrix::compressed(packing, shape, compression, arena);
-        for &tensor in &self.tensors {
-            let above = outputs(stored, tensor).start;
-            let quantized = stored.weights[tensor].quantized().expect("it has a compression");
-            quantized.rows(|row, QuantizedRow { codes, scales, zeros }| {
-                matrix.set_codes(place(stored.output(above + row)), CodedRow { codes, scales, zeros });
-                Ok::<_, Error>(())
-            })?;
+        let place = |output: usize| selection.row(packed_row(stored.linear, output));
+        match &self.compression {
+            None if is_int4 => self.each_row(stored, |output, values| matrix.set_int4_row(place(output), values))?,
+            None => self.each_row(stored, |output, values| {
+                matrix.set_row(place(output), values);
+                Ok(())
+            })?,
+            Some(Compression { span, .. }) if is_int4 => {
+                self.each_coded_row(stored, |output, row| matrix.set_int4_codes(place(output), row, *span))?;
+            }
+            Some(_) => self.each_coded_row(stored, |output, row| {
+                matrix.set_codes(place(output), row);
+                Ok(())
+            })?,
         }
         Ok((selection, matrix))
+    }
+
+    /// Bytes share a scale with their neighbours, so the inputs cannot be gathered into another order.
+    fn levels(&self, stored: &StoredLinear, compression: &Compression) -> Result<Levels> {
+        let refuse = |cause: &str| {
+            stored.weights[self.tensors[0]]
+                .error(&format!("{cause}, so it cannot be used with quantization int4"))
+                .into()
+        };
+        if compression.order.is_some() {
+            return Err(refuse("is in act-order"));
+        }
+        Levels::of(compression.code).ok_or_else(|| refuse("is in FP8"))
+    }
+
+    fn each_row(
+        &self,
+        stored: &StoredLinear,
+        mut take: impl FnMut(usize, &[f32]) -> Result<(), OutOfRange>,
+    ) -> Result<()> {
+        stored.bands(|first, band| {
+            let Some(&tensor) = self.tensors.iter().find(|&&tensor| outputs(stored, tensor).contains(&first)) else {
+                return Ok(());
+            };
+            for (output, values) in (first..).zip(band.chunks(stored.linear.inputs)) {
+                take(output, values).map_err(|error| stored.weights[tensor].error(&error.to_string()))?;
+            }
+            Ok(())
+        })
+    }
+
+    fn each_coded_row(
+        &self,
+        stored: &StoredLinear,
+        mut take: impl FnMut(usize, CodedRow) -> Result<(), OutOfRange>,
+    ) -> Result<()> {
+        for &tensor in &self.tensors {
+            let (weight, above) = (&stored.weights[tensor], outputs(stored, tensor).start);
+            weight.quantized().expect("it has a compression").rows(|row, QuantizedRow { codes, scales, zeros }| {
+                take(stored.output(above + row), CodedRow { codes, scales, zeros })
+                    .map_err(|error| weight.error(&error.to_string()))
+            })?;
+        }
+        Ok(())
     }
 
     fn selection(&self, stored: &StoredLinear) -> Selection {

@@ -24,6 +24,7 @@ use crate::error::Result;
 use crate::forward::forward;
 use crate::key_offsets::{KeyOffsets, key_offsets};
 use crate::layout::Layout;
+use crate::options::Quantization;
 use crate::step;
 use crate::weights::{Loaded, StoredWeights};
 
@@ -41,11 +42,18 @@ pub(crate) struct ReferenceBackend {
 }
 
 impl ReferenceBackend {
-    pub fn load(decoder: Arc<Decoder>, stored: &StoredWeights, shape: Shape, layout: Layout) -> Result<Self> {
+    pub fn load(
+        decoder: Arc<Decoder>,
+        stored: &StoredWeights,
+        shape: Shape,
+        layout: Layout,
+        quantization: Quantization,
+    ) -> Result<Self> {
         let dtype = layout.dtype;
         let pool = Pool::new(layout, shape.blocks);
         let key_offsets = key_offsets(&decoder, stored, dtype)?;
-        Ok(Self { decoder, shape, weights: stored.load(&TensorLoader, 1)?, dtype, key_offsets, pool })
+        let loader = TensorLoader { is_int4: quantization == Quantization::Int4 };
+        Ok(Self { decoder, shape, weights: stored.load(&loader, 1)?, dtype, key_offsets, pool })
     }
 }
 

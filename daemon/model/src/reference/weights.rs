@@ -2,6 +2,7 @@
 
 use candle_core::{DType, Tensor};
 use kvlodge_checkpoint::{StoredTensor, band_rows};
+use kvlodge_kernels::round_to_int4;
 
 use super::{DEVICE, TILE_ROWS};
 use crate::decoder::Decoder;
@@ -16,10 +17,10 @@ pub(super) struct Matrix {
 }
 
 impl Matrix {
-    fn load(weight: &StoredTensor, bias: Option<&StoredTensor>) -> Result<Self> {
+    fn load(loader: &TensorLoader, weight: &StoredTensor, bias: Option<&StoredTensor>) -> Result<Self> {
         let mut bands = Vec::new();
         weight.float_bands(|_, values| {
-            bands.push(narrowed(values, weight.columns())?);
+            bands.push(loader.band(weight, values, weight.columns())?);
             Ok::<_, Error>(())
         })?;
         let bias = bias.map(StoredTensor::floats).transpose()?;
@@ -27,16 +28,16 @@ impl Matrix {
     }
 
     /// Of one expert, whose tensor has its values in another order.
-    fn load_reordered(stored: &StoredLinear) -> Result<Self> {
+    fn load_reordered(loader: &TensorLoader, stored: &StoredLinear) -> Result<Self> {
         let inputs = stored.linear.inputs;
         let mut values = vec![0.0; stored.linear.outputs() * inputs];
         stored.bands(|first, band| {
             values[first * inputs..][..band.len()].copy_from_slice(band);
             Ok(())
         })?;
-        let bands = values.chunks(band_rows(inputs) * inputs).map(|band| narrowed(band, inputs));
+        let bands = values.chunks(band_rows(inputs) * inputs).map(|band| loader.band(&stored.weights[0], band, inputs));
         let bias = if stored.linear.has_bias { Some(Tensor::new(stored.bias()?, DEVICE)?) } else { None };
-        Ok(Self { bands: bands.collect::<Result<_, _>>()?, bias })
+        Ok(Self { bands: bands.collect::<Result<_>>()?, bias })
     }
 
     pub fn apply(&self, x: &Tensor) -> candle_core::Result<Tensor> {
@@ -72,7 +73,21 @@ pub(super) struct Experts {
     pub down: Vec<Linear>,
 }
 
-pub(super) struct TensorLoader;
+pub(super) struct TensorLoader {
+    /// Whether weights get the values that they have in int4.
+    pub is_int4: bool,
+}
+
+impl TensorLoader {
+    fn band(&self, weight: &StoredTensor, values: &[f32], inputs: usize) -> Result<Tensor> {
+        if !self.is_int4 || weight.quantized().is_some() {
+            return Ok(narrowed(values, inputs)?);
+        }
+        let mut rounded = values.to_vec();
+        rounded.chunks_mut(inputs).try_for_each(round_to_int4).map_err(|error| weight.error(&error.to_string()))?;
+        Ok(narrowed(&rounded, inputs)?)
+    }
+}
 
 impl Loader for TensorLoader {
     type Matrix = Linear;
@@ -81,9 +96,9 @@ impl Loader for TensorLoader {
 
     fn matrix(&self, stored: &StoredLinear) -> Result<Linear> {
         if stored.is_transposed || stored.is_interleaved {
-            return Ok(Linear(vec![Matrix::load_reordered(stored)?]));
+            return Ok(Linear(vec![Matrix::load_reordered(self, stored)?]));
         }
-        let module = |(index, weight)| Matrix::load(weight, stored.biases.get(index));
+        let module = |(index, weight)| Matrix::load(self, weight, stored.biases.get(index));
         Ok(Linear(stored.weights.iter().enumerate().map(module).collect::<Result<_>>()?))
     }
 
@@ -93,7 +108,7 @@ impl Loader for TensorLoader {
 
     fn experts(&self, stored: &StoredExperts) -> Result<Experts> {
         Ok(Experts {
-            router: self.matrix(&stored.router)?,
+            router: Self { is_int4: false }.matrix(&stored.router)?,
             gate_up: stored.gate_ups().map(|stored| self.matrix(&stored)).collect::<Result<_>>()?,
             down: stored.downs().map(|stored| self.matrix(&stored)).collect::<Result<_>>()?,
         })

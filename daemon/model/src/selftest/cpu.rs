@@ -6,7 +6,7 @@ use std::time::Instant;
 
 use kvlodge_backend::Backend;
 use kvlodge_checkpoint::{Checkpoint, Code, Generated, GeneratedCodes};
-use kvlodge_kernels::{KvDtype, Set};
+use kvlodge_kernels::KvDtype;
 
 use super::{BLOCK_SIZE, DECODED, TOKENS, TOLERANCE, distance, logits, run, small_model};
 use crate::config::Config;
@@ -15,13 +15,11 @@ use crate::load::cpu_backend;
 use crate::options::{Kernels, Options, Quantization};
 
 const INT8_TOLERANCE: f32 = 0.05;
-/// Activations in bf16 tip the rounding of many keys and values to the next byte.
-const TIPPED_BYTES_TOLERANCE: f32 = 0.025;
 /// What the formats of quantized checkpoints come to, each with its name.
 const STORED: [(&str, GeneratedCodes); 4] = [
     ("fp8", GeneratedCodes { code: Code::E4m3, has_act_order: false }),
-    ("int4", GeneratedCodes { code: Code::Int4, has_act_order: false }),
-    ("int4-act", GeneratedCodes { code: Code::Int4, has_act_order: true }),
+    ("gptq", GeneratedCodes { code: Code::Int4, has_act_order: false }),
+    ("gptq-act", GeneratedCodes { code: Code::Int4, has_act_order: true }),
     ("mxfp4", GeneratedCodes { code: Code::E2m1, has_act_order: false }),
 ];
 
@@ -63,6 +61,7 @@ impl Way {
         let mut ways = KvDtype::ALL.map(|kv_dtype| Self { kv_dtype, ..usual }).to_vec();
         if kernels != Kernels::Portable {
             ways.extend(KvDtype::ALL.map(|kv_dtype| Self { kv_dtype, quantization: Quantization::Int8, ..usual }));
+            ways.push(Self { quantization: Quantization::Int4, ..usual });
             ways.extend(STORED.map(|stored| Self { stored: Some(stored), ..usual }));
         }
         ways
@@ -84,10 +83,13 @@ pub fn cpu_checks(sets: Vec<Kernels>, threads: usize) -> Result<impl Iterator<It
     Ok(sets.into_iter().flat_map(Way::all_on).map(move |way| {
         let Way { kernels, quantization, kv_dtype, stored } = way;
         let format = stored.map(|(name, _)| name);
-        let reference = match references.entry((format, kv_dtype as usize)) {
+        // The reference rounds weights to int4 too, as that rounding would hide any other error.
+        let is_int4 = quantization == Quantization::Int4;
+        let reference = match references.entry((format, is_int4, kv_dtype as usize)) {
             Entry::Occupied(known) => known.into_mut(),
             Entry::Vacant(unknown) => {
-                let portable = Way { kernels: Kernels::Portable, quantization: Quantization::None, ..way };
+                let quantization = if is_int4 { quantization } else { Quantization::None };
+                let portable = Way { kernels: Kernels::Portable, quantization, ..way };
                 unknown.insert(logits(&mut *portable.load(&config, 1)?, run(0, TOKENS, DECODED))?)
             }
         };
@@ -104,18 +106,10 @@ pub fn cpu_checks(sets: Vec<Kernels>, threads: usize) -> Result<impl Iterator<It
             weights: format.map_or(quantization.to_string(), str::to_owned),
             kv_dtype,
             error: distance(&together, reference),
-            tolerance: tolerance(kernels, quantization, kv_dtype),
+            tolerance: if quantization == Quantization::None { TOLERANCE } else { INT8_TOLERANCE },
             same_bits: together.iter().map(|value| value.to_bits()).eq(alone.iter().map(|value| value.to_bits())),
             prefill_tokens_per_second: (TOKENS - DECODED) as f64 / (decode - prefill).as_secs_f64(),
             decode_tokens_per_second: DECODED as f64 / decode_seconds,
         })
     }))
-}
-
-fn tolerance(kernels: Kernels, quantization: Quantization, kv_dtype: KvDtype) -> f32 {
-    match (quantization, kv_dtype) {
-        (Quantization::Int8, _) => INT8_TOLERANCE,
-        (_, KvDtype::Int8) if kernels.set() == Some(Set::Avx512Bf16) => TIPPED_BYTES_TOLERANCE,
-        _ => TOLERANCE,
-    }
 }

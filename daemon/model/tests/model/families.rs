@@ -41,7 +41,7 @@ fn assert_agrees(model: &mut Model, way: Way, run: Run, name: &str, case: &Case)
         // A byte's steps are about four times as coarse as bf16's.
         Way::Cpu(Options { quantization: Quantization::Int8, .. }) => 4.0 * case.bf16_error,
         Way::Cpu(Options { kv_dtype: KvDtype::Int8, .. }) => case.bf16_error,
-        Way::Cpu(Options { kernels: Kernels::Avx512Bf16 | Kernels::Arrays, .. }) | Way::Gpu { .. } => case.bf16_error,
+        Way::Gpu { .. } => case.bf16_error,
         // These round only keys and values.
         Way::Cpu(_) => 0.015,
     };

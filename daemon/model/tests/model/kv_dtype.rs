@@ -15,7 +15,7 @@ use crate::generated::REFERENCES;
 use crate::real::{FOLDER, TEXT, divergence, tokenize, weights};
 
 const LIMIT: f32 = 0.01;
-const LICENCE: &str = include_str!("../../../../LICENSE");
+pub const LICENCE: &str = include_str!("../../../../LICENSE");
 
 fn answer(folder: &Path, kernels: Kernels, kv_dtype: KvDtype, run: &Run) -> Vec<Vec<f32>> {
     let options = Options { blocks: run.blocks.len(), kv_dtype, ..options(kernels) };
@@ -31,7 +31,7 @@ fn assert_int8_stays_close(folder: &Path, run: &Run, what: &str) {
 }
 
 /// The configuration in `model`, with these weights.
-fn with_weights(model: &Path, weights: &HashMap<String, Tensor>) -> TempDir {
+pub fn with_weights(model: &Path, weights: &HashMap<String, Tensor>) -> TempDir {
     let folder = TempDir::new().unwrap();
     fs::copy(model.join("config.json"), folder.path().join("config.json")).unwrap();
     candle_core::safetensors::save(weights, folder.path().join("model.safetensors")).unwrap();

@@ -5,6 +5,7 @@ mod families;
 mod files;
 mod generated;
 mod gpu;
+mod int4;
 mod kv_dtype;
 mod layout;
 mod published;

@@ -69,8 +69,9 @@ fn assert_same_bits(family: &str, usual: Options, unit: usize, variants: &[(usiz
 #[test]
 fn cuts_batches_shared_prefixes_adapters_blocks_and_threads_change_no_bit() {
     for kernels in kernel_sets() {
-        let int8_weights = Options { quantization: Quantization::Int8, ..options(kernels) };
-        for options in with_each_dtype(kernels).into_iter().chain([int8_weights]) {
+        let quantized =
+            [Quantization::Int8, Quantization::Int4].map(|quantization| Options { quantization, ..options(kernels) });
+        for options in with_each_dtype(kernels).into_iter().chain(quantized) {
             assert_same_bits("llama", options, 103, &[(16, 2), (48, 5), (7, 1)]);
             assert_same_bits("mistral", options, 31, &[(16, 3), (1, 2)]);
             assert_same_bits("experts", options, 47, &[(16, 2), (7, 5)]);

@@ -55,7 +55,10 @@ fn select<T>(mut checks: Vec<T>, wanted: &[String], name: impl Fn(&T) -> String)
 }
 
 fn cpu(out: &mut impl Write, wanted: &[String], threads: usize) -> Result<Vec<bool>> {
-    let sets = select(Kernels::available(), wanted, Kernels::to_string)?;
+    let available = Kernels::available();
+    let current_name =
+        |name: &String| available.iter().find(|set| set.is_named(name)).map_or(name.clone(), Kernels::to_string);
+    let sets = select(available.clone(), &wanted.iter().map(current_name).collect::<Vec<_>>(), Kernels::to_string)?;
     writeln!(out, "kernels     weights  KV    error    allowed  same bits  prefill tok/s  decode tok/s  result")?;
     let mut passed = Vec::new();
     for check in kvlodge_model::cpu_checks(sets, threads)? {

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use kvlodge_backend::Run;
-use kvlodge_model::{Kernels, Model, Options};
+use kvlodge_model::{Kernels, Model, Options, Quantization};
 use serde_json::json;
 
 use super::{CASES, Quantized, Recipe};
@@ -22,7 +22,7 @@ fn every_way(case: &Quantized) -> Vec<(String, Model, bool)> {
     let gpu = load_on_gpu(folder.path(), &gpu_options(folder.path(), 32, BLOCK_SIZE)).unwrap();
     let mut ways = vec![("the GPU".to_owned(), gpu, true)];
     for kernels in Kernels::available().into_iter().chain([Kernels::Arrays]) {
-        let rounds = !matches!(kernels, Kernels::Avx2 | Kernels::Avx512);
+        let rounds = kernels == Kernels::Portable;
         ways.push((kernels.to_string(), load(folder.path(), &options(kernels)).unwrap(), rounds));
     }
     ways
@@ -47,6 +47,33 @@ fn every_format_agrees_with_transformers() {
         }
     }
     assert!(failures.is_empty(), "{failures:#?}");
+}
+
+#[test]
+fn four_bit_formats_keep_their_codes_in_int4_and_the_others_are_refused() {
+    let (run, mut kept) = (whole(&REFERENCES.tokens), BTreeSet::new());
+    for (name, case) in &CASES.models {
+        let folder = case.write();
+        let int4 = |kernels| load(folder.path(), &Options { quantization: Quantization::Int4, ..options(kernels) });
+        let rows = log_probabilities(&mut int4(Kernels::Portable).unwrap(), run.clone());
+        let expected: Vec<_> =
+            REFERENCES.positions.iter().map(|&at| rows[at][REFERENCES.tokens[at + 1] as usize]).collect();
+        for kernels in kernel_sets() {
+            match int4(kernels) {
+                Ok(mut model) => {
+                    let error = error(&mut model, run.clone(), &expected);
+                    assert!(error < 4.0 * case.bf16_error, "{name} is off by {error} on {kernels}");
+                    kept.insert(name.as_str());
+                }
+                Err(error) => {
+                    assert!(["fp8", "act-order", "mixed"].iter().any(|kind| name.contains(kind)), "{name}: {error}");
+                    assert!(error.to_string().contains("quantization int4"), "{error}");
+                }
+            }
+        }
+    }
+    assert!(kept.is_superset(&["awq", "gptq", "ct-int4", "mxfp4"].into()) || kernel_sets().next().is_none());
+    assert!(!kept.contains("gptq-act-order") && !kept.contains("fp8-blocks"));
 }
 
 #[test]

@@ -1,0 +1,157 @@
+//! The order in which a task takes its weights through its tiles, and what they fetch meanwhile.
+
+use std::ops::Range;
+
+use crate::matrix::Matrix;
+use crate::multiply::{DEPTH, LEAD, TASK_COLUMNS};
+use crate::packing::{Format, PAIRS, QUADS};
+use crate::rows::Operand;
+use crate::tile::{Ahead, Columns, Tile, with_rows};
+use crate::vector::Vector;
+
+/// Activations up to this many words stay in a core's own cache while all of a task's weights pass by.
+const FEW_WORDS: usize = 32 << 10;
+
+pub(crate) struct Walk<'a, S> {
+    s: S,
+    input: &'a Operand,
+    rows: Range<usize>,
+    matrix: &'a Matrix,
+    /// Of a panel's group.
+    group_words: usize,
+    panels: Range<usize>,
+    /// The most groups of a piece.
+    depth: usize,
+    /// Whether it goes panel by panel, which memory serves fastest. Otherwise all panels share some groups of inputs
+    /// before the next groups are read.
+    is_sequential: bool,
+}
+
+/// Some groups of one panel.
+pub(crate) struct Piece<'a> {
+    panel: usize,
+    pub groups: Range<usize>,
+    pub words: &'a [u32],
+    /// Where its tiles start to fetch as much as it holds.
+    next: usize,
+}
+
+impl<'a, S: Vector> Walk<'a, S> {
+    /// A panel's group of the matrix has `vectors`. Pieces that are read more than once, or copied, fit the first cache.
+    pub fn new(
+        s: S,
+        input: &'a Operand,
+        rows: Range<usize>,
+        (matrix, vectors): (&'a Matrix, usize),
+        columns: &Range<usize>,
+        is_copied: bool,
+    ) -> Self {
+        assert!(input.layout.packing == matrix.packing && matrix.groups <= input.layout.groups);
+        let is_one_tile = rows.start % S::TILE_ROWS + rows.len() <= S::TILE_ROWS;
+        let pieces = if is_one_tile && !is_copied { 1 } else { matrix.groups.div_ceil(DEPTH) };
+        let is_sequential = is_one_tile || rows.len() * matrix.groups * matrix.packing.format.row_words() <= FEW_WORDS;
+        let panels = columns.start / (2 * S::LANES)..columns.end / (2 * S::LANES);
+        let depth = matrix.groups.div_ceil(pieces);
+        Self { s, input, rows, matrix, group_words: vectors * S::LANES, panels, depth, is_sequential }
+    }
+
+    fn offset(&self, panel: usize, group: usize) -> usize {
+        (panel * self.matrix.groups + group) * self.group_words
+    }
+
+    pub fn pieces(&self) -> impl Iterator<Item = Piece<'a>> {
+        let (mut panel, mut first) = (self.panels.start, 0);
+        std::iter::from_fn(move || {
+            if panel == self.panels.end {
+                return None;
+            }
+            let groups = first..self.matrix.groups.min(first + self.depth);
+            let (start, end) = (self.offset(panel, groups.start), self.offset(panel, groups.end));
+            let own_panel = panel;
+            let has_more_groups = groups.end < self.matrix.groups;
+            if self.is_sequential && has_more_groups {
+                first = groups.end;
+            } else if self.is_sequential {
+                panel += 1;
+                first = 0;
+            } else if panel + 1 == self.panels.end && has_more_groups {
+                panel = self.panels.start;
+                first = groups.end;
+            } else {
+                panel += 1;
+            }
+            let next = match () {
+                _ if self.tiles().len() == 1 => start + LEAD,
+                _ if panel == self.panels.end => self.offset(panel, 0),
+                _ => self.offset(panel, first),
+            };
+            Some(Piece { panel: own_panel, groups, words: &self.matrix.words[start..end], next })
+        })
+    }
+
+    fn tiles(&self) -> Range<usize> {
+        self.rows.start / S::TILE_ROWS..self.rows.end.div_ceil(S::TILE_ROWS)
+    }
+
+    /// Gives `multiply` each tile's count of rows, its sums, its inputs, and what it should fetch. The tiles fetch in
+    /// proportion to their rows, so memory is never idle.
+    #[inline(always)]
+    pub fn each_tile(
+        &self,
+        piece: &Piece,
+        sums: &mut [f32],
+        mut multiply: impl FnMut(usize, &mut [f32], &[u32], Ahead),
+    ) {
+        let rows = &self.rows;
+        let steps = if self.matrix.packing.format == Format::Bf16 { PAIRS } else { QUADS };
+        // The bytes that a row fetches in a step, in 256ths.
+        let pace = (256 * self.group_words * size_of::<u32>()).div_ceil(steps * rows.len());
+        let next = self.matrix.words.as_ptr().wrapping_add(piece.next);
+        for tile in self.tiles() {
+            let top = rows.start.max(tile * S::TILE_ROWS);
+            let count = rows.end.min((tile + 1) * S::TILE_ROWS) - top;
+            let fetched = (top - rows.start) * pace * steps * piece.groups.len() / 256;
+            let ahead = Ahead::along(next.wrapping_byte_add(fetched), (count * pace).div_ceil(256));
+            let first_sum = (top - rows.start) * TASK_COLUMNS + (piece.panel - self.panels.start) * 2 * S::LANES;
+            let inputs = &self.input.words[self.input.layout.place(self.s, top, piece.groups.start).start..];
+            multiply(count, &mut sums[first_sum..], inputs, ahead);
+        }
+    }
+}
+
+/// Adds the product of a tile of `count` rows and some groups of a panel in `format`.
+#[inline(never)]
+pub(crate) fn multiply_tile<S: Vector>(
+    s: S,
+    format: Format,
+    count: usize,
+    sums: &mut [f32],
+    inputs: &[u32],
+    weights: &[u32],
+    ahead: Ahead,
+) {
+    match format {
+        Format::Bf16 => with_rows!(s: S, count, |R| bf16_tile::<S, R>(s, sums, inputs, weights, ahead)),
+        Format::Int8 | Format::Int4 => with_rows!(s: S, count, |R| int8_tile::<S, R>(s, sums, inputs, weights, ahead)),
+    }
+}
+
+#[inline(always)]
+fn bf16_tile<S: Vector, const R: usize>(s: S, sums: &mut [f32], inputs: &[u32], weights: &[u32], mut ahead: Ahead) {
+    let row_words = Format::Bf16.row_words();
+    let mut tile = Tile::<S, R>::load(s, sums, TASK_COLUMNS);
+    for (group, panel) in weights.chunks_exact(Format::Bf16.panel_vectors() * S::LANES).enumerate() {
+        let columns = Columns { words: [panel, &panel[S::LANES..]], stride: 2 * S::LANES, steps: PAIRS };
+        tile.add_pairs(&inputs[group * S::TILE_ROWS * row_words..], row_words, columns, &mut ahead);
+    }
+    tile.store(sums, TASK_COLUMNS);
+}
+
+#[inline(always)]
+fn int8_tile<S: Vector, const R: usize>(s: S, sums: &mut [f32], inputs: &[u32], weights: &[u32], mut ahead: Ahead) {
+    let sums = &mut sums[..(R - 1) * TASK_COLUMNS + 2 * S::LANES];
+    for (group, panel) in weights.chunks_exact(Format::Int8.panel_vectors() * S::LANES).enumerate() {
+        let rows = &inputs[group * S::TILE_ROWS * Format::Int8.row_words()..];
+        Tile::<S, R>::add_quads(s, sums, TASK_COLUMNS, rows, &panel, &mut ahead);
+    }
+}
