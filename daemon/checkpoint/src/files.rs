@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs::File;
 use std::io::Read;
-use std::os::unix::fs::FileExt;
+use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
 use safetensors::tensor::{Metadata, TensorInfo};
@@ -15,6 +15,8 @@ pub const SINGLE_FILE: &str = "model.safetensors";
 pub const INDEX_FILE: &str = "model.safetensors.index.json";
 /// The format's own limit.
 const LARGEST_HEADER: u64 = 100_000_000;
+/// Of each tensor.
+const STAMPED_BYTES: usize = 1024;
 
 pub(crate) struct Shard {
     pub path: PathBuf,
@@ -87,6 +89,30 @@ impl Safetensors {
                 tensor.read_bytes(start, &mut buffer[..len])?;
                 hasher.update(&buffer[..len]);
             }
+        }
+        Ok(hasher.finalize().into())
+    }
+
+    /// Changes when a file is written to, replaced or copied, and takes far less time than [`Self::digest`].
+    ///
+    /// Kubernetes can set a volume's owner at every mount, which moves the time of an inode's last change. That time is
+    /// left out if the files are `named_by_content`. Elsewhere it shows a write that set the other time back.
+    pub fn stamp(&self, named_by_content: bool) -> Result<[u8; 32]> {
+        let mut hasher = blake3::Hasher::new();
+        for Shard { path, file, .. } in &self.shards {
+            let metadata = file.metadata().map_err(|error| Error::new(path, error))?;
+            let modified = (metadata.mtime(), metadata.mtime_nsec());
+            let changed = (!named_by_content).then_some((metadata.ctime(), metadata.ctime_nsec()));
+            let described = (path.canonicalize().ok(), metadata.ino(), metadata.len(), modified, changed);
+            hasher.update(format!("{described:?}\n").as_bytes());
+        }
+        // In an image, files that differ can agree in all of that.
+        let mut buffer = [0; STAMPED_BYTES];
+        for name in self.names() {
+            let tensor = self.find(name)?;
+            let start = &mut buffer[..STAMPED_BYTES.min(tensor.bytes())];
+            tensor.read_bytes(0, start)?;
+            hasher.update(name.as_bytes()).update(start);
         }
         Ok(hasher.finalize().into())
     }

@@ -36,6 +36,10 @@ impl Cache {
         Self { home: root.join(format!("models--{}", repo.replace('/', "--"))) }
     }
 
+    pub fn home(&self) -> &Path {
+        &self.home
+    }
+
     pub fn snapshot(&self, commit: &str) -> PathBuf {
         self.home.join("snapshots").join(commit)
     }

@@ -12,7 +12,7 @@ mod retry;
 mod terminal;
 mod transfer;
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 use futures::{StreamExt, TryStreamExt, stream};
@@ -27,6 +27,11 @@ use self::retry::Retries;
 
 /// One connection seldom fills a link, nor one hash a disk.
 const FILES_AT_ONCE: usize = 4;
+
+/// The cache's own folder, which need not exist.
+pub fn cache_folder() -> PathBuf {
+    Environment::read(None).cache
+}
 
 /// A model's or an adapter's repository, at a branch, tag or commit.
 pub struct Repo {
@@ -85,6 +90,11 @@ pub struct Snapshot {
 impl Snapshot {
     pub fn files(&self) -> &[File] {
         &self.listing.files
+    }
+
+    /// What the cache has for all commits of the repository.
+    pub fn repo_folder(&self) -> &Path {
+        self.repo.cache.home()
     }
 
     pub fn names(&self) -> Vec<String> {

@@ -78,6 +78,15 @@ impl Matrix {
         }
     }
 
+    /// All that setting its rows writes, so that it can be saved.
+    pub fn words(&self) -> &[u32] {
+        &self.words
+    }
+
+    pub fn words_mut(&mut self) -> &mut [u32] {
+        &mut self.words
+    }
+
     pub fn set_bias(&mut self, output: usize, bias: f32) {
         self.bias.resize(self.outputs, 0.0);
         self.bias[output] = bias;

@@ -21,11 +21,12 @@ mod step;
 mod weights;
 
 pub use config::{Config, SamplingDefaults, model_files};
+pub use cpu::PackedCache;
 pub use error::Error;
 pub use gpu::GPU_STEP_TOKENS;
 pub use kvlodge_kernels::KvDtype;
 pub use layout::Layout;
-pub use load::{AdapterLoader, Model, load, load_on_gpu};
+pub use load::{AdapterLoader, Model, load, load_on_gpu, load_with_cache};
 pub use options::{GpuOptions, Kernels, Options, Quantization};
 pub use peft::ADAPTER_FILES;
 pub use selftest::{CpuCheck, GpuCheck, GpuSelftest, Outcome, cpu_checks, gpu_benchmarks, gpu_checks};

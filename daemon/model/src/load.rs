@@ -10,7 +10,7 @@ use kvlodge_cuda::{Gpu, Kernel, Verdict};
 use kvlodge_kernels::{Cpu, Format, KvDtype, Packing};
 
 use crate::config::Config;
-use crate::cpu::{CpuAdapter, CpuBackend};
+use crate::cpu::{CpuAdapter, CpuBackend, Entry, PackedCache};
 use crate::decoder::Decoder;
 use crate::error::{Error, Result};
 use crate::gpu::{AdapterBudget, GpuAdapter, GpuBackend};
@@ -34,7 +34,26 @@ pub struct Model {
 
 /// Reads a model's weights and sets aside its KV pool.
 pub fn load(folder: &Path, config: &Config, options: &Options) -> Result<Model> {
-    let ((backend, adapters), digest) = read(folder, config, |files| cpu_backend(config, files, options))?;
+    load_with_cache(folder, config, options, None)
+}
+
+/// [`load`]. Weights that it quantizes come from the cache, or go there.
+pub fn load_with_cache(
+    folder: &Path,
+    config: &Config,
+    options: &Options,
+    cache: Option<&PackedCache>,
+) -> Result<Model> {
+    let quantizes = options.quantization != Quantization::None && config.scheme().is_none();
+    let ((backend, adapters), digest) = match cache.filter(|_| quantizes) {
+        None => read(folder, config, |files| cpu_backend(config, files, options, None))?,
+        Some(cache) => {
+            let files = Safetensors::of_model(folder)?;
+            let entry = cache.entry(&files, config.digest)?;
+            let built = with_checkpoint(&files, config, |files| cpu_backend(config, files, options, Some(&entry)))?;
+            (built, model_digest(config, &entry.digest))
+        }
+    };
     let Options { kernels, quantization, kv_dtype, .. } = options;
     let arithmetic = match kv_dtype {
         // Spill files that were written before there was a choice still match.
@@ -60,8 +79,11 @@ fn read<T>(folder: &Path, config: &Config, build: impl FnOnce(&dyn Checkpoint) -
         let digest = scope.spawn(|| files.digest());
         (with_checkpoint(&files, config, build), digest.join().expect("hashing does not panic"))
     });
-    let mut hasher = blake3::Hasher::new_derive_key("kvlodge model content 1");
-    Ok((built?, hasher.update(&config.digest).update(&weights?).finalize().into()))
+    Ok((built?, model_digest(config, &weights?)))
+}
+
+fn model_digest(config: &Config, weights: &Digest) -> Digest {
+    blake3::Hasher::new_derive_key("kvlodge model content 1").update(&config.digest).update(weights).finalize().into()
 }
 
 /// Gives `work` the files' tensors as the configuration says to read them.
@@ -112,6 +134,7 @@ pub(crate) fn cpu_backend(
     config: &Config,
     checkpoint: &dyn Checkpoint,
     options: &Options,
+    entry: Option<&Entry>,
 ) -> Result<(Box<dyn Backend>, AdapterLoader)> {
     let Options { blocks, block_size, threads, quantization, kv_dtype, kernels } = *options;
     let layout = config.layout(block_size, kv_dtype);
@@ -145,7 +168,7 @@ pub(crate) fn cpu_backend(
         Error::Options(format!("cannot run the {kernels} kernels: {error}; {KERNELS_VARIABLE} chooses others"))
     })?;
     let adapters = AdapterLoader::new(config, Form::Cpu(cpu.packing()));
-    Ok((Box::new(CpuBackend::load(decoder, &stored, shape, layout, cpu, threads)?), adapters))
+    Ok((Box::new(CpuBackend::load(decoder, &stored, shape, layout, cpu, threads, entry)?), adapters))
 }
 
 /// Uses those of the `fused` kernels that prove right on the model's shape.

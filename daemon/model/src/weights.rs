@@ -22,6 +22,16 @@ impl<Matrix, Gain, Mixture> Weights<Matrix, Gain, Mixture> {
     pub fn head(&self) -> &Matrix {
         self.head.as_ref().unwrap_or(&self.embedding)
     }
+
+    /// The embedding, and a head of its own if there is one.
+    pub fn tables(&self) -> impl Iterator<Item = &Matrix> {
+        std::iter::once(&self.embedding).chain(&self.head)
+    }
+
+    /// All but the experts and their routers.
+    pub fn matrices(&self) -> impl Iterator<Item = &Matrix> {
+        self.tables().chain(&self.layer_table).chain(&self.linears)
+    }
 }
 
 /// Turns stored tensors into what one back end computes with.
@@ -106,7 +116,7 @@ pub(crate) struct StoredExperts<'a> {
 }
 
 impl<'a> StoredLinear<'a> {
-    fn new(linear: &'a Linear, weights: Vec<StoredTensor<'a>>, biases: Vec<StoredTensor<'a>>) -> Self {
+    pub fn new(linear: &'a Linear, weights: Vec<StoredTensor<'a>>, biases: Vec<StoredTensor<'a>>) -> Self {
         Self { linear, weights, biases, is_transposed: false, is_interleaved: false }
     }
 
@@ -258,16 +268,6 @@ impl<'a> StoredWeights<'a> {
     pub fn matrices_and_experts(&self) -> impl Iterator<Item = StoredLinear<'a>> {
         let experts = self.experts.iter().flat_map(|experts| experts.gate_ups().chain(experts.downs()));
         self.matrices().cloned().chain(experts)
-    }
-
-    /// The embedding, and a head of its own if there is one.
-    pub fn tables(&self) -> impl Iterator<Item = &StoredLinear<'a>> {
-        std::iter::once(&self.embedding).chain(&self.head)
-    }
-
-    /// All but the experts and their routers.
-    pub fn matrices(&self) -> impl Iterator<Item = &StoredLinear<'a>> {
-        self.tables().chain(&self.layer_table).chain(&self.linears)
     }
 
     pub fn load<L: Loader>(&self, loader: &L, threads: usize) -> Result<Loaded<L>> {

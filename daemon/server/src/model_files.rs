@@ -7,11 +7,13 @@ use std::path::{Path, PathBuf};
 use anyhow::{Result, ensure};
 use kvlodge_checkpoint::Safetensors;
 use kvlodge_crds::settings::{Location, Token};
-use kvlodge_model::Config;
+use kvlodge_model::{Config, PackedCache};
 use kvlodge_text::ToolSyntax;
 
 use crate::hub::Files;
 
+const KEEP_PACKED_VARIABLE: &str = "KVLODGE_KEEP_PACKED";
+const PACKED_FOLDER: &str = ".kvlodge.packed";
 const INSTEAD_OF_GGUF: &str = "kvlodge reads only safetensors: name the repository that it was converted from";
 
 pub struct ModelFiles {
@@ -69,6 +71,22 @@ impl ModelFiles {
         self.weights.iter().any(|file| !self.folder.join(file).exists())
     }
 
+    /// A repository has a folder of its own in the download cache, and all local models share one.
+    pub fn packed_cache(&self) -> Option<PackedCache> {
+        if std::env::var_os(KEEP_PACKED_VARIABLE).is_some_and(|value| value == "0") {
+            return None;
+        }
+        match &self.files {
+            Files::Hub { snapshot, .. } => {
+                Some(PackedCache { folder: snapshot.repo_folder().join(PACKED_FOLDER), is_of_downloads: true })
+            }
+            Files::Folder(model) => {
+                let folder = kvlodge_hub::cache_folder().join(PACKED_FOLDER);
+                (!is_inside(&folder, model)).then_some(PackedCache { folder, is_of_downloads: false })
+            }
+        }
+    }
+
     pub async fn fetch_weights(&self) -> Result<()> {
         self.files.fetch(&self.weights).await.map(drop)
     }
@@ -80,6 +98,13 @@ pub fn needed_files(listing: &[String]) -> Vec<String> {
     let text = kvlodge_text::processor_files(listing);
     let vision = kvlodge_vision::vision_files(listing);
     [model, text, vision].concat()
+}
+
+/// `path` need not exist.
+fn is_inside(path: &Path, folder: &Path) -> bool {
+    let (Ok(path), Ok(folder)) = (std::path::absolute(path), folder.canonicalize()) else { return false };
+    let existing = path.ancestors().find_map(|ancestor| ancestor.canonicalize().ok());
+    existing.is_some_and(|existing| existing.starts_with(folder))
 }
 
 fn is_safetensors(name: &str) -> bool {

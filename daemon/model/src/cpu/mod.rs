@@ -1,6 +1,7 @@
 //! The decoder on kvlodge's own CPU kernels.
 
 mod adapter;
+mod packed;
 mod parts;
 mod pass;
 mod weights;
@@ -12,6 +13,8 @@ use kvlodge_backend::{Backend, BackendError, BlockId, LogitSink, Run, Shape, Sta
 use kvlodge_kernels::Cpu;
 
 pub(crate) use self::adapter::CpuAdapter;
+pub(crate) use self::packed::Entry;
+pub use self::packed::PackedCache;
 use self::pass::Pass;
 pub(crate) use self::weights::Packer;
 use self::workspace::Workspace;
@@ -41,11 +44,15 @@ impl CpuBackend {
         layout: Layout,
         cpu: Cpu,
         threads: usize,
+        entry: Option<&Entry>,
     ) -> Result<Self> {
         let packing = cpu.packing();
         let workspace = Workspace::new(cpu, &decoder, shape, &layout)
             .map_err(|error| Error::Options(format!("cannot set aside the KV pool and working memory: {error}")))?;
-        let weights = stored.load(&Packer::new(packing, stored)?, threads)?;
+        let weights = match entry {
+            Some(entry) => entry.load(packing, stored, threads)?,
+            None => stored.load(&Packer::new(packing, stored)?, threads)?,
+        };
         let key_offsets = key_offsets(&decoder, stored, layout.dtype)?;
         Ok(Self { decoder, shape, weights, layout, key_offsets, workspace, rows: Vec::with_capacity(PASS_ROWS) })
     }

@@ -39,7 +39,14 @@ impl Part {
         }
     }
 
-    pub fn load(&self, stored: &StoredLinear, packing: Packing, arena: &Arena) -> Result<(Selection, Matrix)> {
+    /// `restore` may fill a matrix of floats from elsewhere, and says whether it has.
+    pub fn load(
+        &self,
+        stored: &StoredLinear,
+        packing: Packing,
+        arena: &Arena,
+        restore: impl Fn(&mut Matrix) -> bool,
+    ) -> Result<(Selection, Matrix)> {
         let selection = self.selection(stored);
         let shape = [selection.rows(), stored.linear.inputs];
         let is_int4 = packing.format() == Format::Int4;
@@ -49,6 +56,10 @@ impl Part {
             Some(compression) if is_int4 => Matrix::int4(packing, shape, self.levels(stored, compression)?, arena),
             Some(compression) => Matrix::compressed(packing, shape, compression, arena),
         };
+        let is_restored = self.compression.is_none() && restore(&mut matrix);
+        if is_restored {
+            return Ok((selection, matrix));
+        }
         let place = |output: usize| selection.row(packed_row(stored.linear, output));
         match &self.compression {
             None if is_int4 => self.each_row(stored, |output, values| matrix.set_int4_row(place(output), values))?,

@@ -2,6 +2,7 @@
 
 use kvlodge_kernels::{Arena, Experts, Matrix, Packing, gated_row};
 
+use super::packed::PackedFile;
 use super::parts::Part;
 use crate::decoder::Linear;
 use crate::error::{Error, Result};
@@ -18,20 +19,38 @@ pub(crate) struct PackedExperts {
 pub(crate) struct Packer {
     packing: Packing,
     arena: Arena,
+    /// What an earlier start packed.
+    pub(super) kept: Option<PackedFile>,
 }
 
 impl Packer {
     pub fn new(packing: Packing, stored: &StoredWeights) -> Result<Self> {
-        Ok(Self { packing, arena: Arena::new(Self::bytes(packing, stored)?).map_err(Error::memory)? })
+        Self::with_room(packing, Self::bytes(packing, stored)?)
+    }
+
+    pub(super) fn with_room(packing: Packing, bytes: usize) -> Result<Self> {
+        Ok(Self { packing, arena: Arena::new(bytes).map_err(Error::memory)?, kept: None })
     }
 
     /// The size of the arena, which holds all matrices.
     pub fn bytes(packing: Packing, stored: &StoredWeights) -> Result<usize> {
-        let mut bytes = 0;
-        for matrix in stored.matrices_and_experts() {
-            bytes += Part::all_of(&matrix)?.iter().map(|part| part.bytes(&matrix, packing)).sum::<usize>();
+        stored.matrices_and_experts().map(|matrix| Self::matrix_bytes(packing, &matrix)).sum()
+    }
+
+    pub(super) fn matrix_bytes(packing: Packing, stored: &StoredLinear) -> Result<usize> {
+        Ok(Part::all_of(stored)?.iter().map(|part| part.bytes(stored, packing)).sum())
+    }
+
+    /// `expert` is 0 for a product that belongs to none.
+    fn pack(&self, stored: &StoredLinear, expert: usize) -> Result<Matrix> {
+        let linear = stored.linear;
+        let restore = |matrix: &mut Matrix| self.kept.as_ref().is_some_and(|kept| kept.restore(linear, expert, matrix));
+        let parts = Part::all_of(stored)?.into_iter().map(|part| part.load(stored, self.packing, &self.arena, restore));
+        let mut matrix = Matrix::joined(parts.collect::<Result<_>>()?, &self.arena);
+        for (output, bias) in stored.bias()?.into_iter().enumerate() {
+            matrix.set_bias(packed_row(linear, output), bias);
         }
-        Ok(bytes)
+        Ok(matrix)
     }
 }
 
@@ -41,13 +60,7 @@ impl Loader for Packer {
     type Experts = PackedExperts;
 
     fn matrix(&self, stored: &StoredLinear) -> Result<Matrix> {
-        let linear = stored.linear;
-        let parts = Part::all_of(stored)?.into_iter().map(|part| part.load(stored, self.packing, &self.arena));
-        let mut matrix = Matrix::joined(parts.collect::<Result<_>>()?, &self.arena);
-        for (output, bias) in stored.bias()?.into_iter().enumerate() {
-            matrix.set_bias(packed_row(linear, output), bias);
-        }
-        Ok(matrix)
+        self.pack(stored, 0)
     }
 
     fn gain(&self, values: Vec<f32>) -> Result<Vec<f32>> {
@@ -55,8 +68,9 @@ impl Loader for Packer {
     }
 
     fn experts(&self, stored: &StoredExperts) -> Result<PackedExperts> {
-        let gate_up = stored.gate_ups().map(|stored| self.matrix(&stored)).collect::<Result<_>>()?;
-        let down = stored.downs().map(|stored| self.matrix(&stored)).collect::<Result<_>>()?;
+        let pack = |(expert, stored)| self.pack(&stored, expert);
+        let gate_up = stored.gate_ups().enumerate().map(pack).collect::<Result<_>>()?;
+        let down = stored.downs().enumerate().map(pack).collect::<Result<_>>()?;
         Ok(PackedExperts {
             router: stored.router.weights[0].floats()?,
             router_bias: stored.router.bias()?,

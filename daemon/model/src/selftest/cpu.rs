@@ -72,7 +72,7 @@ impl Way {
         let options =
             Options { blocks: TOKENS / BLOCK_SIZE, block_size: BLOCK_SIZE, threads, quantization, kv_dtype, kernels };
         let checkpoint: &dyn Checkpoint = if let Some((_, codes)) = &self.stored { codes } else { &Generated };
-        cpu_backend(config, checkpoint, &options).map(|(backend, _)| backend)
+        cpu_backend(config, checkpoint, &options, None).map(|(backend, _)| backend)
     }
 }
 

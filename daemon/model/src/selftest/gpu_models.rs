@@ -77,8 +77,8 @@ pub(super) fn check(gpu: &Gpu, scenario: Scenario, fused: &[Kernel], threads: us
         kv_dtype: crate::KvDtype::Bf16,
         kernels,
     };
-    let (mut on_cpu, adapters) =
-        cpu_backend(config, &Generated, &options).map_err(|error| Error::Compute(format!("on the CPU: {error}")))?;
+    let (mut on_cpu, adapters) = cpu_backend(config, &Generated, &options, None)
+        .map_err(|error| Error::Compute(format!("on the CPU: {error}")))?;
     let expected = scenario.answer(config, &mut *on_cpu, &adapters)?;
 
     let elements = on_gpu.shape().blocks * block_bytes / size_of::<half::bf16>();

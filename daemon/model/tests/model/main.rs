@@ -8,6 +8,7 @@ mod gpu;
 mod int4;
 mod kv_dtype;
 mod layout;
+mod packed;
 mod published;
 mod quantized;
 mod real;

@@ -15,6 +15,7 @@ use kvlodge_vision::{Compute, Vision};
 use super::origin::Origin;
 use super::pool::pool_bytes;
 use crate::host;
+use crate::model_files::ModelFiles;
 
 /// Large enough for efficient matrix products, and small enough that a step delays a newcomer little.
 pub const CPU_STEP_TOKENS: usize = 512;
@@ -75,12 +76,12 @@ impl Hardware {
     /// `weight_bytes` is what [`Self::weight_bytes`] gave. The pool bounds the context that the model is loaded for.
     pub fn load(
         &self,
-        folder: &Path,
+        files: &ModelFiles,
         config: &Config,
         settings: &settings::Model,
         weight_bytes: u64,
     ) -> Result<(kvlodge_model::Model, Processor)> {
-        let block_size = settings.block_size;
+        let (folder, block_size) = (&files.folder, settings.block_size);
         let longest_sequence = |blocks| layout(config, settings).longest_sequence(blocks, self.step_tokens());
         match *self {
             Self::Cpu { kernels, threads } => {
@@ -92,7 +93,8 @@ impl Hardware {
                 let compute = Compute { set: kernels.set(), threads };
                 std::thread::scope(|scope| {
                     let processor = scope.spawn(|| load_processor(folder, config, Vision::load(folder, compute)?));
-                    let weights = kvlodge_model::load(folder, config, &options)?;
+                    let weights =
+                        kvlodge_model::load_with_cache(folder, config, &options, files.packed_cache().as_ref())?;
                     Ok((weights, processor.join().ok().context("the tokenizer's loader panicked")??))
                 })
             }

@@ -77,7 +77,7 @@ impl Model {
             sized.pool_bytes =
                 enlarged_pool(context_bytes, weight_bytes, host::available_memory(), host::memory_limit());
         }
-        let (weights, processor) = hardware.load(folder, config, &sized, weight_bytes)?;
+        let (weights, processor) = hardware.load(files, config, &sized, weight_bytes)?;
         let blocks = weights.backend.shape().blocks;
         let max_context = context.min(layout.longest_sequence(blocks, step_tokens));
         let engine = kvlodge_engine::Config { max_context, step_tokens, pressure_window: settings.pressure_window };

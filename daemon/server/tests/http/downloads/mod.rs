@@ -2,6 +2,7 @@
 
 mod hub;
 mod inspect;
+mod packed;
 
 use std::fs;
 use std::path::{Path, PathBuf};
