@@ -111,7 +111,7 @@ pub trait Backend: Send {
     /// Starts a step: [`Self::forward`], with each row of logits reduced to what the chooser asks of it.
     ///
     /// A device returns while it still computes, and its results come in [`Self::collect`], which must be the next
-    /// call. The host's work is done on return. Its rows go through `sampler`, whose buffers serve every step.
+    /// call. The host's work is done on return. By default its rows go through `sampler`, one after another.
     fn submit(&mut self, runs: &[Run], chooser: &mut dyn Chooser, sampler: &mut Sampler) -> Result<(), BackendError> {
         self.forward(runs, &mut |run, position, logits| {
             if let Some(pick) = chooser.pick(run, position) {

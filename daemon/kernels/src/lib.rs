@@ -10,6 +10,7 @@ mod attention;
 mod check;
 mod compressed;
 mod cpu;
+mod each;
 mod experts;
 mod int4;
 mod joined;

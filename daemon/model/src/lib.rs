@@ -29,5 +29,7 @@ pub use layout::Layout;
 pub use load::{AdapterLoader, Model, load, load_on_gpu, load_with_cache};
 pub use options::{GpuOptions, Kernels, Options, Quantization};
 pub use peft::ADAPTER_FILES;
-pub use selftest::{CpuCheck, GpuCheck, GpuSelftest, Outcome, cpu_checks, gpu_benchmarks, gpu_checks};
+pub use selftest::{
+    CpuCheck, GpuCheck, GpuSelftest, Outcome, StepRates, ThreadsSelftest, cpu_checks, gpu_benchmarks, gpu_checks,
+};
 pub use sizes::MatrixBytes;

@@ -1,45 +1,72 @@
 //! Which experts each row goes through, on the CPU.
 
-use kvlodge_kernels::Choice;
+use kvlodge_kernels::{Choice, Cpu};
 
 use crate::decoder::{Rule, Scores, VectorId};
+
+const TASK_ROWS: usize = 8;
 
 /// The choices of a pass's rows. It allocates nothing while they fit its capacity.
 #[derive(Default)]
 pub(crate) struct Routing {
     /// `top_k` for each row, in the order of the experts.
     pub choices: Vec<Choice>,
-    /// One row's experts, each with what it is chosen by.
-    candidates: Vec<(usize, f32)>,
 }
 
 impl Routing {
-    pub fn with_capacity(choices: usize, experts: usize) -> Self {
-        Self { choices: Vec::with_capacity(choices), candidates: Vec::with_capacity(experts) }
+    pub fn with_capacity(choices: usize) -> Self {
+        Self { choices: Vec::with_capacity(choices) }
     }
 
     /// Takes each row's logits, and the values of the decoder's vectors.
-    pub fn choose<'a>(&mut self, rows: impl Iterator<Item = &'a [f32]>, rule: &Rule, vectors: &[Vec<f32>]) {
-        let values = |vector: Option<VectorId>| vector.map(|vector| &vectors[vector.0][..]);
-        self.choices.clear();
-        for logits in rows {
-            let first = self.choices.len();
-            self.select(logits, rule, values(rule.selection_bias));
-            weigh(&mut self.choices[first..], logits, rule, values(rule.expert_scales));
+    pub fn choose(&mut self, logits: &[Vec<f32>], rule: &Rule, vectors: &[Vec<f32>]) {
+        for (chosen, logits) in self.room(logits.len(), rule).chunks_mut(rule.top_k).zip(logits) {
+            choose_row(chosen, logits, rule, vectors);
         }
     }
 
-    /// Appends one row's choices, with no weights yet.
-    fn select(&mut self, logits: &[f32], rule: &Rule, bias: Option<&[f32]>) {
-        // Scores are in the order of their logits.
-        let rank = |expert: usize| bias.map_or(logits[expert], |bias| sigmoid(logits[expert]) + bias[expert]);
-        self.candidates.clear();
-        self.candidates.extend((0..logits.len()).map(|expert| (expert, rank(expert))));
-        self.candidates.select_nth_unstable_by(rule.top_k - 1, |a, b| b.1.total_cmp(&a.1).then(a.0.cmp(&b.0)));
-        let chosen = &mut self.candidates[..rule.top_k];
-        chosen.sort_unstable_by_key(|&(expert, _)| expert);
-        self.choices.extend(chosen.iter().map(|&(expert, _)| Choice { expert, weight: 0.0 }));
+    /// [`Self::choose`], on all threads.
+    pub fn choose_on<'a>(
+        &mut self,
+        cpu: &mut Cpu,
+        rows: usize,
+        logits: impl Fn(usize) -> &'a [f32] + Sync,
+        rule: &Rule,
+        vectors: &[Vec<f32>],
+    ) {
+        cpu.each_chunk(self.room(rows, rule), TASK_ROWS * rule.top_k, |first, choices| {
+            for (row, chosen) in (first / rule.top_k..).zip(choices.chunks_mut(rule.top_k)) {
+                choose_row(chosen, logits(row), rule, vectors);
+            }
+        });
     }
+
+    fn room(&mut self, rows: usize, rule: &Rule) -> &mut [Choice] {
+        self.choices.resize(rows * rule.top_k, Choice { expert: 0, weight: 0.0 });
+        &mut self.choices
+    }
+}
+
+fn choose_row(chosen: &mut [Choice], logits: &[f32], rule: &Rule, vectors: &[Vec<f32>]) {
+    let values = |vector: Option<VectorId>| vector.map(|vector| &vectors[vector.0][..]);
+    select(chosen, logits, values(rule.selection_bias));
+    weigh(chosen, logits, rule, values(rule.expert_scales));
+}
+
+/// Finds the experts of highest rank, with ties going to the lower one. Each `weight` is left as its rank.
+fn select(chosen: &mut [Choice], logits: &[f32], bias: Option<&[f32]>) {
+    for (expert, &logit) in logits.iter().enumerate() {
+        // Scores are in the order of their logits.
+        let rank = bias.map_or(logit, |bias| sigmoid(logit) + bias[expert]);
+        let so_far = &chosen[..expert.min(chosen.len())];
+        let beaten = so_far.iter().rev().take_while(|choice| rank.total_cmp(&choice.weight).is_gt()).count();
+        let place = so_far.len() - beaten;
+        if place < chosen.len() {
+            chosen.copy_within(place..chosen.len() - 1, place + 1);
+            chosen[place] = Choice { expert, weight: rank };
+        }
+    }
+    chosen.sort_unstable_by_key(|choice| choice.expert);
 }
 
 fn weigh(chosen: &mut [Choice], logits: &[f32], rule: &Rule, expert_scales: Option<&[f32]>) {

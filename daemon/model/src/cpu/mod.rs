@@ -4,18 +4,20 @@ mod adapter;
 mod packed;
 mod parts;
 mod pass;
+mod sampling;
 mod weights;
 mod workspace;
 
 use std::sync::Arc;
 
-use kvlodge_backend::{Backend, BackendError, BlockId, LogitSink, Run, Shape, States};
+use kvlodge_backend::{Backend, BackendError, BlockId, Chooser, LogitSink, Run, Sampler, Shape, States};
 use kvlodge_kernels::Cpu;
 
 pub(crate) use self::adapter::CpuAdapter;
 pub(crate) use self::packed::Entry;
 pub use self::packed::PackedCache;
-use self::pass::Pass;
+use self::pass::{Logits, Pass};
+use self::sampling::Sampling;
 pub(crate) use self::weights::Packer;
 use self::workspace::Workspace;
 use crate::decoder::Decoder;
@@ -34,6 +36,7 @@ pub(crate) struct CpuBackend {
     key_offsets: KeyOffsets,
     workspace: Workspace,
     rows: Vec<Row>,
+    sampling: Sampling,
 }
 
 impl CpuBackend {
@@ -54,7 +57,16 @@ impl CpuBackend {
             None => stored.load(&Packer::new(packing, stored)?, threads)?,
         };
         let key_offsets = key_offsets(&decoder, stored, layout.dtype)?;
-        Ok(Self { decoder, shape, weights, layout, key_offsets, workspace, rows: Vec::with_capacity(PASS_ROWS) })
+        Ok(Self {
+            decoder,
+            shape,
+            weights,
+            layout,
+            key_offsets,
+            workspace,
+            rows: Vec::with_capacity(PASS_ROWS),
+            sampling: Sampling::default(),
+        })
     }
 
     fn export_into(&self, block: BlockId, mut bytes: Vec<u8>) -> Result<Vec<u8>, BackendError> {
@@ -95,6 +107,23 @@ impl Backend for CpuBackend {
     }
 
     fn forward(&mut self, runs: &[Run], sink: &mut LogitSink) -> Result<(), BackendError> {
+        self.step(runs, &mut |_, rows, logits| {
+            for (index, row) in rows.iter().enumerate() {
+                sink(row.run, row.position, logits.row(index));
+            }
+        })
+    }
+
+    fn submit(&mut self, runs: &[Run], chooser: &mut dyn Chooser, _: &mut Sampler) -> Result<(), BackendError> {
+        let mut sampling = std::mem::take(&mut self.sampling);
+        let outcome = self.step(runs, &mut |cpu, rows, logits| sampling.choose(cpu, rows, logits, chooser));
+        self.sampling = sampling;
+        outcome
+    }
+}
+
+impl CpuBackend {
+    fn step(&mut self, runs: &[Run], sink: &mut Logits) -> Result<(), BackendError> {
         let packing = self.workspace.cpu.packing();
         let is_own = |adapter: &CpuAdapter| adapter.packing == packing;
         step::check_runs(runs, self.shape, self.states(), self.decoder.hidden, is_own)?;

@@ -3,8 +3,8 @@
 use std::f32::consts::FRAC_1_SQRT_2;
 use std::ops::Range;
 
-use kvlodge_backend::{LogitSink, Run};
-use kvlodge_kernels::{self as kernels, Context, Norm, Product, Rotation, Routed, Update, Updates};
+use kvlodge_backend::Run;
+use kvlodge_kernels::{self as kernels, Context, Cpu, Norm, Product, Rotation, Routed, Rows, Update, Updates};
 
 use super::CpuAdapter;
 use super::weights::{PackedExperts, Packer};
@@ -19,6 +19,9 @@ use crate::weights::Loaded;
 
 const RESIDUAL: usize = Stream::Residual as usize;
 
+/// Takes the threads, which are idle meanwhile, and some rows with their logits.
+pub(super) type Logits<'a> = dyn FnMut(&mut Cpu, &[Row], &Rows) + 'a;
+
 pub(super) struct Pass<'a, 's> {
     pub decoder: &'a Decoder,
     pub layout: &'a Layout,
@@ -27,7 +30,7 @@ pub(super) struct Pass<'a, 's> {
     pub workspace: &'a mut Workspace,
     pub runs: &'a [Run],
     pub rows: &'a mut Vec<Row>,
-    pub sink: &'a mut LogitSink<'s>,
+    pub sink: &'a mut Logits<'s>,
 }
 
 impl<'a> Pass<'a, '_> {
@@ -55,16 +58,16 @@ impl<'a> Pass<'a, '_> {
 
 impl Ops for Pass<'_, '_> {
     fn embed(&mut self, scale: f32) -> Result<()> {
-        for (index, row) in self.rows.iter().enumerate() {
-            let residual = self.workspace.streams[RESIDUAL].row_mut(index);
-            match row.origin(self.runs, residual.len()) {
+        let Workspace { cpu, streams, angles, .. } = self.workspace;
+        cpu.each_row_mut(&mut streams[RESIDUAL], self.rows.len(), |index, residual| {
+            match self.rows[index].origin(self.runs, residual.len()) {
                 Origin::Token(token) => self.weights.embedding.row(token, residual),
                 Origin::Embedded(values) => residual.copy_from_slice(values),
             }
             multiply_all(residual, scale);
-            for (rotary, angles) in self.decoder.rotaries.iter().zip(&mut self.workspace.angles) {
-                rotary.angles(row.position, angles.row_mut(index));
-            }
+        });
+        for (rotary, angles) in self.decoder.rotaries.iter().zip(angles) {
+            cpu.each_row_mut(angles, self.rows.len(), |index, angles| rotary.angles(self.rows[index].position, angles));
         }
         self.plan();
         Ok(())
@@ -113,11 +116,10 @@ impl Ops for Pass<'_, '_> {
         let (norm, width) = (self.norm(inputs.norm), inputs.width as f32);
         let table = self.weights.layer_table.as_ref().expect("it is loaded with the layers' inputs");
         let (projection_scale, table_scale) = ((self.decoder.hidden as f32).sqrt().recip(), width.sqrt());
-        let Workspace { layer_inputs, table_row, .. } = self.workspace;
-        for (index, row) in self.rows.iter().enumerate() {
-            table.row(row.token(self.runs), table_row);
-            let parts = layer_inputs.row_mut(index).chunks_mut(inputs.width);
-            for (part, embedded) in parts.zip(table_row.chunks(inputs.width)) {
+        let Workspace { cpu, layer_inputs, table_rows, .. } = self.workspace;
+        cpu.each_row_mut(table_rows, self.rows.len(), |index, row| table.row(self.rows[index].token(self.runs), row));
+        cpu.each_row_mut(layer_inputs, self.rows.len(), |index, row| {
+            for (part, embedded) in row.chunks_mut(inputs.width).zip(table_rows.row(index).chunks(inputs.width)) {
                 multiply_all(part, projection_scale);
                 let factor =
                     (part.iter().map(|value| value * value).sum::<f32>() / width + norm.epsilon).sqrt().recip();
@@ -125,7 +127,7 @@ impl Ops for Pass<'_, '_> {
                     *value = (*value * factor * gain + embedded * table_scale) * FRAC_1_SQRT_2;
                 }
             }
-        }
+        });
         Ok(())
     }
 
@@ -192,8 +194,8 @@ impl Ops for Pass<'_, '_> {
                 *logit += bias;
             }
         }
-        let logits = (0..rows).map(|row| &router_logits.row(row)[..described.count]);
-        routing.choose(logits, &described.rule, &self.weights.vectors);
+        let logits = |row| &router_logits.row(row)[..described.count];
+        routing.choose_on(cpu, rows, logits, &described.rule, &self.weights.vectors);
         Ok(())
     }
 
@@ -214,9 +216,8 @@ impl Ops for Pass<'_, '_> {
     }
 
     fn scale_residual(&mut self, scale: VectorId) -> Result<()> {
-        for row in 0..self.rows.len() {
-            multiply_all(self.workspace.streams[RESIDUAL].row_mut(row), self.weights.vectors[scale.0][0]);
-        }
+        let Workspace { cpu, streams, .. } = self.workspace;
+        multiply_rows(cpu, &mut streams[RESIDUAL], self.rows.len(), self.weights.vectors[scale.0][0]);
         Ok(())
     }
 
@@ -227,17 +228,19 @@ impl Ops for Pass<'_, '_> {
             let Workspace { cpu, normal, logits, .. } = self.workspace;
             let product = Product { input: normal, rows: rows.len(), matrix: self.weights.head(), updates: None };
             cpu.multiply(product, kernels::Output::Replace(logits));
-            for index in 0..rows.len() {
-                multiply_all(logits.row_mut(index), scale);
-            }
+            multiply_rows(cpu, logits, rows.len(), scale);
             if let Some(cap) = cap {
                 cpu.soft_cap(logits, rows.len(), cap);
             }
-            for (index, row) in self.rows[rows].iter().enumerate() {
-                (self.sink)(row.run, row.position, logits.row(index));
-            }
+            (self.sink)(cpu, &self.rows[rows], logits);
         }
         Ok(())
+    }
+}
+
+fn multiply_rows(cpu: &mut Cpu, rows: &mut Rows, count: usize, scale: f32) {
+    if scale != 1.0 {
+        cpu.each_row_mut(rows, count, |_, row| multiply_all(row, scale));
     }
 }
 

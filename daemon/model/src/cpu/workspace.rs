@@ -50,8 +50,8 @@ pub(super) struct Workspace {
     pub streams: [Rows; 3],
     pub qkv: Rows,
     pub layer_inputs: Rows,
-    /// One token's row of the layers' table.
-    pub table_row: Vec<f32>,
+    /// The tokens' rows of the layers' table.
+    pub table_rows: Rows,
     pub input_gates: Rows,
     pub logits: Rows,
     pub normal: Operand,
@@ -87,7 +87,7 @@ impl Workspace {
             streams: [rows(decoder.hidden)?, rows(decoder.hidden)?, rows(decoder.hidden)?],
             qkv: rows(all_heads().map(|heads| heads.width()).max().unwrap_or(0))?,
             layer_inputs: rows(all_inputs)?,
-            table_row: vec![0.0; all_inputs],
+            table_rows: rows(all_inputs)?,
             input_gates: rows(decoder.layer_input_width())?,
             logits: Rows::new(LOGIT_ROWS, decoder.vocabulary)?,
             normal: operand(decoder.hidden)?,
@@ -96,7 +96,7 @@ impl Workspace {
             reduced: operand(most_fused_ranks(decoder))?,
             adapted: Vec::with_capacity(PASS_ROWS),
             router_logits: rows(mixture.experts)?,
-            routing: Routing::with_capacity(mixture.choices, mixture.experts),
+            routing: Routing::with_capacity(mixture.choices),
             mixture: Mixture::new(packing, mixture)?,
         })
     }

@@ -220,7 +220,7 @@ impl Ops for Pass<'_, '_> {
         let weights = &self.model.weights;
         let logits = weights.experts[experts.0].router.apply(&self.normal)?.to_vec2::<f32>()?;
         let vectors = weights.vectors.iter().map(Tensor::to_vec1).collect::<Result<Vec<_>, _>>()?;
-        self.routing.choose(logits.iter().map(Vec::as_slice), &self.model.decoder.experts[experts.0].rule, &vectors);
+        self.routing.choose(&logits, &self.model.decoder.experts[experts.0].rule, &vectors);
         Ok(())
     }
 

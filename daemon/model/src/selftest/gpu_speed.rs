@@ -99,7 +99,7 @@ impl Benchmark {
 }
 
 /// Draws every token on these terms.
-struct Drawing(Draw);
+pub(super) struct Drawing(pub Draw);
 
 impl Chooser for Drawing {
     fn pick(&mut self, _: usize, _: usize) -> Option<Pick> {

@@ -4,6 +4,7 @@ mod cpu;
 mod gpu;
 mod gpu_models;
 mod gpu_speed;
+mod threads;
 
 use std::sync::Arc;
 
@@ -13,6 +14,7 @@ use serde_json::{Value, json};
 
 pub use self::cpu::{CpuCheck, cpu_checks};
 pub use self::gpu::{GpuCheck, GpuSelftest, Outcome, gpu_benchmarks, gpu_checks};
+pub use self::threads::{StepRates, ThreadsSelftest};
 use crate::config::Config;
 use crate::decoder::LinearId;
 use crate::error::Result;

@@ -13,4 +13,5 @@ mod published;
 mod quantized;
 mod real;
 mod same_answer;
+mod sampling;
 mod sequences;

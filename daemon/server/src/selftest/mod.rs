@@ -7,7 +7,7 @@ use std::io::Write;
 use std::num::NonZeroUsize;
 
 use anyhow::{Result, ensure};
-use kvlodge_model::Kernels;
+use kvlodge_model::{Kernels, ThreadsSelftest};
 
 pub const EXAMPLES: &str = "\
 Examples:
@@ -59,6 +59,7 @@ fn cpu(out: &mut impl Write, wanted: &[String], threads: usize) -> Result<Vec<bo
     let current_name =
         |name: &String| available.iter().find(|set| set.is_named(name)).map_or(name.clone(), Kernels::to_string);
     let sets = select(available.clone(), &wanted.iter().map(current_name).collect::<Vec<_>>(), Kernels::to_string)?;
+    let timed = sets.iter().copied().find(|kernels| kernels.set().is_some());
     writeln!(out, "kernels     weights  KV    error    allowed  same bits  prefill tok/s  decode tok/s  result")?;
     let mut passed = Vec::new();
     for check in kvlodge_model::cpu_checks(sets, threads)? {
@@ -78,5 +79,28 @@ fn cpu(out: &mut impl Write, wanted: &[String], threads: usize) -> Result<Vec<bo
         )?;
         passed.push(check.passed());
     }
+    if let Some(kernels) = timed {
+        time_threads(out, kernels, threads)?;
+    }
     Ok(passed)
+}
+
+fn time_threads(out: &mut impl Write, kernels: Kernels, most_threads: usize) -> Result<()> {
+    let selftest = ThreadsSelftest::new(kernels, most_threads)?;
+    let millions = selftest.parameters() / 1_000_000;
+    writeln!(out, "\nWhole steps of {millions} million bf16 weights on {kernels}, in tokens a second:")?;
+    let prompt = format!("a prompt of {}", ThreadsSelftest::TOKENS);
+    let streams = format!("{} streams", ThreadsSelftest::STREAMS);
+    writeln!(out, "threads {prompt:>17} {:>17} {streams:>17}", "1 stream")?;
+    let mut on_one = None;
+    for rates in selftest.rates() {
+        let rates = rates?;
+        let all = [rates.prompt, rates.one_stream, rates.many_streams];
+        write!(out, "{:<7}", rates.threads)?;
+        for (rate, first) in all.into_iter().zip(*on_one.get_or_insert(all)) {
+            write!(out, " {:>17}", format!("{rate:.0} ({:.1}x)", rate / first))?;
+        }
+        writeln!(out)?;
+    }
+    Ok(())
 }

@@ -103,9 +103,8 @@ fn what_cannot_be_served_is_named_at_the_start() {
 }
 
 #[test]
-fn selftest_and_completions_run() {
-    for (arguments, word) in [(&["selftest"][..], "portable"), (&["completions", "bash"], "--admin-listen")] {
-        let output = Command::new(PROGRAM).args(arguments).output().unwrap();
-        assert!(output.status.success() && String::from_utf8_lossy(&output.stdout).contains(word), "{output:?}");
-    }
+fn completions_are_printed() {
+    let output = Command::new(PROGRAM).args(["completions", "bash"]).output().unwrap();
+    let script = String::from_utf8_lossy(&output.stdout);
+    assert!(output.status.success() && script.contains("--admin-listen"), "{output:?}");
 }

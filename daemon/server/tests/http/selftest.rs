@@ -3,6 +3,8 @@
 use std::io::{BufRead, BufReader};
 use std::process::{Command, Output, Stdio};
 
+use kvlodge_model::Kernels;
+
 use crate::PROGRAM;
 use crate::gpu::on_emulator;
 
@@ -67,6 +69,21 @@ fn an_index_that_overflows_in_a_large_pool_is_found() {
         table.lines().any(|row| row.contains("the last blocks, fused") && row.contains("out of bounds")),
         "{table}"
     );
+}
+
+#[test]
+fn the_processor_is_checked_and_then_timed_at_each_count_of_threads() {
+    let output = Command::new(PROGRAM).args(["selftest", "--threads", "3"]).output().unwrap();
+    let text = String::from_utf8_lossy(&output.stdout);
+    assert!(output.status.success() && text.contains("portable"), "{output:?}");
+    if Kernels::available() == [Kernels::Portable] {
+        return;
+    }
+    let rows = text.lines().skip_while(|line| !line.starts_with("threads")).skip(1);
+    let rows: Vec<Vec<_>> = rows.map(|row| row.split_whitespace().collect()).collect();
+    assert_eq!(rows.iter().map(|row| row[0]).collect::<Vec<_>>(), ["1", "2", "3"], "{text}");
+    assert_eq!([rows[0][2], rows[0][4], rows[0][6]], ["(1.0x)"; 3], "{text}");
+    assert!(rows.iter().all(|row| [1, 3, 5].iter().all(|&column| row[column].parse::<u64>().is_ok())), "{text}");
 }
 
 #[test]
