@@ -62,44 +62,72 @@ impl Reference {
     }
 }
 
-/// On each kernel set and on the emulator: its name, its limit for any one log-probability, and its errors.
-fn on_every_back_end(reference: &Reference) -> Vec<(String, f32, (f32, f32))> {
-    let folder = reference.folder();
-    let measure = |way: String, limit, model| (way.clone(), limit, reference.errors(&reference.answer(model), &way));
-    let on_cpu =
-        |kernels: Kernels| measure(kernels.to_string(), CPU_LIMIT, load(folder.path(), &options(kernels)).unwrap());
-    let mut all: Vec<_> = Kernels::available().into_iter().map(on_cpu).collect();
-    let on_gpu = load_on_gpu(folder.path(), &gpu_options(folder.path(), 5, BLOCK_SIZE)).unwrap();
-    all.push(measure("cuda".into(), GPU_LIMIT, on_gpu));
-    all
+/// Where a model runs.
+#[derive(Clone, Copy)]
+enum Way {
+    Cpu(Kernels),
+    Emulator,
 }
 
-fn assert_within_the_limits(reference: &Reference) {
-    for (way, limit, (worst, divergence)) in on_every_back_end(reference) {
-        assert!(worst < limit && divergence < DIVERGENCE_LIMIT, "{way}: {worst}, {divergence}");
+impl Way {
+    fn on_cpu() -> impl Iterator<Item = Self> {
+        Kernels::available().into_iter().map(Self::Cpu)
+    }
+
+    /// Its name, its limit for any one log-probability, and its errors.
+    fn measure(self, reference: &Reference) -> (String, f32, (f32, f32)) {
+        let folder = reference.folder();
+        let (name, limit, model) = match self {
+            Self::Cpu(kernels) => (kernels.to_string(), CPU_LIMIT, load(folder.path(), &options(kernels))),
+            Self::Emulator => {
+                ("cuda".to_owned(), GPU_LIMIT, load_on_gpu(folder.path(), &gpu_options(folder.path(), 5, BLOCK_SIZE)))
+            }
+        };
+        let errors = reference.errors(&reference.answer(model.unwrap()), &name);
+        (name, limit, errors)
+    }
+
+    fn assert_within_the_limits(self, reference: &str) {
+        let (name, limit, (worst, divergence)) = self.measure(&Reference::named(reference));
+        assert!(worst < limit && divergence < DIVERGENCE_LIMIT, "{name}: {worst}, {divergence}");
+    }
+
+    /// No limit is set on a single log-probability here. Keys and values in bf16 tip a few close choices of expert, also
+    /// in transformers, and each such choice moves its row by more than rounding does.
+    fn assert_chosen_experts_diverge_little(self) {
+        let (name, _, (_, divergence)) = self.measure(&Reference::named("chosen experts"));
+        assert!(divergence < DIVERGENCE_LIMIT, "{name}: {divergence}");
     }
 }
 
 #[test]
 #[ignore = "downloads 0.7 GB"]
 fn granite_4_agrees_with_transformers() {
-    assert_within_the_limits(&Reference::named("dense"));
+    Way::on_cpu().chain([Way::Emulator]).for_each(|way| way.assert_within_the_limits("dense"));
 }
 
 #[test]
-#[ignore = "downloads 2.7 GB, and needs KVLODGE_GPU_EMULATOR_GIB=8"]
+#[ignore = "downloads 2.7 GB"]
 fn granites_experts_agree_with_transformers_when_every_row_takes_all() {
-    assert_within_the_limits(&Reference::named("all experts"));
+    Way::on_cpu().for_each(|way| way.assert_within_the_limits("all experts"));
 }
 
-/// No limit is set on a single log-probability here. Keys and values in bf16 tip a few close choices of expert, also in
-/// transformers, and each such choice moves its row by more than rounding does.
 #[test]
-#[ignore = "downloads 2.7 GB, and needs KVLODGE_GPU_EMULATOR_GIB=8"]
+#[ignore = "downloads 2.7 GB"]
 fn granites_chosen_experts_keep_the_divergence_from_transformers_within_its_limit() {
-    for (way, _, (_, divergence)) in on_every_back_end(&Reference::named("chosen experts")) {
-        assert!(divergence < DIVERGENCE_LIMIT, "{way}: {divergence}");
-    }
+    Way::on_cpu().for_each(Way::assert_chosen_experts_diverge_little);
+}
+
+#[test]
+#[ignore = "downloads 2.7 GB, needs KVLODGE_GPU_EMULATOR_GIB=8, and takes minutes"]
+fn emulated_experts_agree_with_transformers_when_every_row_takes_all() {
+    Way::Emulator.assert_within_the_limits("all experts");
+}
+
+#[test]
+#[ignore = "downloads 2.7 GB, needs KVLODGE_GPU_EMULATOR_GIB=8, and takes minutes"]
+fn emulated_chosen_experts_keep_the_divergence_from_transformers_within_its_limit() {
+    Way::Emulator.assert_chosen_experts_diverge_little();
 }
 
 /// Gives the cold answer, once its end has had the same bits on its own blocks, and all of it beside another prompt.
