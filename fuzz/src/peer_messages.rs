@@ -1,4 +1,5 @@
-//! The input is a JSON list of a peer's updates and handovers. A salt mark of zeros stands for the right one.
+//! The input is a JSON list of a peer's updates, handovers and records of forgettings. A salt mark of zeros stands for
+//! the right one, and in a record, aliases of zeros stand for tenant `a` and for the owner that is all ones.
 
 #[path = "../../daemon/peers/src/messages.rs"]
 mod messages;
@@ -10,16 +11,20 @@ use std::time::Duration;
 use futures::StreamExt;
 use futures::executor::block_on;
 use kvlodge_backend::{Backend, BackendError, BlockId, LogitSink, Run, Shape};
-use kvlodge_cache::{Cache, CacheConfig, Content, Eviction, HandoverChain, Name, Policy, Tenant, Terms};
+use kvlodge_cache::{
+    Cache, CacheConfig, Content, Eviction, HandoverChain, Name, Policy, Provenance, Tenant, TenantRecord, Terms,
+    owner_alias,
+};
 use kvlodge_engine::{Config, Engine, Offer, Supplier, Wanted};
 use kvlodge_routing::{Candidate, Directory, Load, News, choose};
 use serde_json::value::RawValue;
 
-use self::messages::{HandoverMessage, Update};
+use self::messages::{HandoverMessage, RecordMessage, Update};
 
 const SHAPE: Shape = Shape { vocabulary: 24, blocks: 8, block_size: 4 };
 const CONTEXT: usize = 30;
 const WINDOW: Duration = Duration::from_secs(300);
+const TTL: Duration = Duration::from_secs(3600);
 const TERMS: Terms = Terms { salt: [1; 32], guaranteed_blocks: 2, limit_blocks: 5, ttl: None };
 
 pub fn check(input: &[u8]) {
@@ -27,13 +32,16 @@ pub fn check(input: &[u8]) {
     route(messages.iter().filter_map(|message| serde_json::from_str(message.get()).ok()));
     let handovers: Vec<HandoverMessage> =
         messages.iter().filter_map(|message| serde_json::from_str(message.get()).ok()).collect();
-    if !handovers.is_empty() {
-        accept_handover(handovers);
+    let records = messages.iter().filter_map(|message| serde_json::from_str(message.get()).ok());
+    let records: Vec<TenantRecord> = records.map(read_record).collect();
+    if !handovers.is_empty() || !records.is_empty() {
+        let engine = accept_handover(handovers);
+        forget(&engine, &records);
     }
 }
 
 fn policy() -> Policy {
-    let unlisted = Some(Terms { guaranteed_blocks: 0, ttl: Some(Duration::from_secs(3600)), ..TERMS });
+    let unlisted = Some(Terms { guaranteed_blocks: 0, ttl: Some(TTL), ..TERMS });
     Policy { tenants: vec![("a".into(), TERMS)], unlisted, adapters: vec![[0; 32]], ..Policy::default() }
 }
 
@@ -62,7 +70,7 @@ fn route(updates: impl Iterator<Item = Update>) {
 }
 
 /// Handovers keep to their tenants' salts and limits, and what an engine holds survives being handed on.
-fn accept_handover(handovers: Vec<HandoverMessage>) {
+fn accept_handover(handovers: Vec<HandoverMessage>) -> Engine {
     let first = start_engine();
     for message in handovers {
         let mut handover = HandoverChain::from(message);
@@ -86,6 +94,45 @@ fn accept_handover(handovers: Vec<HandoverMessage>) {
         |engine: &Engine| engine.transferable_blocks().iter().map(|block| block.name).collect::<BTreeSet<Name>>();
     let (given, taken) = (names(&first), names(&second));
     assert!(taken.is_subset(&given) && taken.is_empty() == given.is_empty(), "{given:?} became {taken:?}");
+    first
+}
+
+fn read_record(message: RecordMessage) -> TenantRecord {
+    let mut record = TenantRecord::from(message);
+    assert_eq!(TenantRecord::from(RecordMessage::from(&record)), record);
+    if record.tenant == [0; 16] {
+        record.tenant = TERMS.alias(&Tenant::Listed("a".into()));
+    }
+    if let Some(until) = record.owners.remove(&[0; 16]) {
+        record.add(Some(owner_alias(&[1; 32])), until);
+    }
+    record
+}
+
+/// What a record names goes and cannot be handed over again. What is newer than the record, or another tenant's, stays.
+fn forget(engine: &Engine, records: &[TenantRecord]) {
+    for record in records {
+        let chains = engine.handover_chains(SHAPE.blocks);
+        let before = engine.transferable_blocks();
+        block_on(engine.forget(record)).unwrap();
+        let after = engine.transferable_blocks();
+        assert!(engine.timestamp() > record.latest(), "a later request would count as forgotten");
+        for block in before {
+            let tenant = TERMS.alias(&block.tenant);
+            let provenance = Provenance { tenant, owner: owner_alias(&block.owner), arrived: block.arrived };
+            let is_held = after.iter().any(|held| held.name == block.name && held.tenant == block.tenant);
+            let must_go = record.forgettings().any(|forgetting| forgetting.covers(&provenance));
+            let must_stay = tenant != record.tenant || block.arrived >= record.latest();
+            assert!(if is_held { !must_go } else { !must_stay || block.idle >= TTL / 2 }, "{record:?}, {provenance:?}");
+        }
+        for chain in chains {
+            let tenant = TERMS.alias(&chain.tenant);
+            let provenance = Provenance { tenant, owner: owner_alias(&chain.owner), arrived: chain.arrived };
+            if record.forgettings().any(|forgetting| forgetting.covers(&provenance)) {
+                assert_eq!(block_on(engine.accept_handover(chain, Arc::new(Blank))), Ok(0));
+            }
+        }
+    }
 }
 
 fn start_engine() -> Engine {

@@ -70,6 +70,7 @@ pub fn engine_request(tenant: &str, prompt: Vec<Token>, outcome: Sender<Result<(
     Request {
         tenant: Tenant::Unlisted(tenant.into()),
         cache_salt: None,
+        arrived: 0,
         prompt,
         adapter: None,
         media: Vec::new(),

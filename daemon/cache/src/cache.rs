@@ -6,6 +6,7 @@ use std::time::Duration;
 use kvlodge_backend::{BlockId, Digest, Token};
 
 use crate::chain::OwnerSource;
+use crate::forgettings::{Forgettings, Provenance, hash_cache_salt, owner_alias};
 use crate::ledger::AccountId;
 use crate::pool::Pool;
 use crate::reuse::{Eviction, ReuseTracker};
@@ -69,6 +70,7 @@ pub struct Cache {
     /// What the shared prefixes take once all are computed.
     pub(crate) pinned_blocks: usize,
     pub(crate) adapters: Vec<Digest>,
+    pub(crate) forgettings: Forgettings,
 }
 
 impl Cache {
@@ -82,6 +84,7 @@ impl Cache {
             shared_prefixes: Vec::new(),
             pinned_blocks: 0,
             adapters: Vec::new(),
+            forgettings: Forgettings::default(),
         }
     }
 
@@ -92,12 +95,15 @@ impl Cache {
         self.pool.expire();
     }
 
-    pub fn largest_request(&self, tenant: &Tenant) -> Result<LargestRequest, Refusal> {
-        let terms = match tenant {
+    pub fn terms(&self, tenant: &Tenant) -> Option<&Terms> {
+        match tenant {
             Tenant::Listed(_) => self.pool.ledger.find(tenant).and_then(|id| self.pool.ledger[id].terms.as_ref()),
             Tenant::Unlisted(_) => self.unlisted.as_ref(),
-        };
-        let terms = terms.ok_or(Refusal::UnknownTenant)?;
+        }
+    }
+
+    pub fn largest_request(&self, tenant: &Tenant) -> Result<LargestRequest, Refusal> {
+        let terms = self.terms(tenant).ok_or(Refusal::UnknownTenant)?;
         let promised_to_others = self.pinned_blocks + self.pool.ledger.guaranteed() - terms.guaranteed_blocks;
         // The first of equals is named, since the other two default to the pool's size.
         let candidates = [
@@ -110,8 +116,7 @@ impl Cache {
 
     /// Every chain must be closed again.
     pub fn open(&mut self, tenant: &Tenant, cache_salt: Option<&str>, prompt: Content) -> Result<Chain, Refusal> {
-        let cache_salt = cache_salt.map_or([0; 32], |salt| blake3::hash(salt.as_bytes()).into());
-        self.open_chain(tenant, OwnerSource::CacheSalt(cache_salt), prompt)
+        self.open_chain(tenant, OwnerSource::CacheSalt(hash_cache_salt(cache_salt)), prompt)
     }
 
     pub(crate) fn open_chain(
@@ -141,7 +146,9 @@ impl Cache {
     pub fn fork(&mut self, chain: &Chain) -> Chain {
         let mut prompt = chain.content.clone();
         prompt.tokens.truncate(chain.prompt_len);
-        let fork = self.new_chain(chain.account, prompt, chain.owner_source);
+        let mut fork = self.new_chain(chain.account, prompt, chain.owner_source);
+        fork.provenance = chain.provenance;
+        fork.is_forgotten = chain.is_forgotten;
         let names = chain.names.iter().take(chain.prompt_len / self.block_size).copied().collect();
         Chain { owner: chain.owner, epoch: chain.epoch, limit: chain.limit, names, is_fork: true, ..fork }
     }
@@ -156,6 +163,8 @@ impl Cache {
             account,
             owner_source,
             owner: SHARED_OWNER,
+            provenance: Provenance::NONE,
+            is_forgotten: false,
             epoch: 0,
             limit: self.pool.capacity,
             names: Vec::new(),
@@ -174,17 +183,14 @@ impl Cache {
             return Err(Refusal::UnknownAdapter);
         }
         let owner = match chain.owner_source {
-            OwnerSource::CacheSalt(cache_salt) => {
-                let (kind, name) = tenant.spelled();
-                // Only the last part varies in length, so no two inputs run together.
-                let mut owner = blake3::Hasher::new_keyed(&terms.salt);
-                owner.update(b"kvlodge owner").update(&[kind]).update(&cache_salt).update(name).finalize().into()
-            }
+            OwnerSource::CacheSalt(cache_salt) => terms.owner(tenant, &cache_salt),
             OwnerSource::HandedOver { owner, salt_mark, .. } if salt_mark == terms.salt_mark() => owner,
             OwnerSource::HandedOver { .. } => return Err(Refusal::UnknownTenant),
         };
         if chain.owner != owner {
             chain.owner = owner;
+            chain.provenance = Provenance { tenant: account.alias, owner: owner_alias(&owner), ..chain.provenance };
+            chain.is_forgotten |= self.forgettings.may_cover(&chain.provenance);
             chain.names.clear();
             chain.name_blocks();
         }
@@ -229,7 +235,7 @@ impl Cache {
     }
 
     pub(crate) fn is_stale(&self, chain: &Chain) -> bool {
-        chain.epoch != self.pool.ledger[chain.account].epoch
+        chain.is_forgotten || chain.epoch != self.pool.ledger[chain.account].epoch
     }
 
     /// Whether the account's limit is now too low for a request of this many tokens.

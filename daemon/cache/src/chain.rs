@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use kvlodge_backend::{Digest, Token};
 
+use crate::Provenance;
 use crate::ledger::AccountId;
 use crate::transfer::Name;
 
@@ -118,6 +119,9 @@ pub struct Chain {
     pub(crate) owner_source: OwnerSource,
     /// Binds the tenant, its salt and the request's salt.
     pub(crate) owner: Digest,
+    pub(crate) provenance: Provenance,
+    /// Whether a call to forget has covered it.
+    pub(crate) is_forgotten: bool,
     /// The account's epoch and limit when the request was admitted.
     pub(crate) epoch: u64,
     pub(crate) limit: usize,
@@ -162,6 +166,10 @@ impl Chain {
     /// A secret: it derives from the tenant's salt.
     pub fn owner(&self) -> &Digest {
         &self.owner
+    }
+
+    pub fn is_forgotten(&self) -> bool {
+        self.is_forgotten
     }
 
     pub(crate) fn is_handed_over(&self) -> bool {

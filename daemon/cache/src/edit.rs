@@ -70,7 +70,7 @@ impl Cache {
             };
             let salt_is_gone = account.terms.as_ref().map(|terms| terms.salt) != terms.as_ref().map(|terms| terms.salt);
             self.pool.ledger.update(id, |account| {
-                account.terms = terms;
+                account.set_terms(terms);
                 account.epoch += u64::from(salt_is_gone);
             });
             if salt_is_gone {

@@ -163,12 +163,13 @@ impl Cache {
         let wanted = chain.tokens().len().div_ceil(self.block_size);
         for id in &found.whole {
             self.pool.hold(*id);
+            self.pool.tree.note_use(*id, &chain.provenance);
         }
         let whole = found.whole.len();
         // A retained block with nothing beyond the match is taken over, not copied.
         let taken_over = found.partial.filter(|(id, tokens)| {
             let node = &self.pool.tree[*id];
-            node.leases == 0 && node.len == *tokens
+            node.leases == 0 && node.len == *tokens && !chain.is_forgotten
         });
         let checkpoints = taken_over.map(|(id, _)| self.pool.discard(id));
         let mut lease = Lease { blocks: found.whole, reserved: wanted - whole, computed: whole * self.block_size };
@@ -274,13 +275,14 @@ impl Cache {
 
             let tree = &mut self.pool.tree;
             if tree[id].len == 0 {
-                tree.attach(id, parent);
+                tree.attach(id, parent, &chain.provenance);
             }
             tree[id].len = span.len();
             tree[id].stale = stale;
             tree.set_key(id, (!stale).then(|| key.into()));
             if span.len() == self.block_size {
                 lease.blocks[index] = self.share_whole(id);
+                self.pool.tree.note_use(lease.blocks[index], &chain.provenance);
                 if lease.blocks[index] == id && !stale {
                     self.label(id, chain, index);
                 }

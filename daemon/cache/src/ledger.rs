@@ -7,7 +7,7 @@ use std::time::Duration;
 use kvlodge_backend::BlockId;
 use rustc_hash::FxHashMap;
 
-use crate::{Tenant, Terms};
+use crate::{Alias, Tenant, Terms};
 
 /// Never given out twice.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
@@ -34,6 +34,8 @@ pub(crate) struct Account {
     pub tenant: Option<Tenant>,
     /// `None` once the policy no longer admits the tenant.
     pub terms: Option<Terms>,
+    /// Under its latest salt.
+    pub alias: Alias,
     /// Counts how often the account's blocks were all forgotten.
     pub epoch: u64,
     pub chains: usize,
@@ -50,6 +52,13 @@ pub(crate) struct Account {
 }
 
 impl Account {
+    pub fn set_terms(&mut self, terms: Option<Terms>) {
+        if let (Some(tenant), Some(terms)) = (&self.tenant, &terms) {
+            self.alias = terms.alias(tenant);
+        }
+        self.terms = terms;
+    }
+
     pub fn held(&self) -> usize {
         self.running + self.retained
     }
@@ -127,6 +136,11 @@ impl Ledger {
         self.by_tenant.get(tenant).copied()
     }
 
+    pub fn find_alias(&self, alias: &Alias) -> Option<AccountId> {
+        let has_alias = |account: &Account| account.terms.is_some() && account.alias == *alias;
+        self.accounts.iter().find(|(_, account)| has_alias(account)).map(|(id, _)| *id)
+    }
+
     /// `None` once the account is closed.
     pub fn get(&self, id: AccountId) -> Option<&Account> {
         self.accounts.get(&id)
@@ -141,7 +155,7 @@ impl Ledger {
         let id = AccountId(self.last_id);
         self.by_tenant.insert(tenant.clone(), id);
         self.accounts.insert(id, Account { tenant: Some(tenant), ..Account::default() });
-        self.update(id, |account| account.terms = Some(terms));
+        self.update(id, |account| account.set_terms(Some(terms)));
         id
     }
 

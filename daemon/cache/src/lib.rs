@@ -3,6 +3,8 @@
 mod cache;
 mod chain;
 mod edit;
+mod erase;
+mod forgettings;
 mod lease;
 mod ledger;
 mod order;
@@ -17,6 +19,10 @@ mod tree;
 
 pub use cache::{Bound, Cache, CacheConfig, Holding, LargestRequest, Refusal};
 pub use chain::{Answer, Chain, Content, Ending};
+pub use erase::Erasure;
+pub use forgettings::{
+    Alias, Forgetting, Forgettings, LATEST_TIMESTAMP, Provenance, TenantRecord, Timestamp, owner_alias,
+};
 pub use lease::{BlockCopy, Lease, Match, Shortage};
 pub use ledger::AccountId;
 pub use policy::{Policy, PolicyError, SharedPrefix, Tenant, Terms};

@@ -40,7 +40,7 @@ pub enum Departure {
     Expired,
     Limit,
     Evicted,
-    /// Its salt, tenant, adapter or shared prefix is gone.
+    /// Its salt, tenant, adapter or shared prefix is gone, or its tenant asked for that.
     Forgotten,
 }
 

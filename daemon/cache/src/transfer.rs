@@ -9,7 +9,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use crate::chain::OwnerSource;
 use crate::pool::Pool;
 use crate::tree::{Node, ROOT};
-use crate::{Cache, Chain, Content, Refusal, Tenant};
+use crate::{Cache, Chain, Content, Refusal, Tenant, Timestamp};
 
 /// Each chain is listed with all its tokens, so this bounds the memory and the time that listing them takes.
 const MOST_HANDOVER_TOKENS: usize = 8 << 20;
@@ -49,6 +49,8 @@ pub struct BlockMeta {
     pub depth: usize,
     /// Since its last use.
     pub idle: Duration,
+    /// Of the newest request that used it.
+    pub arrived: Timestamp,
 }
 
 /// A chain of whole blocks that a stopping replica hands over to another.
@@ -60,6 +62,8 @@ pub struct HandoverChain {
     pub content: Content,
     /// Since the last use of its last block.
     pub idle: Duration,
+    /// Of the newest request that used its last block.
+    pub arrived: Timestamp,
     /// Those of its blocks that no earlier chain has.
     pub new_blocks: usize,
 }
@@ -75,6 +79,8 @@ pub struct PrefixLookup {
     pub held_everywhere: usize,
     /// Whether this replica would have to evict to hold the whole prompt anew.
     pub is_pool_full: bool,
+    /// When its owner was last forgotten, or zero.
+    pub forgotten: Timestamp,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -120,7 +126,7 @@ impl Pool {
         let tenant = account.tenant.clone()?;
         let salt_mark = account.terms.as_ref()?.salt_mark();
         let idle = if node.leases > 0 { Duration::ZERO } else { self.now - node.last_used };
-        Some(BlockMeta { name, tenant, salt_mark, owner: node.owner()?, adapter, depth, idle })
+        Some(BlockMeta { name, tenant, salt_mark, owner: node.owner()?, adapter, depth, idle, arrived: node.arrived })
     }
 }
 
@@ -167,6 +173,7 @@ impl Cache {
             held: self.find(chain, last).tokens(),
             held_everywhere: self.shared_len(chain).min(last),
             is_pool_full: self.free_blocks() * self.block_size < chain.prompt_len,
+            forgotten: self.forgettings.until(&chain.provenance),
         }
     }
 
@@ -183,11 +190,13 @@ impl Cache {
         let mut chains = Vec::new();
         let mut tokens = 0;
         for (leaf, ..) in named {
-            let Some(BlockMeta { tenant, salt_mark, owner, idle, .. }) = self.pool.block_meta(leaf) else { continue };
+            let Some(BlockMeta { tenant, salt_mark, owner, idle, arrived, .. }) = self.pool.block_meta(leaf) else {
+                continue;
+            };
             let parent_of = |id: &BlockId| Some(tree[*id].parent).filter(|parent| *parent != ROOT);
             let lineage: Vec<_> = std::iter::successors(Some(leaf), parent_of).collect();
             let mut handover =
-                HandoverChain { tenant, salt_mark, owner, content: Content::default(), idle, new_blocks: 0 };
+                HandoverChain { tenant, salt_mark, owner, content: Content::default(), idle, arrived, new_blocks: 0 };
             for id in lineage.into_iter().rev() {
                 let is_new = tree[id].label.is_some() && !given.contains(&id);
                 if is_new && handover.new_blocks == blocks {
@@ -209,8 +218,10 @@ impl Cache {
 
     /// Refused unless the tenant has the same salt here.
     pub fn open_handover(&mut self, handover: HandoverChain) -> Result<Chain, Refusal> {
-        let HandoverChain { tenant, salt_mark, owner, content, idle, .. } = handover;
+        let HandoverChain { tenant, salt_mark, owner, content, idle, arrived, .. } = handover;
         let last_used = self.pool.now.saturating_sub(idle);
-        self.open_chain(&tenant, OwnerSource::HandedOver { owner, salt_mark, last_used }, content)
+        let mut chain = self.open_chain(&tenant, OwnerSource::HandedOver { owner, salt_mark, last_used }, content)?;
+        self.set_arrival(&mut chain, arrived);
+        Ok(chain)
     }
 }

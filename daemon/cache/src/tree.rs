@@ -3,6 +3,7 @@
 //! A block's children are ordered by owner and content itself, not a hash of it. So a match cannot be a collision, and
 //! the block that shares the most leading tokens with a request is next to it in the order.
 
+use std::collections::BTreeSet;
 use std::ops::{Index, IndexMut, Range};
 use std::sync::Arc;
 use std::time::Duration;
@@ -14,6 +15,7 @@ use crate::ledger::{AccountId, Rank};
 use crate::reuse::Wait;
 use crate::siblings::Siblings;
 use crate::transfer::{Label, NameIndex};
+use crate::{Alias, Provenance, Timestamp};
 
 /// The parent of every first block.
 pub(crate) const ROOT: BlockId = BlockId::MAX;
@@ -46,6 +48,9 @@ pub(crate) struct Node {
     /// `None` if its rank does not change with time.
     pub wait: Option<Wait>,
     pub last_used: Duration,
+    pub owner_alias: Alias,
+    /// Of the newest request that had all its tokens. A parent's is no earlier than its children's.
+    pub arrived: Timestamp,
     /// The history entries to tell when this block leaves.
     pub checkpoints: Vec<u64>,
 }
@@ -70,6 +75,8 @@ pub(crate) struct Tree {
     vacant: Vec<BlockId>,
     capacity: usize,
     first_blocks: Siblings,
+    /// Where each owner's blocks begin: at the root, or after a shared prefix's.
+    tops: BTreeSet<(AccountId, Alias, BlockId)>,
     pub by_name: NameIndex,
 }
 
@@ -80,6 +87,7 @@ impl Tree {
             vacant: Vec::new(),
             capacity,
             first_blocks: Siblings::Empty,
+            tops: BTreeSet::new(),
             by_name: NameIndex::default(),
         }
     }
@@ -116,6 +124,8 @@ impl Tree {
             rank: Rank::default(),
             wait: None,
             last_used: Duration::ZERO,
+            owner_alias: Provenance::NONE.owner,
+            arrived: Provenance::NONE.arrived,
             checkpoints: Vec::new(),
         });
         id
@@ -123,6 +133,9 @@ impl Tree {
 
     pub fn remove(&mut self, id: BlockId) -> Node {
         self.set_key(id, None);
+        if let Some(top) = self.as_top(id) {
+            self.tops.remove(&top);
+        }
         self.vacant.push(id);
         let node = self.nodes[id as usize].take().expect("the block is held");
         if node.parent != ROOT {
@@ -131,11 +144,32 @@ impl Tree {
         node
     }
 
-    pub fn attach(&mut self, id: BlockId, parent: BlockId) {
+    pub fn attach(&mut self, id: BlockId, parent: BlockId, provenance: &Provenance) {
         self[id].parent = parent;
         if parent != ROOT {
             self[parent].children += 1;
         }
+        self[id].owner_alias = provenance.owner;
+        self[id].arrived = provenance.arrived;
+        self.tops.extend(self.as_top(id));
+    }
+
+    fn as_top(&self, id: BlockId) -> Option<(AccountId, Alias, BlockId)> {
+        let node = &self[id];
+        let is_top = node.parent == ROOT || self[node.parent].account != node.account;
+        is_top.then_some((node.account, node.owner_alias, id))
+    }
+
+    /// For a whole block that a request reuses.
+    pub fn note_use(&mut self, id: BlockId, provenance: &Provenance) {
+        self[id].arrived = self[id].arrived.max(provenance.arrived);
+    }
+
+    /// The matchable blocks of one of an account's owners, or of all, parents first.
+    pub fn blocks_of(&self, account: AccountId, owner: Option<Alias>) -> Vec<BlockId> {
+        let first = (account, owner.unwrap_or([0; 16]), 0);
+        let last = (account, owner.unwrap_or([u8::MAX; 16]), BlockId::MAX);
+        self.tops.range(first..=last).flat_map(|(.., top)| self.subtree(*top)).collect()
     }
 
     /// The block must have been attached.

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use futures::channel::oneshot;
-use kvlodge_cache::{BlockMeta, HandoverChain, Name, PrefixLookup};
+use kvlodge_cache::{BlockMeta, HandoverChain, Name, PrefixLookup, Timestamp};
 use kvlodge_routing::{Load, News};
 
 use crate::step::{Read, lock};
@@ -14,11 +14,17 @@ pub struct FleetUpdate {
     pub news: News,
     pub load: Load,
     pub free_blocks: usize,
+    /// The latest forgetting whose blocks are all among the lost ones, in this news or an earlier one.
+    pub forgotten: Timestamp,
 }
 
 impl Engine {
     /// Must come before the first policy.
     pub fn spill_to(&self, tier: Arc<dyn Tier>) {
+        let records = tier.forgettings();
+        for record in records {
+            drop(self.start_forgetting(&record));
+        }
         lock(&self.state).scheduler.spill_to(tier);
     }
 
@@ -33,6 +39,7 @@ impl Engine {
             news: News::of(&scheduler.cache.take_events(), scheduler.cache.pool_blocks()),
             load: scheduler.load(),
             free_blocks: scheduler.cache.free_blocks(),
+            forgotten: scheduler.erasures.latest_done,
         }
     }
 
@@ -67,6 +74,7 @@ impl Engine {
     /// Takes as much of a chain as its tenant's budget has room for and the supplier gives. Returns how many of its
     /// leading blocks are then held.
     pub async fn accept_handover(&self, chain: HandoverChain, supplier: Arc<dyn Supplier>) -> Result<usize, Rejection> {
+        self.observe(chain.arrived);
         let outcome = {
             let mut state = lock(&self.state);
             if self.failure().is_some() {

@@ -7,7 +7,9 @@ use std::time::{Duration, Instant};
 use kvlodge_backend::{Backend, BackendError, Digest};
 use kvlodge_cache::{CacheReport, LargestRequest, Policy, PolicyError, Tenant};
 
+use crate::clock::Clock;
 use crate::fatal::{Mutex, Tripwire};
+use crate::forget::Hook;
 use crate::scheduler::Scheduler;
 use crate::step::{State, lock, run};
 use crate::{Elsewhere, Rejection, Request, Scheduling};
@@ -40,6 +42,8 @@ pub struct Snapshot {
 pub struct Engine {
     pub(crate) state: Arc<Mutex<State>>,
     pub(crate) thread: Thread,
+    pub(crate) clock: Arc<Clock>,
+    pub(crate) forget_hooks: Arc<Mutex<Vec<Hook>>>,
     /// Set under the lock, so that no request is taken after the last one was failed.
     failure: Arc<OnceLock<BackendError>>,
 }
@@ -56,7 +60,8 @@ impl Engine {
             let _tripwire = Tripwire;
             run(&weak, backend, &reported);
         })?;
-        Ok(Self { state, thread: thread.thread().clone(), failure })
+        let forget_hooks = Arc::new(Mutex::new(Vec::new()));
+        Ok(Self { state, thread: thread.thread().clone(), clock: Arc::default(), forget_hooks, failure })
     }
 
     /// On an error the policy before it stays in force.

@@ -1,9 +1,11 @@
 //! Runs requests on a back end, under the cache policy.
 
+mod clock;
 mod draft;
 mod draw;
 mod fatal;
 mod fleet;
+mod forget;
 mod handle;
 mod outputs;
 mod penalties;
@@ -15,6 +17,7 @@ mod step;
 mod supply;
 
 pub use fleet::FleetUpdate;
+pub use forget::ForgetError;
 pub use handle::{Config, Engine, Snapshot};
 pub use request::{Admission, Failure, Finish, Flow, Listener, Rejection, Request, Sampling, Score};
 pub use scheduler::Scheduling;

@@ -5,11 +5,13 @@ use std::time::Duration;
 
 pub use kvlodge_backend::Score;
 use kvlodge_backend::{Adapter, Constraint, Media, Token};
-use kvlodge_cache::{LargestRequest, MissReason, Tenant};
+use kvlodge_cache::{LargestRequest, MissReason, Tenant, Timestamp};
 
 pub struct Request {
     pub tenant: Tenant,
     pub cache_salt: Option<String>,
+    /// By [`Engine::timestamp`](crate::Engine::timestamp). It keeps nothing if its owner is forgotten after that.
+    pub arrived: Timestamp,
     pub prompt: Vec<Token>,
     /// Where each turn of a conversation begins, in order. The last is the answer's own. A raw prompt has none.
     pub turn_starts: Vec<usize>,

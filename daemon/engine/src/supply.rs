@@ -1,11 +1,13 @@
 //! Where whole blocks can come from, other than the model.
 
+use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures::channel::oneshot;
 use futures::stream::BoxStream;
 use kvlodge_backend::Digest;
-use kvlodge_cache::{BlockMeta, Name, Policy};
+use kvlodge_cache::{BlockMeta, Name, Policy, TenantRecord};
 
 /// The next blocks of one sequence.
 pub struct Wanted<'a> {
@@ -31,6 +33,13 @@ pub trait Supplier: Send + Sync {
 /// Keeps evicted blocks under the same policy.
 pub trait Tier: Supplier {
     fn set_policy(&self, policy: &Policy);
+
+    /// What the record covers matches nothing from now on, and is refused if it is stored later. The answer comes once
+    /// it is gone for good.
+    fn forget(&self, record: &TenantRecord) -> oneshot::Receiver<io::Result<()>>;
+
+    /// Also those from before the start.
+    fn forgettings(&self) -> Vec<TenantRecord>;
 
     /// How many blocks it can keep.
     fn capacity(&self) -> usize;

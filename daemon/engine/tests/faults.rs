@@ -4,8 +4,9 @@ use std::process::Command;
 use std::sync::mpsc::{Receiver, channel};
 use std::time::Duration;
 
+use futures::channel::oneshot;
 use kvlodge_backend::{BackendError, Shape};
-use kvlodge_cache::{BlockMeta, Name, Policy, Terms};
+use kvlodge_cache::{BlockMeta, Name, Policy, TenantRecord, Terms};
 use kvlodge_engine::{Config, Elsewhere, Engine, Failure, Offer, Rejection, Supplier, Tier, Wanted};
 use kvlodge_tests::{Blank, engine_request, eventually};
 
@@ -84,6 +85,14 @@ impl Supplier for PanickingTier {
 impl Tier for PanickingTier {
     fn set_policy(&self, _: &Policy) {
         panic!("on purpose");
+    }
+
+    fn forget(&self, _: &TenantRecord) -> oneshot::Receiver<std::io::Result<()>> {
+        oneshot::channel().1
+    }
+
+    fn forgettings(&self) -> Vec<TenantRecord> {
+        Vec::new()
     }
 
     fn capacity(&self) -> usize {

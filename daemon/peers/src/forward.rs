@@ -6,6 +6,7 @@ use anyhow::{Context, Result, ensure};
 use axum::body::{Body, Bytes};
 use axum::http::{HeaderMap, Method, StatusCode, header};
 use axum::response::{IntoResponse, Response};
+use kvlodge_cache::Timestamp;
 use parking_lot::Mutex;
 use tokio_util::sync::CancellationToken;
 
@@ -13,10 +14,12 @@ use crate::{Destination, Peers};
 
 /// On a forwarded request: the agreement under which the sender took it.
 const FORWARDED: &str = "x-kvlodge-agreement";
+/// On a forwarded request: when it arrived at the sender, so that a forgetting which it crosses covers it.
+const ARRIVED: &str = "x-kvlodge-arrived";
 /// The answer to a forwarded request that the sender must run itself.
 pub const REFUSED: StatusCode = StatusCode::MISDIRECTED_REQUEST;
 /// These describe one connection, or are set by this crate.
-const NOT_PASSED: [&str; 10] = [
+const NOT_PASSED: [&str; 11] = [
     "connection",
     "content-length",
     "expect",
@@ -26,6 +29,7 @@ const NOT_PASSED: [&str; 10] = [
     "transfer-encoding",
     "upgrade",
     FORWARDED,
+    ARRIVED,
     crate::PORT_HEADER,
 ];
 const EVENT_END: &[u8] = b"\n\n";
@@ -61,6 +65,11 @@ fn passed(headers: &HeaderMap) -> HeaderMap {
     headers
 }
 
+/// Only for a request that came over a peer's connection. Released replicas do not say.
+pub fn arrival_at_sender(headers: &HeaderMap) -> Option<Timestamp> {
+    headers.get(ARRIVED)?.to_str().ok()?.parse().ok()
+}
+
 impl Peers {
     /// Whether a forwarded request means here what it meant where it arrived.
     pub fn agrees(&self, headers: &HeaderMap) -> bool {
@@ -73,7 +82,7 @@ impl Peers {
     /// the peer.
     pub async fn forward(&self, to: Destination, path: &str, headers: &HeaderMap, body: Bytes) -> Option<Answer> {
         let request = self.call(Method::POST, to.address, path).headers(passed(headers));
-        let request = request.header(FORWARDED, hex::encode(to.agreement)).body(body);
+        let request = request.header(FORWARDED, hex::encode(to.agreement)).header(ARRIVED, to.arrived).body(body);
         let answer = self.send(request, to.lost).await;
         match answer {
             Some(Answer::Whole(_)) => self.forwards.lock().taken += 1,

@@ -4,6 +4,7 @@
 //! counts as absent.
 
 mod blocks;
+mod forget;
 mod forward;
 mod handover;
 mod messages;
@@ -34,7 +35,8 @@ use tokio_rustls::server::TlsStream;
 use tokio_rustls::{TlsAcceptor, TlsConnector};
 use tokio_util::sync::CancellationToken;
 
-pub use self::forward::{Answer, Events, Forwards, REFUSED};
+pub use self::forget::{FORGET_TIMEOUT, Round, Unconfirmed};
+pub use self::forward::{Answer, Events, Forwards, REFUSED, arrival_at_sender};
 pub use self::handover::HandoverPlan;
 use self::messages::Status;
 pub use self::route::{Destination, Route};
@@ -154,6 +156,9 @@ impl Peers {
             .route(news::PATH, get(news::subscribe))
             .route(blocks::PATH, post(blocks::send))
             .route(handover::PATH, post(handover::accept_handover))
+            .route(forget::CLOCK_PATH, get(forget::tell_clock))
+            .route(forget::CALL_PATH, post(forget::accept_call))
+            .route(forget::RECORDS_PATH, get(forget::list_records).post(forget::accept_records))
             .layer(DefaultBodyLimit::max(MAX_BODY_BYTES))
             .layer(Extension(address));
         let stream = self.acceptor.accept_with(stream, |tls| tls.set_buffer_limit(Some(WRITE_BYTES))).await?;

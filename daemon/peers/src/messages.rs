@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use kvlodge_backend::{Digest, Token};
-use kvlodge_cache::{Content, HandoverChain, Tenant};
+use kvlodge_cache::{Alias, Content, HandoverChain, LATEST_TIMESTAMP, Tenant, TenantRecord, Timestamp};
 use kvlodge_routing::Load;
 use serde::{Deserialize, Deserializer, Serialize};
 
@@ -25,6 +25,9 @@ pub struct Status {
     pub streams: usize,
     /// In tenths, so that its fading is not news at every tick.
     pub recent_requests: u64,
+    /// The latest forgetting that its blocks, as it has told them, reflect. Released replicas know of none.
+    #[serde(default)]
+    pub forgotten: Timestamp,
 }
 
 /// Capped, so that no sum of what peers tell overflows.
@@ -59,10 +62,13 @@ pub struct HandoverMessage {
     adapter: Option<(usize, Digest)>,
     image_starts: Vec<(usize, Digest)>,
     idle: Duration,
+    /// Released replicas do not say, so any forgetting of its owner covers the chain.
+    #[serde(default)]
+    arrived: Timestamp,
 }
 
 impl From<HandoverChain> for HandoverMessage {
-    fn from(HandoverChain { tenant, salt_mark, owner, content, idle, .. }: HandoverChain) -> Self {
+    fn from(HandoverChain { tenant, salt_mark, owner, content, idle, arrived, .. }: HandoverChain) -> Self {
         let is_listed = matches!(tenant, Tenant::Listed(_));
         let (Tenant::Listed(tenant) | Tenant::Unlisted(tenant)) = tenant;
         let image_starts = content.images.into_iter().map(|(span, identity)| (span.start, identity)).collect();
@@ -75,6 +81,7 @@ impl From<HandoverChain> for HandoverMessage {
             adapter: content.adapter,
             image_starts,
             idle,
+            arrived,
         }
     }
 }
@@ -85,6 +92,48 @@ impl From<HandoverMessage> for HandoverChain {
         let images =
             message.image_starts.into_iter().map(|(start, identity)| (start..start.saturating_add(1), identity));
         let content = Content { tokens: message.tokens, adapter: message.adapter, images: images.collect() };
-        Self { tenant, salt_mark: message.salt_mark, owner: message.owner, content, idle: message.idle, new_blocks: 0 }
+        Self {
+            tenant,
+            salt_mark: message.salt_mark,
+            owner: message.owner,
+            content,
+            idle: message.idle,
+            arrived: message.arrived.min(LATEST_TIMESTAMP),
+            new_blocks: 0,
+        }
+    }
+}
+
+#[derive(Serialize, Deserialize)]
+struct HexAlias(#[serde(with = "hex")] Alias);
+
+/// One tenant's forgettings.
+#[derive(Serialize, Deserialize)]
+pub struct RecordMessage {
+    tenant: HexAlias,
+    is_listed: bool,
+    all: Timestamp,
+    owners: Vec<(HexAlias, Timestamp)>,
+    dropped: Timestamp,
+}
+
+impl From<&TenantRecord> for RecordMessage {
+    fn from(record: &TenantRecord) -> Self {
+        let TenantRecord { tenant, is_listed, all, dropped, .. } = *record;
+        let owners = record.owners.iter().map(|(owner, until)| (HexAlias(*owner), *until)).collect();
+        Self { tenant: HexAlias(tenant), is_listed, all, owners, dropped }
+    }
+}
+
+impl From<RecordMessage> for TenantRecord {
+    fn from(message: RecordMessage) -> Self {
+        let capped = |time: Timestamp| time.min(LATEST_TIMESTAMP);
+        Self {
+            tenant: message.tenant.0,
+            is_listed: message.is_listed,
+            all: capped(message.all),
+            owners: message.owners.into_iter().map(|(owner, until)| (owner.0, capped(until))).collect(),
+            dropped: capped(message.dropped),
+        }
     }
 }

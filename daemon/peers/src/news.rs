@@ -28,25 +28,41 @@ impl Peers {
         let mut last_line = Instant::now();
         loop {
             tokio::time::sleep(INTERVAL).await;
-            let update = self.engine.take_update();
-            let (told, directory) = &mut *self.told.lock();
-            let status = Status {
-                agreement: self.agreement.lock().map(hex::encode),
-                is_draining: self.config.draining.is_cancelled(),
-                free_blocks: update.free_blocks,
-                queued_tokens: update.load.queued_tokens,
-                streams: update.load.streams,
-                recent_requests: (update.load.recent_requests * 10.0) as u64,
-                ..told.clone()
-            };
-            let has_changed = status != *told || update.news != News::default();
-            if has_changed || last_line.elapsed() >= HEARTBEAT {
-                directory.apply(&update.news);
-                *told = status.clone();
+            let has_told = self.tell(last_line.elapsed() >= HEARTBEAT);
+            if has_told {
                 last_line = Instant::now();
-                _ = self.updates.send(line(status, update.news));
             }
         }
+    }
+
+    /// Without waiting for the next interval.
+    pub fn tell_changes(&self) {
+        self.tell(false);
+    }
+
+    /// Returns whether it sent a line.
+    fn tell(&self, is_due: bool) -> bool {
+        // Locked first, so that lines leave in the order of their news.
+        let (told, directory) = &mut *self.told.lock();
+        let update = self.engine.take_update();
+        let status = Status {
+            agreement: self.agreement.lock().map(hex::encode),
+            is_draining: self.config.draining.is_cancelled(),
+            free_blocks: update.free_blocks,
+            queued_tokens: update.load.queued_tokens,
+            streams: update.load.streams,
+            recent_requests: (update.load.recent_requests * 10.0) as u64,
+            forgotten: update.forgotten,
+            ..told.clone()
+        };
+        let has_changed = status != *told || update.news != News::default();
+        if !has_changed && !is_due {
+            return false;
+        }
+        directory.apply(&update.news);
+        *told = status.clone();
+        _ = self.updates.send(line(status, update.news));
+        true
     }
 }
 

@@ -4,6 +4,7 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 
 use kvlodge_backend::Digest;
+use kvlodge_cache::Timestamp;
 use kvlodge_engine::{Elsewhere, Request, Supplier};
 use kvlodge_routing::{Candidate, choose};
 use tokio_util::sync::CancellationToken;
@@ -22,6 +23,7 @@ pub struct Route {
 pub struct Destination {
     pub(crate) address: SocketAddr,
     pub(crate) agreement: Digest,
+    pub(crate) arrived: Timestamp,
     pub(crate) lost: CancellationToken,
 }
 
@@ -37,6 +39,8 @@ impl Peers {
         let spelled = agreement.map(hex::encode);
         let mut peers = self.peers.lock();
         let known = peers.iter_mut().filter_map(|(address, peer)| Some((*address, peer.as_mut()?)));
+        // One that has not told of the owner's last forgetting may still hold what that covers.
+        let known = known.filter(|(_, peer)| peer.status.forgotten >= lookup.forgotten);
         let mut known: Vec<_> = known.map(|(address, peer)| (peer.directory.held(&lookup), address, peer)).collect();
 
         let held_tokens = known.iter().map(|(held, ..)| *held).max().unwrap_or(0);
@@ -62,7 +66,8 @@ impl Peers {
         }
         let (held, address, peer) = &mut known[chosen - 1];
         peer.load.add(lookup.prompt_tokens - *held);
-        let destination = Some(Destination { address: *address, agreement, lost: peer.lost.clone() });
+        let destination =
+            Some(Destination { address: *address, agreement, arrived: request.arrived, lost: peer.lost.clone() });
         Route { destination, elsewhere }
     }
 }

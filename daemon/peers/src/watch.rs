@@ -26,6 +26,8 @@ pub const IDLE_CONNECTION: Duration = Duration::from_secs(60);
 const RESOLVE_INTERVAL: Duration = Duration::from_secs(2);
 const FIRST_RETRY: Duration = Duration::from_millis(250);
 const LAST_RETRY: Duration = Duration::from_secs(4);
+/// How often a peer is told of the forgettings that are new here.
+const RECORDS_INTERVAL: Duration = Duration::from_secs(1);
 const MAX_PEERS: usize = 512;
 const MAX_LINE_BYTES: usize = 8 << 20;
 
@@ -117,11 +119,18 @@ impl Peers {
         let bytes = StreamReader::new(response.bytes_stream().map_err(std::io::Error::other));
         let mut lines = FramedRead::new(bytes, LinesCodec::new_with_max_length(MAX_LINE_BYTES));
         let own_instance = self.told.lock().0.instance;
+        let mut told_version = 0;
+        let mut told_at: Option<Instant> = None;
         loop {
             let line = timeout(SILENCE, lines.next()).await?.context("the peer has closed")??;
             let Update { status, gained, lost } = serde_json::from_str(&line)?;
             if status.instance == own_instance {
                 return Ok(Familiar::Itself);
+            }
+            // The first time comes before it counts as a peer.
+            if told_at.is_none_or(|time| time.elapsed() >= RECORDS_INTERVAL) {
+                told_version = self.tell_forgettings(address, told_version).await?;
+                told_at = Some(Instant::now());
             }
             let mut peers = self.peers.lock();
             let is_first_line = peers.get(&address).is_none_or(Option::is_none);

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use futures::StreamExt;
 use kvlodge_backend::{Adapter, Shape};
-use kvlodge_cache::{Name, Policy, SharedPrefix, Terms};
+use kvlodge_cache::{Name, Policy, SharedPrefix, Tenant, TenantRecord, Terms};
 use kvlodge_engine::{Elsewhere, Engine, Request, Wanted};
 use kvlodge_peers::{Config, Peers};
 use kvlodge_tests::{Blank, engine_request};
@@ -156,6 +156,62 @@ async fn a_peer_supplies_up_to_a_gap_and_only_while_that_is_faster_than_computin
 
     names[7] = Name([0; 16]);
     assert_eq!(offer(&names, Duration::MAX).unwrap().supply.count().await, 7);
+}
+
+/// The replica then holds ten blocks of tenant `a`, from a request that arrives now.
+async fn warm(replica: &Replica) -> Request {
+    let (sender, outcome) = std::sync::mpsc::channel();
+    let plain = || engine_request("a", vec![1; 10 * SHAPE.block_size + 1], sender.clone());
+    replica.engine.submit(Request { arrived: replica.engine.timestamp(), ..plain() }, Elsewhere::default()).unwrap();
+    tokio::task::spawn_blocking(move || outcome.recv()).await.unwrap().unwrap().unwrap();
+    plain()
+}
+
+fn forgetting_all(replica: &Replica, tenant: &Tenant) -> TenantRecord {
+    let tenant = replica.engine.terms(tenant).unwrap().alias(tenant);
+    TenantRecord { tenant, all: replica.engine.timestamp(), ..TenantRecord::default() }
+}
+
+async fn until(is_so: impl Fn() -> bool) {
+    let waiting = async {
+        while !is_so() {
+            sleep(Duration::from_millis(10)).await;
+        }
+    };
+    tokio::time::timeout(Duration::from_secs(60), waiting).await.unwrap();
+}
+
+#[tokio::test]
+async fn a_forgetting_divides_before_from_after_whichever_clock_is_ahead() {
+    const HOUR: u64 = 3_600_000_000;
+    let [caller, holder] = pair().await;
+    for ahead in [&holder, &caller] {
+        ahead.engine.observe(ahead.engine.timestamp() + HOUR);
+        let tenant = warm(&holder).await.tenant;
+        let first = caller.peers.read_clocks().await;
+        let record = forgetting_all(&caller, &tenant);
+        let second = caller.peers.forget(first, &tenant, &record).await;
+        assert_eq!((second.answered.len(), second.failures.len()), (1, 0));
+        assert_eq!(holder.engine.transferable_blocks().len(), 0);
+
+        warm(&holder).await;
+        caller.peers.forget(second, &tenant, &record).await;
+        assert_eq!(holder.engine.transferable_blocks().len(), 10);
+    }
+}
+
+#[tokio::test]
+async fn a_peer_that_missed_a_call_is_passed_by_until_it_has_heard_of_it() {
+    let [caller, holder] = pair().await;
+    let request = warm(&holder).await;
+    let held_elsewhere = || caller.peers.route(&request, false).elsewhere.held_tokens;
+    until(|| held_elsewhere() > 0).await;
+    // Nothing else runs on this test's one thread before the next line.
+    drop(caller.engine.forget(&forgetting_all(&caller, &request.tenant)));
+    assert_eq!(held_elsewhere(), 0);
+    until(|| holder.engine.transferable_blocks().is_empty()).await;
+    warm(&holder).await;
+    until(|| held_elsewhere() > 0).await;
 }
 
 struct OneConnection(Option<TlsStream<TcpStream>>);

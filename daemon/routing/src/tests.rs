@@ -12,7 +12,15 @@ fn name(number: u64) -> Name {
 fn lookup(blocks: u64) -> PrefixLookup {
     let names = (0..blocks).map(name).collect();
     let prompt_tokens = blocks as usize * 16 + 5;
-    PrefixLookup { names, block_size: 16, prompt_tokens, held: 0, held_everywhere: 0, is_pool_full: false }
+    PrefixLookup {
+        names,
+        block_size: 16,
+        prompt_tokens,
+        held: 0,
+        held_everywhere: 0,
+        is_pool_full: false,
+        forgotten: 0,
+    }
 }
 
 #[test]

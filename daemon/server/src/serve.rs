@@ -109,7 +109,11 @@ pub fn run(args: Args) -> Result<()> {
             block_bytes: model.block_bytes as usize,
             draining: replica.draining.clone(),
         };
-        _ = replica.peers.set(Peers::start(config, model.engine.clone(), runtime.handle())?);
+        let peers = Peers::start(config, model.engine.clone(), runtime.handle())?;
+        _ = replica.peers.set(peers.clone());
+        if model.spill.as_ref().is_some_and(|spill| spill.used_bytes() > 0) {
+            runtime.block_on(peers.catch_up());
+        }
     }
     replica::follow(&replica, model, origin, runtime.handle())
 }

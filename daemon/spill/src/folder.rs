@@ -12,35 +12,40 @@ use kvlodge_cache::Name;
 use rustix::io::Errno;
 
 use crate::clock::millis;
-use crate::record::{HEADER_BYTES, Header};
+use crate::record::{self, HEADER_BYTES, Header};
 
 const EXTENSION: &str = "block";
 const UNFINISHED: &str = "unfinished";
-const LOCK: &str = "lock";
+pub const LOCK: &str = "lock";
+const PREFIX: &str = "replica-";
 const RESCAN_DELAY: Duration = Duration::from_secs(1);
 
 pub struct Folder {
     path: PathBuf,
-    file_bytes: usize,
+    block_bytes: usize,
     /// The system releases it when the process ends, however it ends.
     lock: File,
 }
 
 impl Folder {
     /// Takes the first subfolder that no running daemon has.
-    pub fn adopt(volume: &Path, file_bytes: usize) -> io::Result<Self> {
+    pub fn adopt(volume: &Path, block_bytes: usize) -> io::Result<Self> {
         let mut number = 0;
         loop {
-            let path = volume.join(format!("replica-{number}"));
+            let path = volume.join(format!("{PREFIX}{number}"));
             DirBuilder::new().recursive(true).mode(0o770).create(&path)?;
             // Truncating it would change its time.
             let lock = File::options().write(true).create(true).truncate(false).open(path.join(LOCK))?;
             match lock.try_lock() {
-                Ok(()) => return Ok(Self { path, file_bytes, lock }),
+                Ok(()) => return Ok(Self { path, block_bytes, lock }),
                 Err(TryLockError::WouldBlock) => number += 1,
                 Err(TryLockError::Error(error)) => return Err(error),
             }
         }
+    }
+
+    pub fn path(&self) -> &Path {
+        &self.path
     }
 
     /// False once the lock's file has been removed, after which another daemon can adopt the subfolder.
@@ -65,7 +70,7 @@ impl Folder {
         _ = fs::remove_file(self.path.join(UNFINISHED));
         let mut headers = Vec::new();
         let mut has_waited = false;
-        for path in self.block_files()? {
+        for path in block_files(&self.path)? {
             let mut outcome = self.header(&path, numerics);
             if outcome.is_err() && !has_waited {
                 thread::sleep(RESCAN_DELAY);
@@ -84,41 +89,24 @@ impl Folder {
         Ok(headers)
     }
 
-    fn block_files(&self) -> io::Result<Vec<PathBuf>> {
-        let paths = fs::read_dir(&self.path)?.map(|entry| Ok(entry?.path()));
-        let mut paths = paths.collect::<io::Result<Vec<_>>>()?;
-        paths.retain(|path| path.extension().is_some_and(|extension| extension == EXTENSION));
-        Ok(paths)
-    }
-
     fn header(&self, path: &Path, numerics: &Digest) -> io::Result<Option<Header>> {
-        let Some(bytes) = self.read_up_to(path, HEADER_BYTES)? else { return Ok(None) };
+        let Some(bytes) = read_up_to(path, HEADER_BYTES, |len| record::is_file_length(len, self.block_bytes))? else {
+            return Ok(None);
+        };
         let has_own_name = |header: &Header| self.file(Name(header.name)) == path;
         Ok(Header::parse(&bytes, numerics).filter(has_own_name))
     }
 
     /// `None` if the file is gone or has another length. An error says nothing about the file.
     pub fn read(&self, name: Name) -> io::Result<Option<Vec<u8>>> {
-        self.read_up_to(&self.file(name), self.file_bytes)
-    }
-
-    fn read_up_to(&self, path: &Path, len: usize) -> io::Result<Option<Vec<u8>>> {
-        let Some(metadata) = unless_gone(fs::metadata(path))? else { return Ok(None) };
-        // Opening a pipe or a device could wait for ever.
-        if !metadata.is_file() || metadata.len() != self.file_bytes as u64 {
-            return Ok(None);
-        }
-        let Some(mut file) = unless_gone(File::open(path))? else { return Ok(None) };
-        let mut bytes = vec![0; len];
-        file.read_exact(&mut bytes)?;
-        Ok(Some(bytes))
+        read_up_to(&self.file(name), usize::MAX, |len| record::is_file_length(len, self.block_bytes))
     }
 
     /// Nothing is synced: a file that a power cut tears fails its tag, and is a miss.
     pub fn write(&self, header: &Header, sealed: &[u8]) -> io::Result<()> {
         let unfinished = self.path.join(UNFINISHED);
         let written = File::create(&unfinished).and_then(|mut file| {
-            file.write_all(bytemuck::bytes_of(header))?;
+            file.write_all(header.bytes())?;
             file.write_all(sealed)?;
             fs::rename(&unfinished, self.file(Name(header.name)))
         });
@@ -128,8 +116,8 @@ impl Folder {
         written
     }
 
-    pub fn remove(&self, name: Name) {
-        _ = fs::remove_file(self.file(name));
+    pub fn remove(&self, name: Name) -> io::Result<()> {
+        remove(&self.file(name))
     }
 
     fn file(&self, name: Name) -> PathBuf {
@@ -137,7 +125,43 @@ impl Folder {
     }
 }
 
-fn unless_gone<T>(outcome: io::Result<T>) -> io::Result<Option<T>> {
+/// Of all daemons, running or not.
+pub fn subfolders(volume: &Path) -> io::Result<Vec<PathBuf>> {
+    let mut paths = list(volume)?;
+    let is_named = |path: &Path| path.file_name().is_some_and(|name| name.to_string_lossy().starts_with(PREFIX));
+    paths.retain(|path| is_named(path) && path.is_dir());
+    Ok(paths)
+}
+
+pub fn block_files(folder: &Path) -> io::Result<Vec<PathBuf>> {
+    let mut paths = list(folder)?;
+    paths.retain(|path| path.extension().is_some_and(|extension| extension == EXTENSION));
+    Ok(paths)
+}
+
+/// A folder that is gone is empty.
+pub fn list(folder: &Path) -> io::Result<Vec<PathBuf>> {
+    unless_gone(fs::read_dir(folder))?.into_iter().flatten().map(|entry| Ok(entry?.path())).collect()
+}
+
+/// `None` if the file is gone, or its length is not right.
+pub fn read_up_to(path: &Path, most: usize, is_right: impl Fn(u64) -> bool) -> io::Result<Option<Vec<u8>>> {
+    let Some(metadata) = unless_gone(fs::metadata(path))? else { return Ok(None) };
+    // Opening a pipe or a device could wait for ever.
+    if !metadata.is_file() || !is_right(metadata.len()) {
+        return Ok(None);
+    }
+    let Some(mut file) = unless_gone(File::open(path))? else { return Ok(None) };
+    let mut bytes = vec![0; most.min(metadata.len() as usize)];
+    file.read_exact(&mut bytes)?;
+    Ok(Some(bytes))
+}
+
+pub fn remove(path: &Path) -> io::Result<()> {
+    unless_gone(fs::remove_file(path)).map(drop)
+}
+
+pub fn unless_gone<T>(outcome: io::Result<T>) -> io::Result<Option<T>> {
     match outcome {
         Ok(found) => Ok(Some(found)),
         Err(error) if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::StaleNetworkFileHandle) => Ok(None),

@@ -4,9 +4,9 @@ use std::cmp::Reverse;
 use std::collections::{BTreeSet, HashMap, HashSet};
 
 use kvlodge_backend::Digest;
-use kvlodge_cache::{BlockMeta, Name, Policy, Tenant, Terms};
+use kvlodge_cache::{Alias, BlockMeta, Forgetting, Forgettings, Name, Policy, Tenant, Terms};
 
-use crate::record::{Alias, Header, NEVER};
+use crate::record::{Header, NEVER, UNKNOWN_OWNER};
 
 /// A time that is further ahead than this shows that the clock has been set back.
 const CLOCK_SLACK_MILLIS: u64 = 1000;
@@ -25,10 +25,10 @@ fn account_key(header: &Header) -> AccountKey {
     [header.terms, header.payer]
 }
 
-fn alias(terms: &Terms, tenant: &Tenant) -> Alias {
-    let (kind, name) = tenant.spelled();
-    let hash = blake3::Hasher::new_keyed(&terms.salt).update(b"spill alias").update(&[kind]).update(name).finalize();
-    std::array::from_fn(|index| hash.as_bytes()[index])
+type OwnerKey = (Alias, Alias, Name);
+
+fn owner_key(header: &Header) -> OwnerKey {
+    (header.payer, header.owner, Name(header.name))
 }
 
 /// The policy's one entry for all unlisted tenants.
@@ -62,6 +62,9 @@ pub struct Index {
     pool_blocks: usize,
     blocks: HashMap<Name, Header>,
     accounts: HashMap<AccountKey, Account>,
+    by_owner: BTreeSet<OwnerKey>,
+    /// The blocks that these cover match nothing and are not admitted.
+    pub forgettings: Forgettings,
     entries: HashMap<Tenant, Terms>,
     budgets: HashMap<Alias, Budget>,
     adapters: Vec<Digest>,
@@ -153,7 +156,7 @@ impl Index {
             limit: self.share(terms.limit_blocks),
             ttl_millis: terms.ttl.map(|ttl| u64::try_from(ttl.as_millis()).unwrap_or(u64::MAX)),
         };
-        self.entries.iter().map(|(entry, terms)| (alias(terms, entry), budget(terms))).collect()
+        self.entries.iter().map(|(entry, terms)| (terms.alias(entry), budget(terms))).collect()
     }
 
     /// The blocks that are to the disk what these are to the pool.
@@ -207,7 +210,34 @@ impl Index {
     pub fn holds(&self, name: &Name, now: u64) -> bool {
         let Some(header) = self.blocks.get(name) else { return false };
         let Some(budget) = self.budgets.get(&header.terms) else { return false };
-        !budget.has_expired(header.last_used(), now)
+        !budget.has_expired(header.last_used(), now) && !header.is_forgotten(&self.forgettings)
+    }
+
+    pub fn contains(&self, name: &Name) -> bool {
+        self.blocks.contains_key(name)
+    }
+
+    /// Removes what the forgetting covers among the next `most` blocks that it may. Returns where to go on, if any
+    /// are left.
+    pub fn erase(&mut self, forgetting: &Forgetting, from: Option<OwnerKey>, most: usize) -> Option<OwnerKey> {
+        let Forgetting { tenant, owner, until } = *forgetting;
+        let span = |first: Alias, last: Alias| {
+            let blocks = (tenant, first, Name([0; 16]))..=(tenant, last, Name([u8::MAX; 16]));
+            let start = from.map_or(*blocks.start(), |from| from.max(*blocks.start()));
+            self.by_owner.range(start..).take_while(move |key| blocks.contains(key))
+        };
+        let keys: Vec<OwnerKey> = match owner {
+            Some(owner) => {
+                span(UNKNOWN_OWNER, UNKNOWN_OWNER).chain(span(owner, owner)).take(most + 1).copied().collect()
+            }
+            None => span(UNKNOWN_OWNER, [u8::MAX; 16]).take(most + 1).copied().collect(),
+        };
+        for (.., name) in keys.iter().take(most) {
+            if self.blocks.get(name).is_some_and(|header| header.arrived() < until) {
+                self.remove(*name);
+            }
+        }
+        keys.get(most).copied()
     }
 
     /// `None` if the block's salt is no longer in force.
@@ -217,7 +247,7 @@ impl Index {
         if terms.salt_mark() != block.salt_mark {
             return None;
         }
-        let header = Header::new(numerics, block, alias(terms, &entry), alias(terms, &block.tenant));
+        let header = Header::new(numerics, block, terms.alias(&entry), terms.alias(&block.tenant));
         let ttl_millis = self.budgets.get(&header.terms)?.ttl_millis;
         let last_used = now.saturating_sub(block.idle.as_millis() as u64);
         let expires = ttl_millis.map_or(NEVER, |ttl| last_used.saturating_add(ttl));
@@ -227,7 +257,7 @@ impl Index {
     /// False if a block that set out in `epoch` is not to be kept: it may be forgotten, or all that could make way is
     /// worth more.
     pub fn make_room(&mut self, header: &Header, epoch: u64) -> bool {
-        if epoch != self.epoch || !self.is_known(header) {
+        if epoch != self.epoch || !self.is_known(header) || header.is_forgotten(&self.forgettings) {
             return false;
         }
         self.remove(Name(header.name));
@@ -271,6 +301,7 @@ impl Index {
         let fresh = || Account { terms: header.terms, blocks: BTreeSet::new() };
         let account = self.accounts.entry(account_key(&header)).or_insert_with(fresh);
         account.blocks.insert(place(&header));
+        self.by_owner.insert(owner_key(&header));
         self.blocks.insert(Name(header.name), header);
     }
 
@@ -278,6 +309,7 @@ impl Index {
     pub fn remove(&mut self, name: Name) -> bool {
         let Some(header) = self.blocks.remove(&name) else { return false };
         self.doomed.push(name);
+        self.by_owner.remove(&owner_key(&header));
         let key = account_key(&header);
         if let Some(account) = self.accounts.get_mut(&key) {
             account.blocks.remove(&place(&header));

@@ -2,11 +2,14 @@
 
 mod clock;
 mod disk;
+mod eraser;
 mod folder;
+mod forgettings;
 mod host;
 mod index;
 mod queue;
 mod record;
+mod unheld;
 mod writer;
 
 use std::io;
@@ -17,13 +20,15 @@ use std::sync::mpsc::{Sender, channel};
 use std::thread;
 
 use futures::StreamExt;
+use futures::channel::oneshot;
 use kvlodge_backend::Digest;
-use kvlodge_cache::{BlockMeta, Name, Policy};
+use kvlodge_cache::{BlockMeta, Name, Policy, TenantRecord};
 use kvlodge_engine::{Offer, Supplier, Tier, Wanted};
 use parking_lot::Mutex;
 
 use self::clock::Clock;
 use self::disk::{Disk, Fetch};
+use self::eraser::{Eraser, Erasure};
 use self::folder::Folder;
 pub use self::host::{Host, ThisHost};
 use self::index::Index;
@@ -76,6 +81,7 @@ pub struct Spill {
     disk: Arc<Disk>,
     chores: Sender<Chore>,
     fetches: Sender<Fetch>,
+    erasures: Sender<Erasure>,
     block_bytes: usize,
     /// In blocks.
     write_queue: usize,
@@ -95,15 +101,26 @@ impl Spill {
             let message = format!("a size of {} bytes is less than one block of {block}", config.bytes);
             return Err(io::Error::other(message));
         }
-        let folder = Folder::adopt(config.volume, record::file_bytes(config.block_bytes))?;
+        let folder = Folder::adopt(config.volume, config.block_bytes)?;
         let found = folder.scan(&config.numerics)?;
         let clock = Clock::new(host.clone());
-        let index = Index::new(capacity, config.pool_blocks, found, folder.noted_time()?, clock.now());
+        let (forgettings, to_erase) = forgettings::load(config.volume, folder.path())?;
+        // A block from the future, as after the clock was set back, would escape the forgettings to come.
+        let now = forgettings.changed_since(0).map(TenantRecord::latest).fold(clock.now() * 1000, u64::max);
+        let found = found.into_iter().map(|header| header.arrived_by(now)).collect();
+        let mut index = Index::new(capacity, config.pool_blocks, found, folder.noted_time()?, clock.now());
+        index.forgettings = forgettings;
         let disk = Arc::new(Disk::new(folder, clock, config.numerics, index));
+
+        eraser::erase(&disk, &to_erase);
 
         let (chores, to_do) = channel();
         let writer = Writer::new(disk.clone(), host, config);
         thread::Builder::new().name("spill-writer".into()).spawn(move || writer.do_chores(&to_do))?;
+
+        let (erasures, asked) = channel();
+        let eraser = Eraser::new(disk.clone(), config.volume, chores.clone());
+        thread::Builder::new().name("spill-eraser".into()).spawn(move || eraser.do_erasures(&asked))?;
 
         let (fetches, to_fetch) = channel();
         let to_fetch = Arc::new(Mutex::new(to_fetch));
@@ -115,7 +132,7 @@ impl Spill {
         let Config { block_bytes, step_blocks, .. } = *config;
         let write_queue = WRITE_QUEUE_BYTES.div_ceil(block_bytes).max(WRITE_QUEUE_STEPS * step_blocks);
         let read_queue = (READ_QUEUE_BYTES / block_bytes).max(step_blocks);
-        Ok(Self { disk, chores, fetches, block_bytes, write_queue, read_queue })
+        Ok(Self { disk, chores, fetches, erasures, block_bytes, write_queue, read_queue })
     }
 
     /// Waits until every block that was stored is on disk, and every forgotten one is gone.
@@ -163,6 +180,19 @@ impl Tier for Spill {
     fn set_policy(&self, policy: &Policy) {
         self.disk.index.lock().set_policy(policy, self.disk.clock.now());
         _ = self.chores.send(Chore::Tidy(channel().0));
+    }
+
+    fn forget(&self, record: &TenantRecord) -> oneshot::Receiver<io::Result<()>> {
+        let (done, outcome) = oneshot::channel();
+        // Sent under the lock, so that a second copy of the record is not confirmed before the first.
+        let mut index = self.disk.index.lock();
+        let forgettings = index.forgettings.merge(record);
+        _ = self.erasures.send(Erasure { tenant: record.tenant, forgettings, done });
+        outcome
+    }
+
+    fn forgettings(&self) -> Vec<TenantRecord> {
+        self.disk.index.lock().forgettings.changed_since(0).cloned().collect()
     }
 
     fn capacity(&self) -> usize {

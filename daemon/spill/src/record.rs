@@ -3,17 +3,17 @@
 use aws_lc_rs::aead::{AES_256_GCM, Aad, LessSafeKey, Nonce, UnboundKey};
 use bytemuck::{Pod, Zeroable};
 use kvlodge_backend::Digest;
-use kvlodge_cache::BlockMeta;
+use kvlodge_cache::{Alias, BlockMeta, Forgettings, Timestamp, owner_alias};
 
 const MAGIC: [u8; 8] = *b"kvlodge\n";
-const VERSION: u32 = 1;
+const VERSION: u32 = 2;
 /// The expiry of a block without a `ttl`.
 pub const NEVER: u64 = u64::MAX;
 const TAG_BYTES: usize = 16;
 pub const HEADER_BYTES: usize = size_of::<Header>();
-
-/// A keyed hash that stands for a tenant without naming it.
-pub type Alias = [u8; 16];
+const VERSION_1_HEADER_BYTES: usize = std::mem::offset_of!(Header, owner);
+/// In a header of version 1, which has no owner.
+pub const UNKNOWN_OWNER: Alias = [0; 16];
 
 /// Numbers are little-endian.
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -34,10 +34,18 @@ pub struct Header {
     /// By the `ttl` at the time of writing. It counts at a start, when the policy of the time between is not known.
     expires: [u8; 8],
     nonce: [u8; 12],
+    /// Version 1 ends before this field. The rest is then zeros, which are older than any forgetting.
+    pub owner: Alias,
+    arrived: [u8; 8],
 }
 
 pub fn file_bytes(block_bytes: usize) -> usize {
     HEADER_BYTES + block_bytes + TAG_BYTES
+}
+
+/// In either version.
+pub fn is_file_length(len: u64, block_bytes: usize) -> bool {
+    [HEADER_BYTES, VERSION_1_HEADER_BYTES].iter().any(|header| len == (header + block_bytes + TAG_BYTES) as u64)
 }
 
 impl Header {
@@ -52,6 +60,8 @@ impl Header {
             adapter: block.adapter.unwrap_or_default(),
             depth: (block.depth as u32).to_le_bytes(),
             nonce: rand::random(),
+            owner: owner_alias(&block.owner),
+            arrived: block.arrived.to_le_bytes(),
             ..Self::zeroed()
         }
     }
@@ -67,9 +77,39 @@ impl Header {
 
     /// `None` for another format, or other numerics. Nothing in it can be trusted before [`open`].
     pub fn parse(file: &[u8], numerics: &Digest) -> Option<Self> {
-        let header: Self = bytemuck::pod_read_unaligned(file.get(..HEADER_BYTES)?);
-        let is_this_format = header.magic == MAGIC && header.version == VERSION.to_le_bytes();
-        (is_this_format && header.numerics == *numerics).then_some(header)
+        Self::parse_any(file).filter(|header| header.numerics == *numerics)
+    }
+
+    /// Whatever its numerics.
+    pub fn parse_any(file: &[u8]) -> Option<Self> {
+        let len = match file.strip_prefix(&MAGIC)?.first_chunk().copied().map(u32::from_le_bytes)? {
+            1 => VERSION_1_HEADER_BYTES,
+            VERSION => HEADER_BYTES,
+            _ => return None,
+        };
+        let mut header = Self::zeroed();
+        bytemuck::bytes_of_mut(&mut header)[..len].copy_from_slice(file.get(..len)?);
+        Some(header)
+    }
+
+    /// As it is in its file.
+    pub fn bytes(&self) -> &[u8] {
+        let len = if self.version == VERSION.to_le_bytes() { HEADER_BYTES } else { VERSION_1_HEADER_BYTES };
+        &bytemuck::bytes_of(self)[..len]
+    }
+
+    pub fn arrived(&self) -> Timestamp {
+        Timestamp::from_le_bytes(self.arrived)
+    }
+
+    pub fn arrived_by(self, latest: Timestamp) -> Self {
+        Self { arrived: self.arrived().min(latest).to_le_bytes(), ..self }
+    }
+
+    /// A block whose owner is not known goes with any of its tenant's forgettings.
+    pub fn is_forgotten(&self, forgettings: &Forgettings) -> bool {
+        let Some(record) = forgettings.get(&self.payer) else { return false };
+        self.owner == UNKNOWN_OWNER || self.arrived() < record.surely_until(&self.owner)
     }
 
     pub fn adapter(&self) -> Option<Digest> {
@@ -92,7 +132,7 @@ impl Header {
     pub fn seal(&self, owner: &Digest, slots: &mut Vec<u8>) -> Option<()> {
         let key = key(owner, &self.name)?;
         let nonce = Nonce::assume_unique_for_key(self.nonce);
-        let aad = Aad::from(bytemuck::bytes_of(self));
+        let aad = Aad::from(self.bytes());
         key.seal_in_place_append_tag(nonce, aad, slots).ok()
     }
 }
@@ -102,8 +142,8 @@ pub fn open(mut file: Vec<u8>, numerics: &Digest, owner: &Digest, name: &[u8; 16
     let header = Header::parse(&file, numerics)?;
     let key = key(owner, name)?;
     let nonce = Nonce::assume_unique_for_key(header.nonce);
-    let aad = Aad::from(bytemuck::bytes_of(&header));
-    let slots = key.open_within(nonce, aad, &mut file, HEADER_BYTES..).ok()?;
+    let aad = Aad::from(header.bytes());
+    let slots = key.open_within(nonce, aad, &mut file, header.bytes().len()..).ok()?;
     let len = slots.len();
     file.truncate(len);
     Some(file)

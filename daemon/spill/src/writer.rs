@@ -1,5 +1,6 @@
 //! The one thread that writes and removes files.
 
+use std::collections::HashSet;
 use std::io::{self, ErrorKind};
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -12,7 +13,6 @@ use crate::disk::Disk;
 use crate::folder::Folder;
 use crate::host::Host;
 use crate::queue::Write;
-use crate::record;
 use crate::{Config, stored_bytes};
 
 const SWEEP_INTERVAL: Duration = Duration::from_secs(1);
@@ -24,6 +24,8 @@ pub enum Chore {
     Write,
     /// Answers once all before it is done, and every doomed file is gone.
     Tidy(Sender<()>),
+    /// The same, and it tries again to remove the files that it could not, and answers whether any is left.
+    Confirm(Sender<io::Result<()>>),
 }
 
 /// The volume took no more than this many blocks, though it had free space: a quota, or no inodes left.
@@ -43,6 +45,8 @@ pub struct Writer {
     failure: Option<ErrorKind>,
     refusal: Option<Refusal>,
     has_warned_of_size: bool,
+    /// Doomed files that could not be removed.
+    undeleted: HashSet<Name>,
 }
 
 impl Writer {
@@ -56,6 +60,7 @@ impl Writer {
             failure: None,
             refusal: None,
             has_warned_of_size: false,
+            undeleted: HashSet::new(),
         }
     }
 
@@ -72,6 +77,7 @@ impl Writer {
             match chore {
                 Ok(Chore::Write) => self.write_next(),
                 Ok(Chore::Tidy(done)) => _ = done.send(()),
+                Ok(Chore::Confirm(done)) => _ = done.send(self.remove_undeleted()),
                 Err(RecvTimeoutError::Timeout) => {}
                 Err(RecvTimeoutError::Disconnected) => return,
             }
@@ -133,20 +139,19 @@ impl Writer {
         // The next daemon knows only the wall clock.
         let stored = header.earlier_by(self.disk.clock.lead());
         stored.seal(&owner, &mut slots).ok_or_else(|| io::Error::other("a block could not be encrypted"))?;
-        let folder = self.disk.folder();
-        folder.write(&stored, &slots)?;
+        self.disk.folder().write(&stored, &slots)?;
         // The policy can have changed during the write.
         let is_kept = self.disk.index.lock().admit(header, epoch);
         if is_kept {
             self.disk.counts.lock().written += 1;
         } else {
-            folder.remove(Name(header.name));
+            self.remove(Name(header.name));
         }
         Ok(())
     }
 
     fn adopt_again(&mut self) -> io::Result<()> {
-        let folder = Folder::adopt(&self.volume, record::file_bytes(self.block_bytes))?;
+        let folder = Folder::adopt(&self.volume, self.block_bytes)?;
         let found = folder.scan(&self.disk.numerics)?;
         tracing::warn!("the spill's folder was removed, and has been made again");
         self.disk.set_folder(folder);
@@ -171,11 +176,28 @@ impl Writer {
         self.failure = Some(error.kind());
     }
 
-    fn remove_doomed(&self) {
+    fn remove_doomed(&mut self) {
         let doomed = std::mem::take(&mut self.disk.index.lock().doomed);
-        let folder = self.disk.folder();
         for name in doomed {
-            folder.remove(name);
+            self.remove(name);
         }
+    }
+
+    fn remove(&mut self, name: Name) {
+        let removal = self.disk.folder().remove(name);
+        if removal.is_err() {
+            self.undeleted.insert(name);
+        }
+    }
+
+    fn remove_undeleted(&mut self) -> io::Result<()> {
+        while let Some(name) = self.undeleted.iter().next().copied() {
+            let is_written_again = self.disk.index.lock().contains(&name);
+            if !is_written_again {
+                self.disk.folder().remove(name)?;
+            }
+            self.undeleted.remove(&name);
+        }
+        Ok(())
     }
 }

@@ -12,17 +12,18 @@ const PHRASE_STRIDE: usize = 4;
 
 /// Notes what [`ReuseTracker::explain`] needs of one block.
 pub(super) fn add_hints(history: &mut History, chain: &Chain, prints: &Fingerprints, span: Range<usize>) {
+    let owner = chain.provenance.owner;
     let ends = span.start + 1..=span.end;
     for end in ends.clone().filter(|end| *end >= PHRASE && end % PHRASE_STRIDE == 0) {
-        history.add_hint(prints.phrase(end));
+        history.add_hint(owner, prints.phrase(end));
     }
     if let Some((from, _)) = chain.content.adapter {
         for end in [span.end, chain.prompt_len].into_iter().filter(|end| ends.contains(end) && from < *end) {
-            history.add_hint(prints.prefix_without_adapter(end));
+            history.add_hint(owner, prints.prefix_without_adapter(end));
         }
     }
     for (image, _) in chain.content.images.iter().filter(|(image, _)| span.contains(&image.start)) {
-        history.add_hint(prints.lead_in(image.start));
+        history.add_hint(owner, prints.lead_in(image.start));
     }
 }
 

@@ -5,7 +5,7 @@ use std::time::Duration;
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::waits::BatchId;
-use crate::Departure;
+use crate::{Alias, Departure};
 
 /// A block that is waiting for its next use.
 #[derive(Clone, Copy)]
@@ -50,6 +50,8 @@ struct Generation {
     entries: FxHashMap<u64, Entry>,
     /// Fingerprints that only miss reasons need.
     hints: FxHashSet<u64>,
+    /// The keys that each owner has added to both, since a fingerprint does not tell whose it is.
+    keys: FxHashMap<Alias, Vec<u64>>,
 }
 
 #[derive(Default)]
@@ -72,23 +74,41 @@ impl History {
     }
 
     /// Returns the entry that it replaces.
-    pub fn insert(&mut self, prefix: u64, entry: Entry) -> Option<Entry> {
+    pub fn insert(&mut self, owner: Alias, prefix: u64, entry: Entry) -> Option<Entry> {
         let replaced = self.recent.entries.insert(prefix, entry);
+        if replaced.is_none() {
+            self.recent.keys.entry(owner).or_default().push(prefix);
+        }
         replaced.or_else(|| self.older.entries.remove(&prefix))
     }
 
     /// Inserts an entry, and keeps the watch of the one that it replaces.
-    pub fn touch(&mut self, prefix: u64, entry: Entry) {
+    pub fn touch(&mut self, owner: Alias, prefix: u64, entry: Entry) {
         let watch = self.get(prefix).and_then(|entry| entry.watch);
-        self.insert(prefix, Entry { watch, ..entry });
+        self.insert(owner, prefix, Entry { watch, ..entry });
     }
 
     pub fn has_hint(&self, hint: u64) -> bool {
         self.recent.hints.contains(&hint) || self.older.hints.contains(&hint)
     }
 
-    pub fn add_hint(&mut self, hint: u64) {
-        self.recent.hints.insert(hint);
+    pub fn add_hint(&mut self, owner: Alias, hint: u64) {
+        let is_new = self.recent.hints.insert(hint);
+        if is_new {
+            self.recent.keys.entry(owner).or_default().push(hint);
+        }
+    }
+
+    /// Removes the owner's hints too.
+    pub fn remove_owner(&mut self, owner: &Alias) -> Vec<Entry> {
+        let mut removed = Vec::new();
+        for generation in [&mut self.recent, &mut self.older] {
+            for key in generation.keys.remove(owner).unwrap_or_default() {
+                generation.hints.remove(&key);
+                removed.extend(generation.entries.remove(&key));
+            }
+        }
+        removed
     }
 
     /// Starts a generation if the recent one has `size` entries, and returns the entries that this drops.

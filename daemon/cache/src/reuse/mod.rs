@@ -4,6 +4,7 @@ mod age;
 mod class;
 mod curve;
 mod demand;
+mod erase;
 mod explain;
 mod fingerprint;
 mod hazard;

@@ -177,7 +177,7 @@ impl ReuseTracker {
 
             let block_end = prints.prefix(span.end);
             let has_hints = history.is_recent(block_end);
-            let replaced = history.insert(block_end, Entry { watch: Some(watch), ..entry });
+            let replaced = history.insert(chain.provenance.owner, block_end, Entry { watch: Some(watch), ..entry });
             if let Some(watch) = replaced.and_then(|entry| entry.watch) {
                 self.waits.lose(watch.batch);
                 recency.remove(watch.place);
@@ -186,7 +186,7 @@ impl ReuseTracker {
             // A repeat of the prompt stops short of the answer, so the prompt's end is remembered too.
             if span.start < chain.prompt_len && chain.prompt_len < span.end {
                 let prompt_end = prints.prefix(chain.prompt_len);
-                history.touch(prompt_end, entry);
+                history.touch(chain.provenance.owner, prompt_end, entry);
                 checkpoints.push(prompt_end);
             }
             if self.config.explains_misses && !has_hints {

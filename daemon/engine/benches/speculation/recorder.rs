@@ -52,6 +52,7 @@ impl Recorder {
             let request = Request {
                 tenant: Tenant::Listed(TENANT.to_owned()),
                 cache_salt: None,
+                arrived: 0,
                 prompt: prompt.clone(),
                 adapter: None,
                 media: Vec::new(),

@@ -41,6 +41,10 @@ impl Scheduler {
             }
             match self.open_handover(&handover) {
                 Err(rejection) => _ = handover.done.send(Err(rejection)),
+                Ok(chain) if chain.is_forgotten() => {
+                    self.cache.close(chain);
+                    _ = handover.done.send(Ok(0));
+                }
                 Ok(chain) if self.awaits_shared_prefix(&chain) => {
                     self.cache.close(chain);
                     self.handovers.push(handover);

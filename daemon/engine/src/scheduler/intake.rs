@@ -67,7 +67,8 @@ impl Scheduler {
             adapter: adapter_start(request).zip(digest),
             images: request.media.iter().map(|media| (media.start..media.start + media.len, media.identity)).collect(),
         };
-        let chain = self.cache.open(&request.tenant, request.cache_salt.as_deref(), content)?;
+        let mut chain = self.cache.open(&request.tenant, request.cache_salt.as_deref(), content)?;
+        self.cache.set_arrival(&mut chain, request.arrived);
         Ok((chain, size))
     }
 

@@ -9,6 +9,7 @@ mod batch;
 mod completion;
 mod cost;
 mod demand;
+mod erasures;
 mod handover;
 mod intake;
 mod job;
@@ -28,6 +29,7 @@ use kvlodge_backend::{BlockId, Run, Shape, Token};
 use kvlodge_cache::{AccountId, BlockCopy, Cache, CacheConfig, Eviction, Export, Policy, PolicyError};
 use kvlodge_routing::{Load, RecentRequests};
 
+use self::erasures::Erasures;
 use self::handover::Handover;
 pub(crate) use self::job::JobId;
 use self::job::{Job, Kind, Running, Ticket};
@@ -99,6 +101,7 @@ pub(crate) struct Target {
 pub(crate) struct Scheduler {
     pub cache: Cache,
     pub tier: Option<Arc<dyn Tier>>,
+    pub erasures: Erasures,
     recent_requests: RecentRequests,
     shape: Shape,
     step_tokens: usize,
@@ -132,6 +135,7 @@ impl Scheduler {
         Self {
             cache,
             tier: None,
+            erasures: Erasures::default(),
             recent_requests: RecentRequests::default(),
             shape,
             step_tokens: config.step_tokens.max(1),
@@ -204,6 +208,7 @@ impl Scheduler {
         batch.copies.clear();
         batch.awaits_input = false;
         self.cancel(self.cancelled_handovers());
+        self.erase_forgotten(waker);
         if self.policy_changed {
             self.policy_changed = false;
             self.recheck_reservations();

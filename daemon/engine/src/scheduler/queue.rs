@@ -2,6 +2,8 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use kvlodge_cache::Chain;
+
 use super::Source;
 use super::job::{JobId, Key, Sequence, Ticket};
 
@@ -82,6 +84,11 @@ impl Queue {
         let result = change(&mut sequence);
         self.insert(sequence);
         result
+    }
+
+    /// No sequence is indexed by its chain.
+    pub fn chains_mut(&mut self) -> impl Iterator<Item = (JobId, &mut Chain)> {
+        self.sequences.values_mut().map(|sequence| (sequence.job, &mut sequence.chain))
     }
 
     pub fn set_need(&mut self, key: Key, unmet_need: Option<usize>) {

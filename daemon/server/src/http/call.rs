@@ -7,8 +7,8 @@ use std::time::Instant;
 use axum::http::StatusCode;
 use kvlodge_api::{Options, Spelling};
 use kvlodge_backend::{Adapter, Token};
-use kvlodge_cache::{LargestRequest, Tenant};
-use kvlodge_engine::{Request, Sampling};
+use kvlodge_cache::{LargestRequest, Provenance, Tenant, Timestamp};
+use kvlodge_engine::{Rejection, Request, Sampling};
 use kvlodge_peers::Route;
 use kvlodge_text::{Answer, Conversation, Prompt, ResponseFormat, Scope};
 
@@ -30,12 +30,15 @@ pub struct Call {
     caller: Caller,
     adapter: Option<Arc<Adapter>>,
     cache_salt: Option<String>,
+    provenance: Provenance,
     arrival: Arrival,
 }
 
 pub struct Arrival {
     pub replica: Arc<Replica>,
     pub time: Instant,
+    /// At the first replica that it reached.
+    pub timestamp: Timestamp,
     /// A request makes one hop at most.
     pub is_forwarded: bool,
 }
@@ -61,7 +64,22 @@ impl Call {
             return Err(ApiError::invalid("cache_salt", format!("it must have 1 to {MAX_CACHE_SALT_BYTES} bytes")));
         }
         let largest_request = state.model.engine.largest_request(caller.tenant())?;
-        Ok(Self { name, largest_request, state, caller, adapter, cache_salt, arrival })
+        let terms = state.model.engine.terms(caller.tenant()).ok_or(Rejection::UnknownTenant)?;
+        let provenance = Provenance {
+            tenant: terms.alias(caller.tenant()),
+            owner: terms.owner_alias(caller.tenant(), cache_salt.as_deref()),
+            arrived: arrival.timestamp,
+        };
+        Ok(Self { name, largest_request, state, caller, adapter, cache_salt, provenance, arrival })
+    }
+
+    /// For whatever the request leaves behind.
+    pub fn provenance(&self) -> Provenance {
+        self.provenance
+    }
+
+    pub fn replica(&self) -> &Replica {
+        &self.arrival.replica
     }
 
     /// The names that this tenant may ask for, each adapter's with its base model's.
@@ -71,6 +89,14 @@ impl Call {
         let adapters = adapters.iter().filter(move |(name, slot)| matches!(slot, Slot::Ready(_)) && allowed(name));
         let adapters = adapters.map(|(name, _)| (name.as_str(), Some(names[0].as_str())));
         names.iter().map(|name| (name.as_str(), None)).chain(adapters)
+    }
+
+    pub fn caller(&self) -> &Caller {
+        &self.caller
+    }
+
+    pub fn model(&self) -> &Model {
+        &self.state.model
     }
 
     pub fn model_loaded(&self) -> u64 {
@@ -102,7 +128,7 @@ impl Call {
         options.check_scores(&prompts, self.largest_request.tokens)?;
         let Model { engine, processor, .. } = &*self.state.model;
         let end_tokens = if options.ignore_eos { &[] } else { processor.end_tokens() };
-        let Arrival { replica, time, is_forwarded } = &self.arrival;
+        let Arrival { replica, time, is_forwarded, .. } = &self.arrival;
         let (mut run, relays) = Run::new(&prompts, options, &replica.meters, *time);
         // The prompts of a list share one grammar.
         let grammar_bytes = prompts.first().map_or(0, |prompt| prompt.answer.grammar_bytes());
@@ -110,6 +136,7 @@ impl Call {
         let requests = prompts.into_iter().zip(relays).map(|(Prompt { tokens, media, answer }, relay)| Request {
             tenant: self.caller.tenant().clone(),
             cache_salt: self.cache_salt.clone(),
+            arrived: self.provenance.arrived,
             prompt: tokens,
             adapter: self.adapter.clone(),
             media,
@@ -138,7 +165,10 @@ impl Call {
 
     fn scoped<T>(&self, work: impl FnOnce(Scope) -> std::result::Result<T, kvlodge_text::Error>) -> Result<T> {
         let is_listed = matches!(self.caller.tenant(), Tenant::Listed(_));
-        let owner: [&[u8]; 4] = [
+        // What was tokenized before a forgetting is not found after it.
+        let forgotten = self.state.model.engine.with_forgettings(|forgettings| forgettings.until(&self.provenance));
+        let owner: [&[u8]; 5] = [
+            &forgotten.min(self.provenance.arrived).to_le_bytes(),
             &[is_listed.into()],
             self.caller.name().as_bytes(),
             &self.caller.member().terms.salt.0,

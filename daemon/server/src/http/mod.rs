@@ -2,6 +2,7 @@
 
 mod anthropic;
 mod call;
+mod forget;
 mod forward;
 mod intake;
 mod listen;
@@ -31,6 +32,7 @@ use kvlodge_cache::Tenant;
 use serde_json::json;
 
 use self::call::{Arrival, Call};
+pub use self::forget::ForgetTurns;
 use self::intake::Intake;
 use self::listen::FromPeer;
 pub use self::listen::{Routes, listen};
@@ -45,12 +47,13 @@ const MAX_REQUEST_ID_BYTES: usize = 128;
 /// Runs off the threads that serve sockets, since tokenizing and compiling a schema take time.
 type Endpoint = fn(&Call, &Fields) -> Result<Reply>;
 
-const POSTS: [(&str, Endpoint); 7] = [
+const POSTS: [(&str, Endpoint); 8] = [
     ("/v1/completions", openai::completions),
     ("/v1/chat/completions", openai::chat),
     ("/v1/responses", responses::create),
     ("/v1/messages", anthropic::messages),
     ("/v1/messages/count_tokens", anthropic::count_tokens),
+    ("/v1/cache/forget", forget::forget),
     ("/tokenize", tokenize::tokenize),
     ("/detokenize", tokenize::detokenize),
 ];
@@ -132,7 +135,10 @@ impl Port {
         body: Body,
         record: &mut Record,
     ) -> Result<(Reply, Vec<u8>, Tenant)> {
-        let (_, caller) = self.identify(headers)?;
+        let (state, caller) = self.identify(headers)?;
+        let at_sender = record.guest.as_ref().and_then(|_| kvlodge_peers::arrival_at_sender(headers));
+        let timestamp = at_sender.unwrap_or_else(|| state.model.engine.timestamp());
+        state.model.engine.observe(timestamp);
         let mut pass = self.intake.enter(caller.tenant());
         record.caller = Some(caller);
         let mut body = pass.read(body, &self.replica.draining).await?;
@@ -141,8 +147,12 @@ impl Port {
         // A slow sender must not outlast the revocation of its key.
         let (state, caller) = self.identify(headers)?;
         record.caller = Some(caller.clone());
-        let arrival =
-            Arrival { replica: self.replica.clone(), time: record.arrived, is_forwarded: record.guest.is_some() };
+        let arrival = Arrival {
+            replica: self.replica.clone(),
+            time: record.arrived,
+            timestamp,
+            is_forwarded: record.guest.is_some(),
+        };
         let tenant = caller.tenant().clone();
         let prepared = turn.take(move |pass| {
             let fields = Fields::parse(&mut body)?;

@@ -5,6 +5,7 @@ use std::convert::Infallible;
 use axum::Json;
 use axum::response::sse::{Event, KeepAlive};
 use axum::response::{IntoResponse, Response, Sse};
+use futures::future::BoxFuture;
 use kvlodge_api::{Format, Output};
 use serde_json::Value;
 
@@ -13,16 +14,23 @@ use super::{ApiError, Record, Result};
 
 pub enum Reply {
     Json(Value),
-    Generated { run: Run, format: Box<dyn Format>, stream: bool },
+    /// It waits for a disk or for peers, which no thread that prepares requests may.
+    Awaited(BoxFuture<'static, Result<Value>>),
+    Generated {
+        run: Run,
+        format: Box<dyn Format>,
+        stream: bool,
+    },
 }
 
 impl Reply {
     pub async fn send(self, mut record: Record) -> Response {
         match self {
-            Self::Json(body) => {
-                record.succeed();
-                Json(body).into_response()
-            }
+            Self::Json(body) => json(body, record),
+            Self::Awaited(body) => match body.await {
+                Ok(body) => json(body, record),
+                Err(error) => record.refuse(&error),
+            },
             Self::Generated { run, format, stream: true } => stream(run, format, record),
             Self::Generated { run, mut format, stream: false } => match collect(run, &mut *format, &mut record).await {
                 // Scores can run to megabytes, and other streams must not wait while those are written out.
@@ -32,6 +40,11 @@ impl Reply {
             },
         }
     }
+}
+
+fn json(body: Value, record: Record) -> Response {
+    record.succeed();
+    Json(body).into_response()
 }
 
 /// The choices, and whether they have scores.

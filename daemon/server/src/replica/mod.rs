@@ -21,12 +21,14 @@ pub use self::follow::follow;
 pub use self::hardware::{CPU_STEP_TOKENS, Hardware};
 pub use self::model::Model;
 pub use self::origin::Origin;
+use crate::http::ForgetTurns;
 use crate::meters::Meters;
 
 pub struct Replica {
     pub model_name: String,
     pub meters: Arc<Meters>,
     pub draining: CancellationToken,
+    pub forget_turns: ForgetTurns,
     /// Set once the model is loaded, if there are peers.
     pub peers: OnceLock<Arc<Peers>>,
     /// Each request that a peer has forwarded holds this for reading, so that draining can wait for them.
@@ -55,6 +57,7 @@ impl Replica {
             model_name: model_name.to_owned(),
             meters: Arc::new(Meters::new()?),
             draining: CancellationToken::new(),
+            forget_turns: ForgetTurns::default(),
             peers: OnceLock::new(),
             guests: Arc::default(),
             state: RwLock::default(),

@@ -34,14 +34,14 @@ fn fleet(manifests: &Manifests, size: usize) -> Vec<Daemon> {
 }
 
 /// The answer, and the replica that gave it.
-fn ask(daemon: &Daemon, tenant: &str, tokens: &[u32], more: Value) -> (Value, String) {
+pub fn ask(daemon: &Daemon, tenant: &str, tokens: &[u32], more: Value) -> (Value, String) {
     let response = daemon.tenant(tenant).post(COMPLETIONS, merged(completion(tokens), more));
     let replica = response.headers["x-kvlodge-replica"].to_str().unwrap().to_owned();
     (response.ok(), replica)
 }
 
 /// Waits until `listener` knows of all that `holder` holds, and of nothing else.
-fn until_heard(listener: &Daemon, holder: &Daemon) {
+pub fn until_heard(listener: &Daemon, holder: &Daemon) {
     eventually("the news", || {
         let (heard, told) = (listener.cache(), holder.cache());
         let is_holder = |peer: &&Value| peer["address"] == holder.admin_address;

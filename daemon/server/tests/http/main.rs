@@ -16,6 +16,7 @@ mod flags;
 mod fleet;
 #[cfg(target_os = "linux")]
 mod floods;
+mod forget;
 mod gpu;
 mod identity;
 #[cfg(target_os = "linux")]

@@ -75,6 +75,7 @@ impl Ask {
         let request = Request {
             tenant: self.tenant.clone(),
             cache_salt: self.cache_salt.clone(),
+            arrived: 0,
             prompt: self.prompt.clone(),
             adapter: self.adapter.clone().map(adapter),
             media: self.image.iter().map(media).collect(),

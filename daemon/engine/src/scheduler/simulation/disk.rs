@@ -1,10 +1,12 @@
-//! A second tier that checks nothing, so that a wrong name shows as a wrong context. It can be slow, and can fail.
+//! A second tier that checks only forgettings, so that a wrong name shows as a wrong context. It can be slow, and can fail.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::task::Poll;
 
 use futures::StreamExt;
-use kvlodge_cache::{BlockMeta, Name, Policy};
+use futures::channel::oneshot;
+use kvlodge_backend::Digest;
+use kvlodge_cache::{BlockMeta, Forgettings, Name, Policy, Provenance, TenantRecord, Terms, owner_alias};
 use parking_lot::Mutex;
 
 use crate::{Offer, Supplier, Tier, Wanted};
@@ -22,6 +24,10 @@ pub struct Disk {
 pub struct DiskState {
     blocks: BTreeMap<Name, Vec<u8>>,
     queue: VecDeque<(Name, Vec<u8>)>,
+    /// Of every policy so far, by the mark of their salt.
+    terms: BTreeMap<Digest, Terms>,
+    provenances: BTreeMap<Name, Provenance>,
+    forgettings: Forgettings,
     /// Since they were last taken.
     pub stored: Vec<BlockMeta>,
     pub writes: usize,
@@ -29,10 +35,23 @@ pub struct DiskState {
     pub failed: usize,
 }
 
+impl DiskState {
+    /// `None` on a disk that has been given no policy.
+    fn provenance(&self, block: &BlockMeta) -> Option<Provenance> {
+        let tenant = self.terms.get(&block.salt_mark)?.alias(&block.tenant);
+        Some(Provenance { tenant, owner: owner_alias(&block.owner), arrived: block.arrived })
+    }
+}
+
 impl Disk {
     pub fn reliable() -> Self {
         let state = Mutex::default();
         Self { capacity: 1000, queue_limit: 1000, writes_per_step: 1000, is_reliable: true, state }
+    }
+
+    pub fn refuses(&self, block: &BlockMeta) -> bool {
+        let state = self.state.lock();
+        state.provenance(block).is_some_and(|provenance| state.forgettings.may_cover(&provenance))
     }
 
     /// What it gets done while one step is computed.
@@ -68,7 +87,23 @@ impl Supplier for Disk {
 }
 
 impl Tier for Disk {
-    fn set_policy(&self, _: &Policy) {}
+    fn set_policy(&self, policy: &Policy) {
+        let all = policy.tenants.iter().map(|(_, terms)| terms).chain(&policy.unlisted);
+        self.state.lock().terms.extend(all.map(|terms| (terms.salt_mark(), terms.clone())));
+    }
+
+    fn forget(&self, record: &TenantRecord) -> oneshot::Receiver<std::io::Result<()>> {
+        let DiskState { blocks, queue, provenances, forgettings, .. } = &mut *self.state.lock();
+        let new = forgettings.merge(record);
+        let stays = |name: &Name| !new.iter().any(|forgetting| forgetting.covers(&provenances[name]));
+        blocks.retain(|name, _| stays(name));
+        queue.retain(|(name, _)| stays(name));
+        oneshot::channel().1
+    }
+
+    fn forgettings(&self) -> Vec<TenantRecord> {
+        Vec::new()
+    }
 
     fn capacity(&self) -> usize {
         self.capacity
@@ -92,7 +127,13 @@ impl Tier for Disk {
     }
 
     fn store(&self, block: BlockMeta, slots: Vec<u8>) {
+        if self.refuses(&block) {
+            return;
+        }
         let mut state = self.state.lock();
+        if let Some(provenance) = state.provenance(&block) {
+            state.provenances.insert(block.name, provenance);
+        }
         state.queue.push_back((block.name, slots));
         state.stored.push(block);
         if state.queue.len() > self.queue_limit {

@@ -1,5 +1,7 @@
 //! The spill on a real folder, with blocks that are filled with their own number.
 
+mod forgetting;
+
 use std::fs;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
@@ -61,7 +63,7 @@ fn copy_of(volume: &Path) -> tempfile::TempDir {
 fn block(tenant: &str, number: u8) -> BlockMeta {
     let tenant = if tenant.len() == 1 { Tenant::Listed(tenant.into()) } else { Tenant::Unlisted(tenant.into()) };
     let (name, idle) = (Name([number; 16]), Duration::from_secs(60 * u64::from(255 - number)));
-    BlockMeta { name, tenant, salt_mark: terms().salt_mark(), owner: OWNER, adapter: None, depth: 0, idle }
+    BlockMeta { name, tenant, salt_mark: terms().salt_mark(), owner: OWNER, adapter: None, depth: 0, idle, arrived: 1 }
 }
 
 fn store(spill: &Spill, tenant: &str, numbers: Range<u8>) {
@@ -203,13 +205,19 @@ fn a_disk_that_is_slower_than_computing_offers_nothing() {
     assert!(offer(Duration::ZERO).is_none());
 }
 
-/// The format is released: this file must open in every later version.
-#[test]
-fn a_file_of_version_1_opens() {
+/// A volume with block 5 of tenant `a`.
+fn with_fixture(bytes: &[u8]) -> tempfile::TempDir {
     let volume = tempdir().unwrap();
     fs::create_dir(volume.path().join("replica-0")).unwrap();
     let file = volume.path().join("replica-0").join("05".repeat(16)).with_extension("block");
-    fs::write(file, include_bytes!("version-1.block")).unwrap();
+    fs::write(file, bytes).unwrap();
+    volume
+}
+
+/// The format is released: this file must open in every later version.
+#[test]
+fn a_file_of_version_1_opens() {
+    let volume = with_fixture(include_bytes!("version-1.block"));
     assert_eq!(held(&open(volume.path(), terms())), [5]);
 }
 
