@@ -8,7 +8,7 @@ import tempfile
 from pathlib import Path
 
 import pytest
-from conftest import ROOT, greedy_granite, serve
+from conftest import GRANITE, ROOT, download, serve
 
 FOLDER = ROOT / "target/coding-agents"
 PROGRAMS = FOLDER / "node_modules/.bin"
@@ -17,8 +17,8 @@ TURNS = ["Say hello, in one word.", "Now say goodbye, in one word."]
 
 @pytest.fixture(scope="module")
 def daemon(tmp_path_factory):
-    model = greedy_granite(tmp_path_factory.mktemp("model"))
-    with serve(model, tmp_path_factory.mktemp("daemon"), memory="1Gi") as daemon:
+    """At a temperature of 0, this model repeats itself after such prompts until it runs out of tokens."""
+    with serve(download(GRANITE), tmp_path_factory.mktemp("daemon"), memory="1Gi") as daemon:
         yield daemon
 
 

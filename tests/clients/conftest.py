@@ -17,6 +17,7 @@ from huggingface_hub import snapshot_download
 
 ROOT = Path(__file__).parents[2]
 PROGRAM = os.environ.get("KVLODGE", ROOT / "target/release/kvlodge")
+GRANITE = "ibm-granite/granite-4.0-350m"
 KEY = "the-key-of-acme"
 
 
@@ -54,11 +55,6 @@ def with_settings(repo, folder, name, settings):
         else:
             (folder / name).write_text(json.dumps(json.loads(file.read_text()) | settings))
     return folder
-
-
-def greedy_granite(folder):
-    """Agents set no temperature, and at 1 so small a model sometimes does not call a tool."""
-    return with_settings("ibm-granite/granite-4.0-350m", folder, "generation_config.json", {"temperature": 0})
 
 
 def free_address():
@@ -108,7 +104,9 @@ def daemon(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def granite_daemon(tmp_path_factory):
-    with serve(greedy_granite(tmp_path_factory.mktemp("model")), tmp_path_factory.mktemp("granite")) as daemon:
+    """Agents set no temperature, and at 1 what the model says would differ from run to run."""
+    model = with_settings(GRANITE, tmp_path_factory.mktemp("model"), "generation_config.json", {"temperature": 0})
+    with serve(model, tmp_path_factory.mktemp("granite")) as daemon:
         yield daemon
 
 
