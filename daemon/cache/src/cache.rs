@@ -3,13 +3,14 @@
 use std::sync::OnceLock;
 use std::time::Duration;
 
-use kvlodge_backend::{BlockId, Digest, Token};
+use kvlodge_backend::{BlockId, Digest, States, Token};
 
 use crate::chain::OwnerSource;
 use crate::forgettings::{Forgettings, Provenance, hash_cache_salt, owner_alias};
 use crate::ledger::AccountId;
 use crate::pool::Pool;
 use crate::reuse::{Eviction, ReuseTracker};
+use crate::states::Sizes;
 use crate::tree::ROOT;
 use crate::{Answer, CacheReport, Chain, Content, Departure, SharedPrefix, Tenant, TenantReport, Terms};
 
@@ -50,7 +51,7 @@ pub enum Bound {
     Pool,
 }
 
-/// One block as the cache sees it, for checks from outside.
+/// One block of tokens as the cache sees it, for checks from outside.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Holding {
     pub block: BlockId,
@@ -88,6 +89,12 @@ impl Cache {
         }
     }
 
+    /// For a model that needs more than its tokens' blocks, and computes at most `step_tokens` tokens in a run.
+    pub fn with_states(mut self, states: States, step_tokens: usize) -> Self {
+        self.pool.sizes = Sizes::new(self.block_size, states, step_tokens);
+        self
+    }
+
     /// Moves the clock, and frees what has expired.
     pub fn advance(&mut self, now: Duration) {
         self.pool.now = self.pool.now.max(now);
@@ -105,10 +112,11 @@ impl Cache {
     pub fn largest_request(&self, tenant: &Tenant) -> Result<LargestRequest, Refusal> {
         let terms = self.terms(tenant).ok_or(Refusal::UnknownTenant)?;
         let promised_to_others = self.pinned_blocks + self.pool.ledger.guaranteed() - terms.guaranteed_blocks;
+        let sizes = self.pool.sizes;
         // The first of equals is named, since the other two default to the pool's size.
         let candidates = [
-            LargestRequest { tokens: (self.pool.capacity - promised_to_others) * self.block_size, bound: Bound::Pool },
-            LargestRequest { tokens: terms.limit_blocks * self.block_size, bound: Bound::Limit },
+            LargestRequest { tokens: sizes.tokens_in(self.pool.capacity - promised_to_others), bound: Bound::Pool },
+            LargestRequest { tokens: sizes.tokens_in(terms.limit_blocks), bound: Bound::Limit },
             LargestRequest { tokens: self.max_context, bound: Bound::Context },
         ];
         Ok(candidates.into_iter().min_by_key(|candidate| candidate.tokens).expect("there are three"))
@@ -149,6 +157,7 @@ impl Cache {
         let mut fork = self.new_chain(chain.account, prompt, chain.owner_source);
         fork.provenance = chain.provenance;
         fork.is_forgotten = chain.is_forgotten;
+        fork.set_turn_starts(chain.turn_starts.clone());
         let names = chain.names.iter().take(chain.prompt_len / self.block_size).copied().collect();
         Chain { owner: chain.owner, epoch: chain.epoch, limit: chain.limit, names, is_fork: true, ..fork }
     }
@@ -172,6 +181,7 @@ impl Cache {
             first_hit: OnceLock::new(),
             is_fork: false,
             answer: Answer::default(),
+            turn_starts: Vec::new(),
         }
     }
 
@@ -240,7 +250,7 @@ impl Cache {
 
     /// Whether the account's limit is now too low for a request of this many tokens.
     pub fn exceeds_limit(&self, account: AccountId, tokens: usize) -> bool {
-        tokens.div_ceil(self.block_size) > self.pool.ledger[account].limit()
+        self.pool.sizes.blocks_for(tokens) > self.pool.ledger[account].limit()
     }
 
     /// Whether the account may use less than the whole pool.
@@ -255,7 +265,7 @@ impl Cache {
 
     /// The most tokens that any one sequence could hold beside the shared prefixes.
     pub fn unpinned_tokens(&self) -> usize {
-        (self.pool.capacity - self.pinned_blocks) * self.block_size
+        self.pool.sizes.tokens_in(self.pool.capacity - self.pinned_blocks)
     }
 
     pub fn pool_blocks(&self) -> usize {
@@ -299,7 +309,7 @@ impl Cache {
     }
 
     pub fn holdings(&self) -> impl Iterator<Item = Holding> {
-        self.pool.tree.iter().map(|(block, node)| Holding {
+        self.pool.tree.iter().filter(|(_, node)| node.attachment.is_none()).map(|(block, node)| Holding {
             block,
             parent: (node.parent != ROOT).then_some(node.parent),
             payer: self.pool.ledger[node.account].tenant.clone(),

@@ -134,6 +134,7 @@ pub struct Chain {
     /// Whether it is a further choice for a prompt, which counts only once.
     pub(crate) is_fork: bool,
     pub(crate) answer: Answer,
+    pub(crate) turn_starts: Vec<usize>,
 }
 
 impl Chain {
@@ -157,6 +158,11 @@ impl Chain {
     /// Comes before [`Cache::release`](crate::Cache::release).
     pub fn set_answer(&mut self, answer: Answer) {
         self.answer = answer;
+    }
+
+    /// Where each turn of the prompt begins, in order. Later requests are likely to resume there.
+    pub fn set_turn_starts(&mut self, turn_starts: Vec<usize>) {
+        self.turn_starts = turn_starts;
     }
 
     pub fn names(&self) -> &[Name] {

@@ -49,7 +49,9 @@ impl Cache {
         prefixes.dedup();
         // In sorted order, no earlier prefix shares more with one than its neighbour does.
         let shared_whole: usize = prefixes.windows(2).map(|pair| common_len(pair[0], pair[1]) / self.block_size).sum();
-        let pinned = prefixes.iter().map(|tokens| tokens.len().div_ceil(self.block_size)).sum::<usize>() - shared_whole;
+        let each_alone: usize = prefixes.iter().map(|tokens| self.pool.sizes.blocks_for(tokens.len())).sum();
+        // Without a snapshot or a window there, a common beginning is computed again, in further blocks.
+        let pinned = if self.pool.sizes.is_plain() { each_alone - shared_whole } else { each_alone };
 
         let guarantees = policy.tenants.iter().map(|(_, terms)| terms.guaranteed_blocks);
         let guaranteed = guarantees.fold(0, usize::saturating_add);

@@ -7,29 +7,39 @@ use kvlodge_backend::{BlockId, Digest};
 use crate::cache::SHARED_OWNER;
 use crate::chain::{Hit, OwnerSource, adapter_in, common_len};
 use crate::ledger::AccountId;
+use crate::states::{LeasedStates, Place};
 use crate::tree::{HEADER, ROOT, block_key};
 use crate::{Cache, Chain, MissReason};
 
-/// The longest held beginning of a chain. Valid until the cache next changes.
+/// The longest held beginning of a chain that it can resume after. Valid until the cache next changes.
 #[derive(Default)]
 pub struct Match {
-    whole: Vec<BlockId>,
-    partial: Option<(BlockId, usize)>,
-    tokens: usize,
+    pub(crate) whole: Vec<BlockId>,
+    pub(crate) partial: Option<(BlockId, usize)>,
+    pub(crate) tokens: usize,
+    pub(crate) held: usize,
+    /// The snapshot at its end, or the windowed KV of each block in the window there.
+    pub(crate) attachments: Vec<BlockId>,
 }
 
 impl Match {
     pub fn tokens(&self) -> usize {
         self.tokens
     }
+
+    /// With the tokens that are held but must be computed again, since no snapshot or window follows them.
+    pub fn held(&self) -> usize {
+        self.held.max(self.tokens)
+    }
 }
 
 /// Blocks in use by one chain. Whole blocks may be shared; the rest are its alone.
 pub struct Lease {
-    blocks: Vec<BlockId>,
+    pub(crate) blocks: Vec<BlockId>,
     /// Further blocks that it is sure to get. What they will evict still matches until they are taken.
-    reserved: usize,
-    computed: usize,
+    pub(crate) reserved: usize,
+    pub(crate) computed: usize,
+    pub(crate) states: LeasedStates,
 }
 
 impl Lease {
@@ -40,6 +50,11 @@ impl Lease {
     /// Its blocks, and those that it may still take.
     pub fn capacity(&self) -> usize {
         self.blocks.len() + self.reserved
+    }
+
+    /// How many blocks of tokens it can have computed after its next run.
+    pub fn reach(&self) -> usize {
+        self.states.windowed_until.unwrap_or(self.capacity())
     }
 
     pub fn computed(&self) -> usize {
@@ -66,6 +81,9 @@ pub enum Shortage {
 
 impl Cache {
     pub fn find(&self, chain: &Chain, at_most: usize) -> Match {
+        if !self.pool.sizes.is_plain() {
+            return self.find_resumable(chain, at_most);
+        }
         let shared = self.find_shared(chain, at_most);
         // The tenant's own blocks may branch off at any depth: they can be older than the shared prefix.
         let mut own = self.descend(chain, &chain.owner, &[], at_most);
@@ -84,12 +102,12 @@ impl Cache {
         own
     }
 
-    fn find_shared(&self, chain: &Chain, at_most: usize) -> Match {
+    pub(crate) fn find_shared(&self, chain: &Chain, at_most: usize) -> Match {
         self.descend(chain, &SHARED_OWNER, &[], at_most.min(self.shared_len(chain)))
     }
 
     /// Follows one owner's blocks below `path`, which the result's blocks leave out and its tokens count.
-    fn descend(&self, chain: &Chain, owner: &Digest, path: &[BlockId], at_most: usize) -> Match {
+    pub(crate) fn descend(&self, chain: &Chain, owner: &Digest, path: &[BlockId], at_most: usize) -> Match {
         let mut found = Match { tokens: path.len() * self.block_size, ..Match::default() };
         while found.tokens < at_most && found.partial.is_none() {
             let parent = *found.whole.last().or(path.last()).unwrap_or(&ROOT);
@@ -116,7 +134,9 @@ impl Cache {
     /// How many of `chain`'s tokens it could reuse once `other` has computed all of its own.
     pub fn reusable_from(&self, chain: &Chain, other: &Chain) -> usize {
         if other.account == AccountId::SHARED {
-            chain.content.common(&other.content).min(self.shared_len(chain))
+            let common = chain.content.common(&other.content).min(self.shared_len(chain));
+            // Only a shared prefix's end has a snapshot or a window.
+            if self.pool.sizes.is_plain() || common == other.prompt_len { common } else { 0 }
         } else if other.owner == chain.owner && !self.is_stale(other) {
             chain.content.common(&other.content)
         } else {
@@ -126,12 +146,20 @@ impl Cache {
 
     /// Why no more than `cached` tokens of the prompt are held, from its own tenant's history alone.
     pub fn explain(&self, chain: &Chain, cached: usize) -> MissReason {
-        if cached + 1 >= chain.prompt_len { MissReason::None } else { self.pool.reuse.explain(chain, cached) }
+        if cached + 1 >= chain.prompt_len {
+            return MissReason::None;
+        }
+        let last = chain.prompt_len - 1;
+        let held = if self.pool.sizes.is_plain() { cached } else { self.find(chain, last).held().max(cached) };
+        // A few tokens, such as a turn's header, do not explain a long miss.
+        let lacks_state = held - cached >= self.block_size.min((last - cached).div_ceil(2));
+        if lacks_state { MissReason::State } else { self.pool.reuse.explain(chain, held) }
     }
 
     /// Whether [`Self::reserve`] would succeed.
     pub fn check_fit(&self, chain: &Chain, found: &Match) -> Result<(), Shortage> {
-        self.check_room(chain, chain.tokens().len().div_ceil(self.block_size) - self.blocks_in_use(found))
+        let needed = self.pool.sizes.blocks_from(found.tokens, chain.tokens().len());
+        self.check_room(chain, needed - self.blocks_in_use(found))
     }
 
     /// The fewest blocks that [`Self::reserve`] would add to those in use, whichever retained blocks go before then.
@@ -139,27 +167,41 @@ impl Cache {
         let shared = self.find_shared(chain, at_most).whole;
         let in_use = |depth| depth + self.blocks_in_use(&self.descend(chain, &chain.owner, &shared[..depth], at_most));
         let most_in_use = (0..=shared.len()).map(in_use).max().unwrap_or(0);
-        chain.tokens().len().div_ceil(self.block_size) - most_in_use
+        chain.tokens().len().div_ceil(self.block_size) + self.pool.sizes.state - most_in_use
     }
 
     fn blocks_in_use(&self, found: &Match) -> usize {
-        found.whole.iter().filter(|id| self.pool.tree[**id].leases > 0).count()
+        let nodes = found.whole.iter().chain(self.shared_attachments(found)).map(|id| &self.pool.tree[*id]);
+        nodes.filter(|node| node.leases > 0).map(|node| node.size()).sum()
     }
 
-    /// [`Self::reserve`], with every block taken at once.
-    pub fn acquire(&mut self, chain: &Chain, found: Match) -> Result<(Lease, Option<BlockCopy>), Shortage> {
-        let (mut lease, copy) = self.reserve(chain, found)?;
+    /// [`Self::reserve`], with every block of tokens taken at once.
+    pub fn acquire(&mut self, chain: &Chain, found: Match) -> Result<(Lease, Vec<BlockCopy>), Shortage> {
+        let (mut lease, copies) = self.reserve(chain, found)?;
         self.take_blocks(chain, &mut lease, chain.tokens().len());
-        Ok((lease, copy))
+        Ok((lease, copies))
+    }
+
+    /// Leases the whole blocks that are held of a shared prefix, only to keep them. Nothing can be computed on it.
+    pub fn hold_prefix(&mut self, chain: &Chain) -> Lease {
+        let blocks = self.descend(chain, &chain.owner, &[], chain.prompt_len).whole;
+        for id in &blocks {
+            self.pool.hold(*id);
+        }
+        Lease { computed: blocks.len() * self.block_size, blocks, reserved: 0, states: LeasedStates::default() }
     }
 
     /// Leases the match and reserves blocks for the rest of the chain, or changes nothing.
-    pub fn reserve(&mut self, chain: &Chain, found: Match) -> Result<(Lease, Option<BlockCopy>), Shortage> {
+    pub fn reserve(&mut self, chain: &Chain, found: Match) -> Result<(Lease, Vec<BlockCopy>), Shortage> {
         self.check_fit(chain, &found)?;
+        let is_new_request = chain.first_hit.get().is_none() && !chain.is_fork;
         chain.first_hit.get_or_init(|| {
             let shared_tokens = found.tokens.min(self.shared_len(chain));
             Hit { tokens: found.tokens, shared_tokens, at: self.pool.reuse.now() }
         });
+        if !self.pool.sizes.is_plain() {
+            return Ok(self.resume(chain, found, is_new_request));
+        }
         let wanted = chain.tokens().len().div_ceil(self.block_size);
         for id in &found.whole {
             self.pool.hold(*id);
@@ -172,7 +214,9 @@ impl Cache {
             node.leases == 0 && node.len == *tokens && !chain.is_forgotten
         });
         let checkpoints = taken_over.map(|(id, _)| self.pool.discard(id));
-        let mut lease = Lease { blocks: found.whole, reserved: wanted - whole, computed: whole * self.block_size };
+        let computed = whole * self.block_size;
+        let mut lease =
+            Lease { blocks: found.whole, reserved: wanted - whole, computed, states: LeasedStates::default() };
         self.pool.reserve(chain.account, lease.reserved);
         self.take_blocks(chain, &mut lease, found.tokens);
         if let Some(checkpoints) = checkpoints {
@@ -180,18 +224,21 @@ impl Cache {
         }
         let copy = found.partial.map(|(from, slots)| BlockCopy { from, to: lease.blocks[whole], slots });
         self.commit(chain, &mut lease, found.tokens);
-        Ok((lease, copy.filter(|copy| copy.from != copy.to)))
+        Ok((lease, copy.filter(|copy| copy.from != copy.to).into_iter().collect()))
     }
 
     /// Reserves blocks for `tokens` positions in all, or changes nothing.
     pub fn grow(&mut self, chain: &Chain, lease: &mut Lease, tokens: usize) -> Result<(), Shortage> {
         let more = tokens.div_ceil(self.block_size).saturating_sub(lease.capacity());
-        if more == 0 {
+        let more_windowed = self.windowed_shortfall(lease, lease.capacity() + more);
+        let blocks = more + more_windowed * self.pool.sizes.windowed;
+        if blocks == 0 {
             return Ok(());
         }
-        self.check_room(chain, more)?;
-        self.pool.reserve(chain.account, more);
+        self.check_room(chain, blocks)?;
+        self.pool.reserve(chain.account, blocks);
         lease.reserved += more;
+        lease.states.windowed_until = lease.states.windowed_until.map(|until| until + more_windowed);
         Ok(())
     }
 
@@ -209,8 +256,9 @@ impl Cache {
     }
 
     pub fn unreserve(&mut self, chain: &Chain, lease: &mut Lease) {
-        self.pool.unreserve(chain.account, lease.reserved);
+        self.pool.unreserve(chain.account, self.reserved_blocks(lease));
         lease.reserved = 0;
+        lease.states.windowed_until = lease.states.windowed_until.and(Some(lease.states.windowed_end()));
     }
 
     /// Whether the chain could put this many more blocks in use.
@@ -230,7 +278,7 @@ impl Cache {
     /// Whether [`Self::reserve`] would succeed if none of the tenant's sequences ran.
     pub fn fits_alone(&self, chain: &Chain, found: &Match) -> bool {
         let pinned = found.whole.iter().take_while(|id| self.pool.tree[**id].account == AccountId::SHARED).count();
-        self.has_room_alone(chain.account, chain.tokens().len().div_ceil(self.block_size) - pinned)
+        self.has_room_alone(chain.account, self.pool.sizes.blocks_from(found.tokens, chain.tokens().len()) - pinned)
     }
 
     /// Whether the account's guarantee, or what the others leave of the pool, holds this many blocks.
@@ -246,6 +294,7 @@ impl Cache {
         let within_limit = chain.limit.saturating_sub(self.pool.ledger[chain.account].leased());
         let within_pool = self.pool.capacity.saturating_sub(self.pool.ledger.closed_to(chain.account));
         let blocks = (in_use + within_limit.min(within_pool)).min(chain.prompt_len / self.block_size);
+        let blocks = if self.pool.sizes.is_plain() { blocks } else { 0 };
         chain.prompt_len = blocks * self.block_size;
         chain.content.tokens.truncate(chain.prompt_len);
         chain.names.truncate(blocks);
@@ -263,6 +312,7 @@ impl Cache {
 
     /// Makes the first `computed` positions matchable.
     pub fn commit(&mut self, chain: &Chain, lease: &mut Lease, computed: usize) {
+        let start = lease.computed;
         while lease.computed < computed {
             let index = lease.computed / self.block_size;
             let span = index * self.block_size..computed.min((index + 1) * self.block_size);
@@ -289,6 +339,9 @@ impl Cache {
             }
             lease.computed = span.end;
         }
+        if !self.pool.sizes.is_plain() {
+            self.commit_states(chain, lease, start);
+        }
     }
 
     /// Swaps a block that has just been filled for an equal one, if there is one.
@@ -296,6 +349,7 @@ impl Cache {
         self.absorb_shorter(id);
         let Some(twin) = self.pool.tree.covering(id) else { return id };
         self.pool.hold(twin);
+        self.pool.move_attachments(id, twin);
         self.pool.let_go(id, Duration::ZERO);
         if self.pool.tree.get(id).is_some() {
             self.pool.merge(id, twin);
@@ -318,8 +372,9 @@ impl Cache {
             let tree = &self.pool.tree;
             let pinned = lease.blocks.iter().take_while(|id| tree[**id].account == AccountId::SHARED).count();
             let account = &self.pool.ledger[chain.account];
-            let rankings =
-                self.pool.reuse.record(chain, pinned..lease.blocks.len(), lease.computed, account, self.pool.now);
+            let own = pinned..lease.blocks.len();
+            let to_resume = self.pool.sizes.blocks_to_resume(lease.computed);
+            let rankings = self.pool.reuse.record(chain, own, lease.computed, account, self.pool.now, to_resume);
             for (id, ranking) in lease.blocks[pinned..].iter().zip(rankings) {
                 let node = &mut self.pool.tree[*id];
                 node.rank = ranking.rank;
@@ -331,7 +386,7 @@ impl Cache {
                 }
             }
         }
-        self.let_go(chain, lease);
+        self.let_go(chain, lease, Place::AnswerEnd);
     }
 
     /// Gives the blocks back with no trace in the history, so that resuming later does not count as reuse.
@@ -340,15 +395,18 @@ impl Cache {
             let (wait, rank) = self.pool.reuse.rank_now(chain.is_handed_over());
             self.pool.raise(*id, wait, rank);
         }
-        self.let_go(chain, lease);
+        self.let_go(chain, lease, Place::Pause);
     }
 
-    fn let_go(&mut self, chain: &Chain, mut lease: Lease) {
+    fn let_go(&mut self, chain: &Chain, mut lease: Lease, end: Place) {
         self.unreserve(chain, &mut lease);
         let is_partial = !lease.computed.is_multiple_of(self.block_size);
         let partial = is_partial.then(|| lease.blocks[lease.computed / self.block_size]);
         let used =
             if let OwnerSource::HandedOver { last_used, .. } = chain.owner_source { last_used } else { self.pool.now };
+        if !self.pool.sizes.is_plain() {
+            self.let_go_states(chain, &mut lease, end, used);
+        }
         for id in lease.blocks.iter().rev() {
             self.pool.let_go(*id, used);
         }

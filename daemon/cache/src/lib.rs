@@ -14,6 +14,7 @@ mod report;
 mod reuse;
 mod siblings;
 mod spill;
+mod states;
 mod transfer;
 mod tree;
 
@@ -29,4 +30,5 @@ pub use policy::{Policy, PolicyError, SharedPrefix, Tenant, Terms};
 pub use report::{CacheReport, CurvePoint, Departure, MissReason, TenantReport};
 pub use reuse::Eviction;
 pub use spill::Export;
+pub use states::AttachedHolding;
 pub use transfer::{BlockEvent, BlockMeta, HandoverChain, Name, PrefixLookup};

@@ -23,6 +23,9 @@ pub(crate) struct Reranking {
 impl Pool {
     /// The rank that a block would be queued by now.
     pub fn current_rank(&self, id: BlockId) -> Rank {
+        if let Some(rank) = self.rank_with_states(id) {
+            return rank;
+        }
         let node = &self.tree[id];
         let rank = self.rank_by(node.wait.as_ref(), node.rank);
         // Little is known of a partial block, and it must not keep its chain in the pool by that.

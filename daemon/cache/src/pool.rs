@@ -3,13 +3,14 @@
 use std::collections::BTreeSet;
 use std::time::Duration;
 
-use kvlodge_backend::BlockId;
+use kvlodge_backend::{BlockId, States};
 
 use crate::Departure;
 use crate::ledger::{AccountId, Ledger};
 use crate::order::Reranking;
 use crate::reuse::ReuseTracker;
 use crate::spill::Spilling;
+use crate::states::{Points, Sizes};
 use crate::tree::{Node, ROOT, Tree};
 
 pub(crate) struct Pool {
@@ -18,6 +19,8 @@ pub(crate) struct Pool {
     pub reuse: ReuseTracker,
     pub reranking: Reranking,
     pub capacity: usize,
+    pub sizes: Sizes,
+    pub points: Points,
     pub now: Duration,
     /// `None` without a disk.
     pub spilling: Option<Spilling>,
@@ -30,6 +33,8 @@ impl Pool {
         Self {
             tree: Tree::new(capacity),
             ledger: Ledger::new(),
+            sizes: Sizes::new(reuse.block_size(), States::default(), 0),
+            points: Points::default(),
             reuse,
             reranking: Reranking::default(),
             capacity,
@@ -83,7 +88,8 @@ impl Pool {
     pub fn hold(&mut self, id: BlockId) {
         self.change(id, |tree| tree[id].leases += 1);
         if self.tree[id].leases == 1 {
-            self.count_running(self.tree[id].account, 1, -1);
+            let size = self.tree[id].size() as isize;
+            self.count_running(self.tree[id].account, size, -size);
         }
     }
 
@@ -98,7 +104,8 @@ impl Pool {
             return;
         }
         let Node { account, len, stale, .. } = *node;
-        self.count_running(account, -1, 1);
+        let size = node.size() as isize;
+        self.count_running(account, -size, size);
         if len == 0 {
             self.discard(id);
         } else if stale || account == AccountId::SHARED {
@@ -109,6 +116,7 @@ impl Pool {
     /// Removes a retained block because `survivor` holds the same tokens.
     pub fn merge(&mut self, id: BlockId, survivor: BlockId) {
         let Node { wait, rank, last_used, .. } = self.tree[id];
+        self.move_attachments(id, survivor);
         let checkpoints = self.discard(id);
         self.set_queued(survivor, false);
         self.raise(survivor, wait, rank);
@@ -124,7 +132,10 @@ impl Pool {
     pub fn discard(&mut self, id: BlockId) -> Vec<u64> {
         self.set_queued(id, false);
         let node = self.tree.remove(id);
-        self.ledger.update(node.account, |account| account.retained -= 1);
+        self.ledger.update(node.account, |account| account.retained -= node.size());
+        for point in node.attachment.iter().flat_map(|attachment| &attachment.points) {
+            self.remove_point(*point);
+        }
         if node.parent != ROOT {
             self.set_queued(node.parent, true);
         }
@@ -133,11 +144,12 @@ impl Pool {
 
     pub fn evict(&mut self, id: BlockId, why: Departure) {
         let account = self.tree[id].account;
+        let size = self.tree[id].size() as u64;
         if matches!(why, Departure::Evicted | Departure::Limit) {
             self.queue_spill(id);
         }
         let checkpoints = self.discard(id);
-        self.ledger.update(account, |account| account.departed[why as usize] += 1);
+        self.ledger.update(account, |account| account.departed[why as usize] += size);
         self.reuse.note_departure(account, &checkpoints, why);
     }
 
@@ -188,14 +200,19 @@ impl Pool {
         Some((node.last_used.checked_add(ttl)?, id))
     }
 
+    /// Ranks a block again, if it is queued.
+    pub fn requeue(&mut self, id: BlockId) {
+        self.change(id, |_| {});
+    }
+
     /// Changes what a block is queued by.
-    fn change(&mut self, id: BlockId, change: impl FnOnce(&mut Tree)) {
+    pub fn change(&mut self, id: BlockId, change: impl FnOnce(&mut Tree)) {
         self.set_queued(id, false);
         change(&mut self.tree);
         self.set_queued(id, true);
     }
 
-    fn set_queued(&mut self, id: BlockId, queued: bool) {
+    pub fn set_queued(&mut self, id: BlockId, queued: bool) {
         fn set<T: Ord>(queue: &mut BTreeSet<T>, item: T, queued: bool) {
             if queued {
                 queue.insert(item);

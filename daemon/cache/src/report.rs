@@ -7,6 +7,7 @@ use crate::Tenant;
 pub enum MissReason {
     Scored,
     None,
+    State,
     Expired,
     Limit,
     Evicted,
@@ -22,6 +23,7 @@ impl MissReason {
         match self {
             Self::Scored => "scored",
             Self::None => "none",
+            Self::State => "state",
             Self::Expired => "expired",
             Self::Limit => "limit",
             Self::Evicted => "evicted",

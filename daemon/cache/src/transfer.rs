@@ -179,6 +179,9 @@ impl Cache {
 
     /// The held chains, those that eviction would keep longest first, until they have `blocks` blocks together.
     pub fn handover_chains(&self, mut blocks: usize) -> Vec<HandoverChain> {
+        if !self.pool.sizes.is_plain() {
+            return Vec::new();
+        }
         let tree = &self.pool.tree;
         let mut named: Vec<(BlockId, &Node, usize)> =
             tree.iter().filter_map(|(id, node)| Some((id, node, node.label.as_ref()?.depth))).collect();

@@ -14,6 +14,7 @@ use crate::chain::{Content, common_len, count_tokens, digest_words};
 use crate::ledger::{AccountId, Rank};
 use crate::reuse::Wait;
 use crate::siblings::Siblings;
+use crate::states::Attachment;
 use crate::transfer::{Label, NameIndex};
 use crate::{Alias, Provenance, Timestamp};
 
@@ -39,8 +40,11 @@ pub(crate) struct Node {
     /// Computed slots.
     pub len: usize,
     pub leases: usize,
-    /// Stale ones too.
+    /// Stale ones and attachments too.
     pub children: usize,
+    pub attachments: Vec<BlockId>,
+    /// Set if it is one itself, and no block of tokens.
+    pub attachment: Option<Box<Attachment>>,
     matchable_children: Siblings,
     pub stale: bool,
     /// Up to date only in a leaf. See [`Pool::current_rank`](crate::pool::Pool::current_rank).
@@ -119,6 +123,8 @@ impl Tree {
             len: 0,
             leases: 1,
             children: 0,
+            attachments: Vec::new(),
+            attachment: None,
             matchable_children: Siblings::Empty,
             stale: false,
             rank: Rank::default(),
@@ -138,10 +144,19 @@ impl Tree {
         }
         self.vacant.push(id);
         let node = self.nodes[id as usize].take().expect("the block is held");
+        if let Some(attachment) = &node.attachment {
+            self.vacant.extend(&attachment.further_blocks);
+        }
         if node.parent != ROOT {
             self[node.parent].children -= 1;
+            self[node.parent].attachments.retain(|other| *other != id);
         }
         node
+    }
+
+    /// The block stays taken, as part of an attachment.
+    pub fn drop_node(&mut self, id: BlockId) {
+        self.nodes[id as usize] = None;
     }
 
     pub fn attach(&mut self, id: BlockId, parent: BlockId, provenance: &Provenance) {
@@ -221,12 +236,13 @@ impl Tree {
         key.starts_with(other_key).then_some(*other)
     }
 
-    /// A block and all matchable blocks below it, parents first.
+    /// A block and all matchable blocks and attachments below it, parents first.
     pub fn subtree(&self, top: BlockId) -> Vec<BlockId> {
         let mut found = vec![top];
         let mut visited = 0;
         while let Some(&parent) = found.get(visited) {
             self.below(parent).add_blocks_to(&mut found);
+            found.extend(&self[parent].attachments);
             visited += 1;
         }
         found

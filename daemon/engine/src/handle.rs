@@ -50,7 +50,7 @@ pub struct Engine {
 
 impl Engine {
     pub fn start(backend: Box<dyn Backend>, config: Config) -> std::io::Result<Self> {
-        let scheduler = Scheduler::new(backend.shape(), config);
+        let scheduler = Scheduler::new(backend.shape(), backend.states(), config);
         let started = Instant::now();
         let state = Arc::new(Mutex::new(State { scheduler, reads: Vec::new(), started, last_progress: started }));
         let weak = Arc::downgrade(&state);

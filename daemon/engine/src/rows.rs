@@ -60,7 +60,7 @@ impl Chooser for Rows<'_> {
                 return None;
             }
             let is_out_of_time = self.spent.get(&target.account).is_some_and(|spent| *spent >= self.mask_time);
-            if is_out_of_time {
+            if is_out_of_time && planned.can_repeat_rows {
                 // The next step computes this row again.
                 planned.computed = position;
                 return None;

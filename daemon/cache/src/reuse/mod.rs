@@ -91,6 +91,12 @@ impl ReuseTracker {
         self.waits.worth(wait).max(0.0).to_bits()
     }
 
+    /// That of a block with no history, in a conversation that goes on. `None` if eviction does not learn.
+    pub fn wait_of(&self, idle: Duration) -> Option<Wait> {
+        let learns = matches!(self.config.eviction, Eviction::Learned);
+        learns.then(|| Wait::unwatched(self.waits.now().saturating_sub(idle)))
+    }
+
     pub fn count_taken_block(&mut self) {
         self.waits.count_taken_block();
         if let Some(handover) = &mut self.handover {

@@ -2,6 +2,8 @@
 //!
 //! Blocks are counted in cohorts of neighbouring places, which bounds the cost and blurs a distance by one cohort.
 
+use rustc_hash::FxHashMap;
+
 const COHORTS_PER_LIMIT: usize = 64;
 const MAX_COHORTS: usize = 1024;
 
@@ -20,6 +22,8 @@ pub(super) struct Recency {
     /// Oldest first.
     cohorts: Vec<Cohort>,
     next_place: u64,
+    /// By place, the blocks of a snapshot or a window that count with the block there.
+    attached: FxHashMap<u64, usize>,
 }
 
 /// Each cohort with the blocks in it and after it.
@@ -46,9 +50,17 @@ impl Recency {
         self.next_place - 1
     }
 
+    /// Counts further blocks with the one that was pushed before the latest `later` ones.
+    pub fn attach(&mut self, later: usize, blocks: usize) {
+        let place = self.next_place - 1 - later as u64;
+        let index = index_of(&self.cohorts, place);
+        self.cohorts[index].blocks += blocks;
+        self.attached.insert(place, blocks);
+    }
+
     pub fn remove(&mut self, place: u64) {
         let index = index_of(&self.cohorts, place);
-        self.cohorts[index].blocks -= 1;
+        self.cohorts[index].blocks -= 1 + self.attached.remove(&place).unwrap_or(0);
     }
 
     pub fn distances(&self) -> Distances {

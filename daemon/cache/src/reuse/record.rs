@@ -65,6 +65,7 @@ impl ReuseTracker {
         computed: usize,
         account: &Account,
         now: Duration,
+        blocks_to_resume: usize,
     ) -> Vec<Ranking> {
         let size = self.config.block_size;
         let pinned_tokens = blocks.start * size;
@@ -83,6 +84,12 @@ impl ReuseTracker {
         self.waits.learn();
 
         let TenantState { history, recency, .. } = self.tenants.entry(chain.account).or_default();
+        if blocks_to_resume > 0 && !rankings.is_empty() {
+            // They count with a block that the next turn uses even if it rewrites the answer, so only once.
+            let answer_start = chain.turn_starts.last().copied().unwrap_or(chain.prompt_len);
+            let later = finished.spans.iter().skip(1).filter(|span| span.end > answer_start).count();
+            recency.attach(later, blocks_to_resume);
+        }
         for watch in history.age(generation_size).filter_map(|entry| entry.watch) {
             self.waits.lose(watch.batch);
             recency.remove(watch.place);

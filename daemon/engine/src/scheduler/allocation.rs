@@ -5,6 +5,7 @@
 
 use std::collections::BTreeMap;
 
+use kvlodge_backend::States;
 use kvlodge_cache::{AccountId, BlockCopy, Match, MissReason, Shortage};
 
 use super::job::{Key, Running, Sequence, Ticket};
@@ -44,6 +45,7 @@ pub(super) struct Load {
 impl Scheduler {
     pub(super) fn assign_blocks(&mut self, copies: &mut Vec<BlockCopy>) {
         self.start_pins(copies);
+        self.grow_pin();
         self.queues.retain(|_, queue| !queue.is_empty());
         let mut loads: BTreeMap<AccountId, Load> = self.queues.keys().map(|id| (*id, Load::default())).collect();
         for (ticket, running) in &self.running {
@@ -95,15 +97,39 @@ impl Scheduler {
         if !self.pins.can_start() || self.jobs.values().any(|job| job.is_admitted && job.size > room) {
             return;
         }
-        let claim = Claim { ticket: 0, account: None, oldest: self.running.keys().next().copied() };
+        let claim = self.pins_claim();
         while self.pins.can_start() {
             let started = self.pins.start_next(&mut self.cache, copies);
             let Err(shortage) = started else { continue };
-            let made_room = self.relieve(claim, shortage);
+            let made_room = self.relieve_pins(claim, shortage);
             if !made_room {
                 return;
             }
         }
+    }
+
+    fn grow_pin(&mut self) {
+        let claim = self.pins_claim();
+        loop {
+            let grown = self.pins.grow(&mut self.cache);
+            let Err(shortage) = grown else { return };
+            let made_room = self.relieve_pins(claim, shortage);
+            if !made_room {
+                return;
+            }
+        }
+    }
+
+    fn pins_claim(&self) -> Claim {
+        Claim { ticket: 0, account: None, oldest: self.running.keys().next().copied() }
+    }
+
+    /// A prefix that computes a former one's blocks again may find no room beside them.
+    fn relieve_pins(&mut self, claim: Claim, shortage: Shortage) -> bool {
+        if self.relieve(claim, shortage) {
+            return true;
+        }
+        self.states != States::default() && self.pins.drop_bridges(&mut self.cache)
     }
 
     /// Of a tenant that has waiting sequences.
@@ -159,6 +185,11 @@ impl Scheduler {
                     sequence.awaits = Some((source, until));
                     sequence.remaining = remaining;
                 });
+                if let Source::Sequence(ticket) = source
+                    && let Some(awaited) = self.running.get_mut(&ticket)
+                {
+                    self.cache.expect_branch(&awaited.sequence.chain, &mut awaited.lease, until);
+                }
                 return true;
             }
             let Err(shortage) = self.cache.check_fit(&sequence.chain, &found) else {
@@ -188,7 +219,7 @@ impl Scheduler {
     }
 
     /// Moves a sequence for which there is room from its place in the queue to the running ones.
-    fn start(&mut self, ticket: Ticket, account: AccountId, key: Key, found: Match) -> Option<BlockCopy> {
+    fn start(&mut self, ticket: Ticket, account: AccountId, key: Key, found: Match) -> Vec<BlockCopy> {
         let queue = self.queues.get_mut(&account).expect("the sequence waits in it");
         queue.forget_needs();
         let sequence = queue.remove(key);
@@ -199,7 +230,7 @@ impl Scheduler {
         queue.at_limit = false;
         // Judged before this request's own evictions change the history.
         let miss_reason = is_new.then(|| self.miss_reason(&sequence, found.tokens()));
-        let (lease, copy) = self.cache.reserve(&sequence.chain, found).expect("there is room");
+        let (lease, copies) = self.cache.reserve(&sequence.chain, found).expect("there is room");
 
         let job = self.jobs.get_mut(&sequence.job).expect("a sequence has its job");
         if let Some(miss_reason) = miss_reason {
@@ -210,14 +241,15 @@ impl Scheduler {
         }
         let restore = Some(Restore::new(job.elsewhere.supplier.clone(), self.tier.clone()));
         self.running.insert(ticket, Running { sequence, lease, restore });
-        copy
+        self.expect_waiting(ticket);
+        copies
     }
 
     pub(super) fn miss_reason(&self, sequence: &Sequence, cached: usize) -> MissReason {
         let chain = &sequence.chain;
         let last = chain.prompt_len() - 1;
         let is_scored = self.jobs[&sequence.job].first_logit(chain) < last;
-        if is_scored && self.cache.find(chain, last).tokens() > cached {
+        if is_scored && self.cache.find(chain, last).held() > cached {
             MissReason::Scored
         } else {
             self.cache.explain(chain, cached)
@@ -266,7 +298,7 @@ impl Scheduler {
         None
     }
 
-    fn preempt(&mut self, ticket: Ticket) {
+    pub(super) fn preempt(&mut self, ticket: Ticket) {
         let id = self.running[&ticket].sequence.job;
         // Its replica is stopping, and cannot wait for another turn.
         if self.jobs[&id].is_handover() {

@@ -19,8 +19,9 @@ const FREE_ROWS: usize = 8;
 impl Scheduler {
     pub(super) fn assign_tokens(&mut self, batch: &mut Batch, waker: &Waker) {
         let mut wants: BTreeMap<AccountId, Wants> = BTreeMap::new();
-        if let Some(pin) = self.pins.computing() {
-            wants.insert(pin.chain.account(), Wants { weight: 1.0, sequences: vec![want_of_pin(pin)] });
+        let pin = self.pins.computing();
+        if let Some(pin) = pin.filter(|pin| pin.lease.reach() * self.shape.block_size > pin.lease.computed()) {
+            wants.insert(pin.chain.account(), Wants { weight: 1.0, sequences: vec![self.want_of_pin(pin)] });
         }
         let mut embedded = BTreeMap::new();
         for ticket in self.running.keys().copied().collect::<Vec<_>>() {
@@ -78,6 +79,22 @@ impl Scheduler {
         }
     }
 
+    fn want_of_pin(&self, pin: &Pin) -> Want {
+        let start = pin.lease.computed();
+        let end = pin.chain.tokens().len();
+        let uncomputed = end - start;
+        Want {
+            source: Source::Pin,
+            start,
+            ready: end.min(pin.lease.reach() * self.shape.block_size) - start,
+            uncomputed,
+            first_logit: end,
+            awaits_first_token: false,
+            seniority: 0,
+            granted: 0,
+        }
+    }
+
     /// How many tokens have both a block and their input, and the image rows that are ready among them.
     fn computable(
         &self,
@@ -86,7 +103,7 @@ impl Scheduler {
         awaits_input: &mut bool,
     ) -> Result<(usize, Vec<Embedded>), Failure> {
         let start = running.lease.computed();
-        let room = running.lease.capacity() * self.shape.block_size;
+        let room = running.lease.reach() * self.shape.block_size;
         let mut end = running.sequence.chain.tokens().len().min(room).min(start + self.step_tokens);
         let mut ready = Vec::new();
         for media in self.jobs[&running.sequence.job].media.iter().filter(|media| media.start + media.len > start) {
@@ -121,8 +138,9 @@ impl Scheduler {
         let end = start + tokens;
         let is_decoding = end == known.len() && end > sequence.chain.prompt_len();
         // Guesses stay within the blocks at hand, so that a wrong one never evicts anything.
-        let room = (lease.capacity() * self.shape.block_size).min(job.size - 1).saturating_sub(end);
-        let guesses = draft::guess(known, if is_decoding { room.min(*spare_rows) } else { 0 });
+        let room = (lease.reach() * self.shape.block_size).min(job.size - 1).saturating_sub(end);
+        let can_repeat_rows = self.states.state_blocks == 0;
+        let guesses = draft::guess(known, if is_decoding && can_repeat_rows { room.min(*spare_rows) } else { 0 });
         *spare_rows -= guesses.len();
 
         run.start = start;
@@ -136,7 +154,12 @@ impl Scheduler {
         let first_logit = job.first_logit(&sequence.chain).max(start);
         run.logit_rows = end.saturating_sub(first_logit) + guesses.len();
         let target = Target { job: sequence.job, choice: sequence.choice, account: job.account, size: job.size };
-        Some(Planned { target: Some(target), guesses: guesses.to_vec(), ..Planned::new(Source::Sequence(ticket), end) })
+        Some(Planned {
+            target: Some(target),
+            guesses: guesses.to_vec(),
+            can_repeat_rows,
+            ..Planned::new(Source::Sequence(ticket), end)
+        })
     }
 }
 
@@ -149,6 +172,7 @@ impl Planned {
             guesses: Vec::new(),
             computed: known_end,
             scored: 0,
+            can_repeat_rows: false,
             generated: Vec::new(),
             ending: None,
         }
@@ -159,21 +183,5 @@ impl Planned {
         self.computed = computed;
         self.ending = Some(ending);
         self.target = None;
-    }
-}
-
-fn want_of_pin(pin: &Pin) -> Want {
-    let start = pin.lease.computed();
-    let end = pin.chain.tokens().len();
-    let uncomputed = end - start;
-    Want {
-        source: Source::Pin,
-        start,
-        ready: uncomputed,
-        uncomputed,
-        first_logit: end,
-        awaits_first_token: false,
-        seniority: 0,
-        granted: 0,
     }
 }

@@ -68,13 +68,13 @@ impl Scheduler {
         lookup.held < lookup.held_everywhere && !self.pins.are_all_computed()
     }
 
-    fn start_handover(&mut self, handover: Handover, mut chain: Chain) -> Option<BlockCopy> {
+    fn start_handover(&mut self, handover: Handover, mut chain: Chain) -> Vec<BlockCopy> {
         self.cache.cut_to_fit(&mut chain);
         let size = chain.tokens().len();
-        let Ok((lease, copy)) = self.cache.reserve(&chain, self.cache.find(&chain, size)) else {
+        let Ok((lease, copies)) = self.cache.reserve(&chain, self.cache.find(&chain, size)) else {
             self.cache.close(chain);
             _ = handover.done.send(Ok(0));
-            return None;
+            return Vec::new();
         };
         let id = self.next_serial();
         let job = Job::new(Kind::Handover(handover.done), handover.chain.tenant, chain.account(), size, self.now);
@@ -84,7 +84,7 @@ impl Scheduler {
         let sequence = Sequence { ticket: Some(ticket), ..Sequence::new(id, 0, chain) };
         let restore = Some(Restore::new(Some(handover.supplier), self.tier.clone()));
         self.running.insert(ticket, Running { sequence, lease, restore });
-        copy
+        copies
     }
 
     /// Those that get no more blocks.

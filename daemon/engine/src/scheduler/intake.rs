@@ -1,6 +1,6 @@
 //! Taking a request, or saying at once why not.
 
-use kvlodge_backend::Token;
+use kvlodge_backend::{States, Token};
 use kvlodge_cache::{Chain, Content, LargestRequest, PrefixLookup, Refusal, Tenant};
 
 use super::job::{Job, JobId, Kind, Sequence};
@@ -27,8 +27,13 @@ impl Scheduler {
         Ok(self.cache.largest_request(tenant)?)
     }
 
-    pub fn submit(&mut self, mut request: Request, elsewhere: Elsewhere) -> Result<(), Rejection> {
-        let (chain, size) = self.open(&request)?;
+    pub fn submit(&mut self, mut request: Request, mut elsewhere: Elsewhere) -> Result<(), Rejection> {
+        let (mut chain, size) = self.open(&request)?;
+        chain.set_turn_starts(request.turn_starts.clone());
+        // Blocks of tokens alone are of no use to such a model.
+        if self.states != States::default() {
+            elsewhere = Elsewhere::default();
+        }
         let choices = request.choices.len().max(1);
         let mut job = Job {
             media: std::mem::take(&mut request.media),
@@ -82,6 +87,7 @@ impl Scheduler {
         let id = self.next_serial();
         let mut sequence = Sequence::new(id, 0, chain);
         sequence.remaining = self.remaining(&job, &sequence);
+        self.expect_arrival(&sequence.chain);
         let queue = self.queues.entry(job.account).or_default();
         if queue.unadmitted >= MAX_WAITING {
             self.cache.close(sequence.chain);

@@ -6,6 +6,7 @@
 
 mod allocation;
 mod batch;
+mod branches;
 mod completion;
 mod cost;
 mod demand;
@@ -25,7 +26,7 @@ use std::sync::Arc;
 use std::task::Waker;
 use std::time::Duration;
 
-use kvlodge_backend::{BlockId, Run, Shape, Token};
+use kvlodge_backend::{BlockId, Run, Shape, States, Token};
 use kvlodge_cache::{AccountId, BlockCopy, Cache, CacheConfig, Eviction, Export, Policy, PolicyError};
 use kvlodge_routing::{Load, RecentRequests};
 
@@ -84,6 +85,8 @@ pub(crate) struct Planned {
     pub computed: usize,
     /// The last prompt position that got its score in this step, or zero.
     pub scored: usize,
+    /// False with a recurrent state, which cannot go back to before a row.
+    pub can_repeat_rows: bool,
     pub generated: Vec<Token>,
     pub ending: Option<Result<Finish, Failure>>,
 }
@@ -104,6 +107,7 @@ pub(crate) struct Scheduler {
     pub erasures: Erasures,
     recent_requests: RecentRequests,
     shape: Shape,
+    states: States,
     step_tokens: usize,
     sharing: Sharing,
     has_policy: bool,
@@ -123,7 +127,7 @@ pub(crate) struct Scheduler {
 }
 
 impl Scheduler {
-    pub fn new(shape: Shape, config: Config) -> Self {
+    pub fn new(shape: Shape, states: States, config: Config) -> Self {
         let cache = Cache::new(CacheConfig {
             blocks: shape.blocks,
             block_size: shape.block_size,
@@ -133,11 +137,12 @@ impl Scheduler {
             explains_misses: true,
         });
         Self {
-            cache,
+            cache: cache.with_states(states, config.step_tokens.max(1)),
             tier: None,
             erasures: Erasures::default(),
             recent_requests: RecentRequests::default(),
             shape,
+            states,
             step_tokens: config.step_tokens.max(1),
             sharing: Sharing::new(config.step_tokens.max(1)),
             has_policy: false,
@@ -161,6 +166,10 @@ impl Scheduler {
     }
 
     pub fn spill_to(&mut self, tier: Arc<dyn Tier>) {
+        // Blocks of tokens alone are of no use to such a model.
+        if self.states != States::default() {
+            return;
+        }
         self.cache.start_spilling();
         self.tier = Some(tier);
     }

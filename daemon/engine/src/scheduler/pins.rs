@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use kvlodge_backend::Token;
-use kvlodge_cache::{BlockCopy, Cache, Chain, Lease, Shortage};
+use kvlodge_cache::{BlockCopy, Cache, Chain, Lease, Match, Shortage};
 
 pub(super) struct Pin {
     pub chain: Chain,
@@ -35,10 +35,9 @@ impl Pins {
                 tokens.chunks_exact(block_size).zip(new.chunks(block_size)).take_while(|(old, new)| old == new).count()
             };
             let kept = self.unstarted().map(kept_blocks).max().unwrap_or(0) * block_size;
-            let started = Pin::start(cache, tokens[..kept].to_vec());
-            if let Ok((bridge, _)) = started {
-                self.bridges.push(bridge);
-            }
+            let chain = cache.open_shared(tokens[..kept].to_vec());
+            let lease = cache.hold_prefix(&chain);
+            self.bridges.push(Pin { chain, lease });
         }
         unwanted.into_iter().for_each(|pin| pin.release(cache));
     }
@@ -47,10 +46,24 @@ impl Pins {
         self.held.last().filter(|pin| pin.lease.computed() < pin.chain.tokens().len())
     }
 
+    pub fn computing_mut(&mut self) -> Option<&mut Pin> {
+        self.held.last_mut().filter(|pin| pin.lease.computed() < pin.chain.tokens().len())
+    }
+
     pub fn commit(&mut self, cache: &mut Cache, computed: usize) {
         if let Some(pin) = self.held.last_mut() {
             cache.commit(&pin.chain, &mut pin.lease, computed);
         }
+        if self.are_all_computed() {
+            self.drop_bridges(cache);
+        }
+    }
+
+    /// Returns whether there were any.
+    pub fn drop_bridges(&mut self, cache: &mut Cache) -> bool {
+        let had_any = !self.bridges.is_empty();
+        self.bridges.drain(..).for_each(|bridge| bridge.release(cache));
+        had_any
     }
 
     pub fn can_start(&self) -> bool {
@@ -66,22 +79,31 @@ impl Pins {
         self.wanted.iter().filter(|tokens| self.held.iter().all(|pin| pin.chain.tokens() != *tokens))
     }
 
+    /// Reserves what the window of the prefix in hand needs next.
+    pub fn grow(&mut self, cache: &mut Cache) -> Result<(), Shortage> {
+        self.computing_mut().map_or(Ok(()), |pin| cache.grow(&pin.chain, &mut pin.lease, 0))
+    }
+
     pub fn start_next(&mut self, cache: &mut Cache, copies: &mut Vec<BlockCopy>) -> Result<(), Shortage> {
         let Some(tokens) = self.unstarted().next() else { return Ok(()) };
-        let (pin, copy) = Pin::start(cache, tokens.clone())?;
+        let chain = cache.open_shared(tokens.clone());
+        let found = cache.find(&chain, chain.prompt_len());
+        let held = found.held();
+        let (pin, copy) = Pin::start(cache, chain, found)?;
         copies.extend(copy);
+        // With no snapshot or window after the common blocks, it leases them only once it has computed them again.
+        let has_common_blocks = pin.lease.computed() >= held;
         self.held.push(pin);
-        if self.held.len() == self.wanted.len() {
-            self.bridges.drain(..).for_each(|bridge| bridge.release(cache));
+        if self.held.len() == self.wanted.len() && has_common_blocks {
+            self.drop_bridges(cache);
         }
         Ok(())
     }
 }
 
 impl Pin {
-    fn start(cache: &mut Cache, tokens: Vec<Token>) -> Result<(Self, Option<BlockCopy>), Shortage> {
-        let chain = cache.open_shared(tokens);
-        match cache.acquire(&chain, cache.find(&chain, chain.prompt_len())) {
+    fn start(cache: &mut Cache, chain: Chain, found: Match) -> Result<(Self, Vec<BlockCopy>), Shortage> {
+        match cache.acquire(&chain, found) {
             Ok((lease, copy)) => Ok((Self { chain, lease }, copy)),
             Err(shortage) => {
                 cache.close(chain);

@@ -3,6 +3,7 @@
 use std::task::Waker;
 
 use super::job::Running;
+use super::pins::Pin;
 use super::{Batch, Scheduler, Source};
 use crate::spill::SPILLED_TOGETHER;
 
@@ -23,14 +24,24 @@ impl Scheduler {
         for Running { sequence, lease, .. } in self.running.values_mut() {
             self.cache.unreserve(&sequence.chain, lease);
         }
+        if let Some(Pin { chain, lease }) = self.pins.computing_mut() {
+            self.cache.unreserve(chain, lease);
+        }
     }
 
     /// Gives each run the blocks that it will write.
     pub(super) fn take_blocks(&mut self, batch: &mut Batch) {
         for (run, planned) in batch.runs.iter_mut().zip(&batch.planned) {
-            let Source::Sequence(ticket) = planned.source else { continue };
-            let Running { sequence, lease, .. } = self.running.get_mut(&ticket).expect("a planned sequence runs");
-            self.cache.take_blocks(&sequence.chain, lease, run.start + run.tokens.len());
+            let leased = match planned.source {
+                Source::Pin => self.pins.computing_mut().map(|pin| (&pin.chain, &mut pin.lease)),
+                Source::Sequence(ticket) => {
+                    self.running.get_mut(&ticket).map(|running| (&running.sequence.chain, &mut running.lease))
+                }
+            };
+            let (chain, lease) = leased.expect("what is planned runs");
+            let end = run.start + run.tokens.len();
+            self.cache.take_blocks(chain, lease, end);
+            run.states = self.cache.prepare_run(chain, lease, end);
             run.blocks.extend_from_slice(&lease.blocks()[run.blocks.len()..]);
         }
         batch.late_exports = self.cache.take_spilled();

@@ -15,9 +15,10 @@ use crate::meters::Tally;
 use crate::replica::{Access, Replica};
 
 /// Each has a series from the start: one that begins above zero hides its first tokens from `rate`.
-const MISS_REASONS: [MissReason; 10] = [
+const MISS_REASONS: [MissReason; 11] = [
     MissReason::Scored,
     MissReason::None,
+    MissReason::State,
     MissReason::Expired,
     MissReason::Limit,
     MissReason::Evicted,

@@ -19,6 +19,7 @@ pub struct Ask {
     pub tenant: Tenant,
     pub cache_salt: Option<String>,
     pub prompt: Vec<Token>,
+    pub turn_starts: Vec<usize>,
     /// With its invocation, if it is activated.
     pub adapter: Option<(Digest, Option<Vec<Token>>)>,
     pub image: Option<(Range<usize>, u8)>,
@@ -53,6 +54,7 @@ impl Ask {
             tenant: Tenant::Listed(tenant.into()),
             cache_salt: None,
             prompt,
+            turn_starts: Vec::new(),
             adapter: None,
             image: None,
             max_tokens: Some(max_tokens),
@@ -83,12 +85,16 @@ impl Ask {
             sampling: self.sampling.clone(),
             stop_tokens: self.stop_tokens.clone(),
             logprobs: Some(1),
-            turn_starts: Vec::new(),
+            turn_starts: self.turn_starts.clone(),
             prompt_logprobs: self.scores_prompt.then_some(1),
             choices: (0..self.choices).map(|_| self.constraint().map(|one| Box::new(one) as _)).collect(),
             listener: Box::new(ear.clone()),
         };
         (request, ear)
+    }
+
+    pub fn most_reused(&self) -> usize {
+        if self.scores_prompt { 0 } else { self.prompt.len() - 1 }
     }
 
     /// A quarter of all seeds come with one.

@@ -143,6 +143,13 @@ impl Dice {
         }
         ask.image.take_if(|(span, _)| span.end > ask.prompt.len());
 
+        ask.turn_starts.retain(|start| *start <= ask.prompt.len());
+        if !rules.is_plain() && self.one_in(2) {
+            ask.turn_starts.push(self.up_to(ask.prompt.len()));
+            ask.turn_starts.sort_unstable();
+            ask.turn_starts.dedup();
+        }
+
         let room = largest.saturating_sub(ask.prompt.len());
         let most = if self.one_in(8) { room + 1 } else { room.min(6) };
         let temperature = if self.one_in(2) { 0.0 } else { 0.5 };

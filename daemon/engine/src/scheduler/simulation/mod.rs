@@ -9,11 +9,14 @@ mod dice;
 mod disk;
 mod eviction;
 mod model;
+mod resume_checks;
+mod resuming;
 mod rules;
 mod scenarios;
 mod shadow;
 mod spill_checks;
 mod state_checks;
+mod states_model;
 mod step_checks;
 mod tiers;
 mod timing;
@@ -21,9 +24,10 @@ mod turn_checks;
 mod world;
 
 use std::collections::BTreeMap;
+use std::panic::RefUnwindSafe;
 use std::time::Duration;
 
-use kvlodge_backend::Shape;
+use kvlodge_backend::{Shape, States, Window};
 
 use self::dice::Dice;
 use self::disk::Disk;
@@ -55,13 +59,16 @@ fn disturb(world: &mut World, dice: &mut Dice, edit_odds: usize, arrival_odds: u
     }
 }
 
-fn simulate(seed: u64) -> BTreeMap<&'static str, usize> {
+fn simulate(seed: u64, states: impl Fn(&mut Dice) -> States) -> BTreeMap<&'static str, usize> {
     let mut dice = Dice::new(seed);
-    let shape = Shape { vocabulary: model::VOCABULARY, blocks: 2 + dice.up_to(30), block_size: 1 + dice.up_to(4) };
-    let mut world = World::new(shape, 8 + dice.up_to(60), 1 + dice.up_to(40));
+    let states = states(&mut dice);
+    let most_blocks = if states == States::default() { 30 } else { 70 };
+    let shape =
+        Shape { vocabulary: model::VOCABULARY, blocks: 2 + dice.up_to(most_blocks), block_size: 1 + dice.up_to(4) };
+    let mut world = World::with_states(shape, states, 8 + dice.up_to(60), 1 + dice.up_to(40));
     world.device = dice.device();
     world.reschedule(dice.scheduling());
-    if seed % 4 == 3 {
+    if seed % 4 == 3 && world.rules.is_plain() {
         let capacity = 1 + dice.up_to(100);
         let (queue_limit, writes_per_step) = (2 + dice.up_to(60), dice.up_to(3));
         world.spill_to(Disk { capacity, queue_limit, writes_per_step, is_reliable: false, ..Disk::reliable() });
@@ -82,16 +89,33 @@ fn simulate(seed: u64) -> BTreeMap<&'static str, usize> {
 
 #[test]
 fn the_promises_hold_after_every_step() {
-    let seeds = std::env::var("KVLODGE_SEEDS").unwrap_or("0..400".into());
+    simulate_all("0..400", |_| States::default(), 31);
+}
+
+#[test]
+#[ignore]
+fn the_promises_hold_with_a_recurrent_state() {
+    simulate_all("0..100", |dice| States { state_blocks: 1 + dice.up_to(3), window: None }, 26);
+}
+
+#[test]
+#[ignore]
+fn the_promises_hold_with_a_window() {
+    let window = |dice: &mut Dice| Window { tokens: 1 + dice.up_to(8), blocks: 1 + dice.up_to(2) };
+    simulate_all("0..100", |dice| States { state_blocks: 0, window: Some(window(dice)) }, 26);
+}
+
+fn simulate_all(seeds: &str, states: impl Fn(&mut Dice) -> States + RefUnwindSafe, situations: usize) {
+    let seeds = std::env::var("KVLODGE_SEEDS").unwrap_or(seeds.into());
     let (first, end) = seeds.split_once("..").expect("KVLODGE_SEEDS is FIRST..END");
     let (mut seen, mut failed) = (BTreeMap::<_, usize>::new(), Vec::new());
     for seed in first.parse::<u64>().unwrap()..end.parse().unwrap() {
-        match std::panic::catch_unwind(|| simulate(seed)) {
+        match std::panic::catch_unwind(|| simulate(seed, &states)) {
             Ok(counts) => counts.into_iter().for_each(|(situation, n)| *seen.entry(situation).or_default() += n),
             Err(_) => failed.push(seed),
         }
     }
     assert!(failed.is_empty(), "these seeds fail: {failed:?}");
     println!("{seen:#?}");
-    assert!(seen.len() == 31 && seen.values().all(|times| *times >= 20), "some situations hardly came up");
+    assert_eq!(seen.values().filter(|times| **times >= 20).count(), situations, "some situations hardly came up");
 }

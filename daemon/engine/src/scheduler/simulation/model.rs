@@ -2,7 +2,7 @@
 
 use std::hash::{BuildHasher, Hash};
 
-use kvlodge_backend::{BlockId, Digest, LogitSink, Run, Shape, Token};
+use kvlodge_backend::{BlockId, Digest, LogitSink, Run, Shape, States, Token};
 use kvlodge_cache::Export;
 use rustc_hash::FxBuildHasher;
 
@@ -19,7 +19,7 @@ pub struct Slot {
     pub adapter: Option<Digest>,
 }
 
-fn hash(value: impl Hash) -> u64 {
+pub fn hash(value: impl Hash) -> u64 {
     FxBuildHasher.hash_one((FxBuildHasher.hash_one(value).rotate_left(29), 1u8))
 }
 
@@ -39,12 +39,13 @@ pub fn logits(slots: &[Slot]) -> [f32; VOCABULARY] {
 
 pub struct Model {
     pub blocks: Vec<Vec<Slot>>,
+    pub states: States,
     pub computed_tokens: usize,
 }
 
 impl Model {
-    pub fn new(shape: Shape) -> Self {
-        Self { blocks: vec![vec![Slot::default(); shape.block_size]; shape.blocks], computed_tokens: 0 }
+    pub fn new(shape: Shape, states: States) -> Self {
+        Self { blocks: vec![vec![Slot::default(); shape.block_size]; shape.blocks], states, computed_tokens: 0 }
     }
 
     pub fn export(&self, block: BlockId) -> Vec<u8> {
@@ -85,8 +86,10 @@ impl Model {
 
     pub fn forward(&mut self, runs: &[Run], sink: &mut LogitSink) {
         let size = self.blocks[0].len();
+        self.check_states_are_private(runs);
         for (index, run) in runs.iter().enumerate() {
             let (mut slots, end) = (self.read(run), run.start + run.tokens.len());
+            self.check_resume(run, &slots);
             for block in &run.blocks[run.start / size..end.div_ceil(size)] {
                 assert_eq!(
                     runs.iter().filter(|run| run.blocks.contains(block)).count(),
@@ -99,6 +102,7 @@ impl Model {
                 let row = run.embedded.iter().find_map(|image| image.rows.get(position.checked_sub(image.start)?));
                 slots.push(Slot::after(&slots, *token, adapter, row.copied()));
                 self.blocks[run.blocks[position / size] as usize][position % size] = slots[position];
+                self.advance_states(run, position, &slots[position]);
                 if end - position <= run.logit_rows {
                     sink(index, position, &logits(&slots));
                 }

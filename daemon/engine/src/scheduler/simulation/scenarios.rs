@@ -209,7 +209,11 @@ fn lengthening_a_shared_prefix_leaves_the_blocks_that_follow_it() {
 #[test]
 fn only_unlisted_tenants_with_requests_count_against_their_limit() {
     let config = crate::Config { max_context: 9, step_tokens: 4000, pressure_window: Duration::from_secs(60) };
-    let mut scheduler = crate::scheduler::Scheduler::new(Shape { vocabulary: 3, blocks: 3000, block_size: 16 }, config);
+    let mut scheduler = crate::scheduler::Scheduler::new(
+        Shape { vocabulary: 3, blocks: 3000, block_size: 16 },
+        Default::default(),
+        config,
+    );
     let unlisted = Some(policy(|_| {}).tenants[0].1.clone());
     scheduler.set_policy(Policy { unlisted, ..Policy::default() }).unwrap();
     let ask = |number: usize| Ask {

@@ -1,6 +1,7 @@
 //! Whose each block is and whether it may still match, as seen from outside the cache.
 
 use std::collections::BTreeMap;
+use std::ops::Range;
 use std::time::Duration;
 
 use kvlodge_backend::{BlockId, Digest};
@@ -84,6 +85,19 @@ impl Shadow {
 
     /// The longest beginning of the prompt that is held and that its owner may reuse, by looking at every block.
     pub fn longest_match(&self, ask: &Ask, owner: &Owner, holdings: &Holdings, model: &Model, rules: &Rules) -> usize {
+        let ends = self.reachable(ask, owner, holdings, model, rules).into_iter().map(|(_, span)| span.end);
+        ends.max().unwrap_or(0).min(ask.most_reused())
+    }
+
+    /// Each block that has some of such a beginning, with those positions.
+    pub fn reachable(
+        &self,
+        ask: &Ask,
+        owner: &Owner,
+        holdings: &Holdings,
+        model: &Model,
+        rules: &Rules,
+    ) -> Vec<(BlockId, Range<usize>)> {
         let (wanted, size) = (ask.slots(&ask.prompt), rules.shape.block_size);
         let shared_len = rules.shared_len(&ask.tenant, &ask.prompt);
         let reach = |holding: &Holding| {
@@ -99,7 +113,7 @@ impl Shadow {
         let reachable = holdings.values().filter(|holding| {
             reach(holding).1 > 0 && lineage(holdings, holding).skip(1).all(|above| reach(above).1 == size)
         });
-        let longest = reachable.map(reach).map(|(start, usable)| start + usable).max().unwrap_or(0);
-        longest.min(if ask.scores_prompt { 0 } else { ask.prompt.len() - 1 })
+        let spans = reachable.map(|holding| (holding.block, reach(holding)));
+        spans.map(|(block, (start, usable))| (block, start..start + usable)).collect()
     }
 }

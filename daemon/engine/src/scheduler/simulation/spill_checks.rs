@@ -47,7 +47,7 @@ impl World {
 
     fn reserved(&self, tenant: &Tenant) -> usize {
         let own = self.scheduler.running.values().filter(|one| self.clients[&one.sequence.job].ask.tenant == *tenant);
-        own.map(|one| one.lease.capacity() - one.lease.blocks().len()).sum()
+        own.map(|one| self.scheduler.cache.reserved_blocks(&one.lease)).sum()
     }
 
     pub fn check_reservations(&mut self, before: &Observation) {

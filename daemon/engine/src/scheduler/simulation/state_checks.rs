@@ -1,19 +1,26 @@
 //! The promises that hold at every moment.
 
-use kvlodge_cache::{Holding, Tenant};
+use kvlodge_cache::Tenant;
 
 use super::shadow::Holdings;
 use super::world::World;
 
-pub fn count(holdings: &Holdings, tenant: &Tenant, counts: impl Fn(&Holding) -> bool) -> usize {
-    holdings.values().filter(|holding| holding.payer.as_ref() == Some(tenant) && counts(holding)).count()
-}
-
 impl World {
+    /// The tenant's blocks whose number of leases qualifies.
+    fn count(&self, tenant: &Tenant, counts: impl Fn(usize) -> bool) -> usize {
+        let cache = &self.scheduler.cache;
+        let of_tokens = cache.holdings().map(|holding| (holding.payer, holding.leases, 1));
+        let attached = cache.attached_holdings().map(|one| (one.payer, one.leases, one.blocks.len()));
+        let own =
+            of_tokens.chain(attached).filter(|(payer, leases, _)| payer.as_ref() == Some(tenant) && counts(*leases));
+        own.map(|(.., blocks)| blocks).sum()
+    }
+
     pub fn check_state(&mut self) {
         let holdings = self.holdings();
         self.check_ledger(&holdings);
         self.check_leases(&holdings);
+        self.check_attachments(&holdings);
         for holding in holdings.values().filter(|holding| holding.leases == 0) {
             let stamp = self.shadow.of(holding);
             assert!(!stamp.is_forgotten, "Forgetting: {holding:?} outlived its salt or adapter");
@@ -25,17 +32,18 @@ impl World {
 
     fn check_ledger(&mut self, holdings: &Holdings) {
         let report = self.scheduler.cache.report();
-        assert_eq!(report.free + holdings.len(), self.rules.shape.blocks, "a block has leaked");
+        let held = holdings.len() + self.attached().iter().map(|one| one.blocks.len()).sum::<usize>();
+        assert_eq!(report.free + held, self.rules.shape.blocks, "a block has leaked");
         let charged: usize = report.tenants.iter().map(|tenant| tenant.running + tenant.retained).sum();
-        assert_eq!(charged + report.pinned, holdings.len(), "every block has one payer");
+        assert_eq!(charged + report.pinned, held, "every block has one payer");
         for holding in holdings.values() {
             let owner = self.shadow.of(holding).owner.as_ref();
             assert_eq!(holding.payer.as_ref(), owner.map(|owner| &owner.tenant), "a block's owner pays for it");
         }
         for entry in &report.tenants {
             let (tenant, limit) = (&entry.tenant, self.rules.limit(&entry.tenant));
-            assert_eq!(entry.running, count(holdings, tenant, |holding| holding.leases > 0));
-            assert_eq!(entry.retained, count(holdings, tenant, |holding| holding.leases == 0));
+            assert_eq!(entry.running, self.count(tenant, |leases| leases > 0));
+            assert_eq!(entry.retained, self.count(tenant, |leases| leases == 0));
             if entry.running + entry.retained > limit {
                 let earlier =
                     self.admitted().filter(|(one, _)| *one == tenant).map(|(_, admitted)| admitted.limit).max();
@@ -71,7 +79,10 @@ impl World {
             } else if ttl.is_some_and(|ttl| self.now - stamp.last_leased >= ttl) {
                 "an expired block"
             } else {
-                assert!(count(&after, tenant, |_| true) >= self.rules.limit(tenant), "Forgetting: other blocks stay");
+                assert!(
+                    self.count(tenant, |_| true) + self.rules.largest_leaf() > self.rules.limit(tenant),
+                    "Forgetting: other blocks stay"
+                );
                 "a block above a lowered limit"
             };
             self.see(cause, true);

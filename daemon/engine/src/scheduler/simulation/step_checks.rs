@@ -1,12 +1,12 @@
 //! The promises about what planning one step may change.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::ops::RangeInclusive;
 
 use kvlodge_backend::BlockId;
-use kvlodge_cache::{CacheReport, Departure, Holding, Tenant, TenantReport};
+use kvlodge_cache::{AttachedHolding, CacheReport, Departure, Holding, Tenant, TenantReport};
 
 use super::shadow::Holdings;
-use super::state_checks::count;
 use super::world::World;
 use crate::scheduler::job::{JobId, Ticket};
 use crate::scheduler::{Queue, Scheduler, Source};
@@ -23,9 +23,12 @@ pub struct Observation {
     /// The blocks that no tenant's leases or guarantee keep from the others.
     spare: isize,
     holdings: Holdings,
+    pinned_attachments: Vec<AttachedHolding>,
     report: CacheReport,
     /// For each request that has not been admitted.
     longest_matches: BTreeMap<JobId, usize>,
+    /// How much of that it can resume after, if the model has a state or a window.
+    resumable: BTreeMap<JobId, RangeInclusive<usize>>,
     pub preemptions: u64,
     /// No edit and no hang-up is pending: either frees blocks for reasons of its own.
     is_calm: bool,
@@ -59,20 +62,31 @@ impl World {
             (*ticket, (job, running.lease.blocks().to_vec(), self.clients[&job].ask.tenant.clone()))
         });
         let waiting = self.clients.iter().filter(|(_, client)| client.admitted.is_none());
+        let resumable = waiting
+            .clone()
+            .filter(|_| !self.rules.is_plain())
+            .filter_map(|(id, client)| Some((*id, self.resumable(&client.ask, &self.owner(&client.ask)?, &holdings))));
         let longest_matches = waiting.filter_map(|(id, client)| {
             let owner = self.owner(&client.ask)?;
             Some((*id, self.shadow.longest_match(&client.ask, &owner, &holdings, &self.model, &self.rules)))
         });
         let growing = self.scheduler.running.iter().filter(|(_, running)| {
-            running.sequence.chain.tokens().len() > running.lease.capacity() * self.rules.shape.block_size
+            running.sequence.chain.tokens().len() > running.lease.reach() * self.rules.shape.block_size
         });
         Observation {
             leases: leases.collect(),
             growing: growing.map(|(ticket, _)| *ticket).collect(),
-            capacities: self.scheduler.running.iter().map(|(ticket, one)| (*ticket, one.lease.capacity())).collect(),
+            capacities: self
+                .scheduler
+                .running
+                .iter()
+                .map(|(ticket, one)| (*ticket, self.leased_blocks(&one.lease)))
+                .collect(),
             spare: self.spare_blocks(),
             longest_matches: longest_matches.collect(),
+            resumable: resumable.collect(),
             holdings,
+            pinned_attachments: self.attached().into_iter().filter(|one| one.payer.is_none()).collect(),
             report: self.scheduler.cache.report(),
             preemptions: self.scheduler.preemptions,
             is_calm: !self.scheduler.policy_changed && self.clients.values().all(|client| !client.ear.lock().is_gone),
@@ -115,14 +129,20 @@ impl World {
         let (tenant, cached) = (&client.ask.tenant, client.ear.lock().admission.unwrap().cached_tokens);
         let longest = before.longest_matches[&id];
         assert!(cached <= longest, "Isolation, Forgetting: {cached} tokens reused of {longest} in {:?}", client.ask);
+        let resumable = before.resumable.get(&id).cloned().unwrap_or(longest..=longest);
+        let reason = client.ear.lock().admission.unwrap().miss_reason;
 
         let size = self.rules.shape.block_size;
         let jobs = self.scheduler.running.values().map(|running| &self.scheduler.jobs[&running.sequence.job]);
-        let mut sizes = jobs.filter(|job| job.tenant == *tenant).map(|job| job.size.div_ceil(size));
+        let mut sizes = jobs.filter(|job| job.tenant == *tenant).map(|job| self.rules.blocks_for(job.size));
         let is_outgrown = sizes.any(|blocks| blocks > self.rules.limit(tenant));
         let had_outgrown = before.leases.values().any(|(job, _, theirs)| {
             theirs == tenant
-                && self.scheduler.jobs.get(job).is_some_and(|job| job.size > self.rules.limit(tenant) * size)
+                && self
+                    .scheduler
+                    .jobs
+                    .get(job)
+                    .is_some_and(|job| self.rules.blocks_for(job.size) > self.rules.limit(tenant))
         });
         assert!(!(is_outgrown && had_outgrown), "Live edits: a lowered limit admits nothing more");
 
@@ -133,14 +153,19 @@ impl World {
             after.holdings.get(&pin.block).is_some_and(|now| now.payer.is_none() && now.tokens == pin.tokens)
         };
         let nothing_left = after.departed() == before.departed() && pins.all(is_kept);
+        let is_still_pinned = |old: &AttachedHolding| {
+            after.pinned_attachments.iter().any(|now| now.blocks == old.blocks && now.holder == old.holder)
+        };
+        let nothing_left = nothing_left && before.pinned_attachments.iter().all(is_still_pinned);
         if nothing_left || (is_alone && before.is_calm && !self.is_pinning(before, after)) {
-            assert_eq!(cached, longest, "Match: {:?}", client.ask);
+            assert!(resumable.contains(&cached), "Match: {cached} tokens of {resumable:?} in {:?}", client.ask);
             let (has_adapter, has_image) = (client.ask.adapter.is_some(), client.ask.image.is_some());
             let is_shared = self.rules.shared_len(tenant, &client.ask.prompt) > 0;
             self.see("a match that ends within a block", cached % size > 0);
             self.see("a match with an adapter", cached > 0 && has_adapter);
             self.see("a match with an image", cached > 0 && has_image);
             self.see("a match with a shared prefix", cached > 0 && is_shared);
+            self.note_resume(cached, longest, reason);
         }
     }
 
@@ -188,9 +213,13 @@ impl World {
             let lost = |why: Departure| {
                 entry.departed[why as usize] > before.of(&entry.tenant).map_or(0, |e| e.departed[why as usize])
             };
-            let at_limit = entry.running + entry.retained >= entry.limit;
+            let leaf = self.rules.largest_leaf();
+            // Evictions of several blocks at once can leave more free than was needed.
+            let overshoot = if leaf > 1 { after.departed().saturating_sub(before.departed()) as usize } else { 0 };
+            let is_pool_full = after.report.free < leaf + overshoot;
+            let at_limit = entry.running + entry.retained + leaf > entry.limit;
             // A tenant that must make room out of its own guarantee does so on admission.
-            let is_full = after.report.free == 0 || (entry.guaranteed > 0 && after.spare == 0);
+            let is_full = is_pool_full || (entry.guaranteed > 0 && after.spare < (leaf + overshoot) as isize);
             assert!(
                 !lost(Departure::Evicted) || is_full || before.has_old_request,
                 "a needless eviction from {entry:?}, as spare blocks go from {} to {} for {:?}",
@@ -198,7 +227,7 @@ impl World {
                 after.spare,
                 after.gains(before)
             );
-            assert!(!lost(Departure::Limit) || at_limit || after.report.free == 0, "limit: an eviction below it");
+            assert!(!lost(Departure::Limit) || at_limit || is_pool_full, "limit: an eviction below it");
             self.see("an eviction at a limit", lost(Departure::Limit));
         }
     }
@@ -212,9 +241,10 @@ impl World {
                 "guaranteed: a breach"
             );
             if !active.contains(&entry.tenant) {
-                let [had, has] = [before, after].map(|one| count(&one.holdings, &entry.tenant, |_| true));
+                let [had, has] = [before, after].map(|one| one.of(&entry.tenant).map_or(0, |e| e.running + e.retained));
+                // A snapshot that the guarantee covers only in part goes whole.
                 assert!(
-                    has >= had.min(self.rules.guaranteed(&entry.tenant)),
+                    has >= had || has + self.rules.largest_leaf() > self.rules.guaranteed(&entry.tenant),
                     "guaranteed: {has} blocks left of {entry:?}"
                 );
                 self.see(
@@ -225,7 +255,7 @@ impl World {
         }
         // A request that fits its tenant's guarantee gets its blocks at once, whatever the others are doing.
         for (id, client) in self.clients.iter().filter(|(id, _)| before.longest_matches.contains_key(id)) {
-            let (tenant, blocks) = (&client.ask.tenant, client.ask.prompt.len().div_ceil(self.rules.shape.block_size));
+            let (tenant, blocks) = (&client.ask.tenant, self.rules.blocks_for(client.ask.prompt.len()));
             let is_alone = self.clients.iter().all(|(other, client)| other == id || client.ask.tenant != *tenant);
             let is_settled = self.scheduler.pins.computing().is_none() && after.report.pinned == self.rules.pinned();
             if is_alone && is_settled && blocks <= self.rules.guaranteed(tenant) {

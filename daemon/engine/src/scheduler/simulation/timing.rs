@@ -48,7 +48,7 @@ impl Replica {
         let shape = Shape { vocabulary: VOCABULARY, blocks: tokens / 16, block_size: 16 };
         let config =
             Config { max_context: tokens, step_tokens: device.step_tokens, pressure_window: Duration::MAX / 4 };
-        let mut scheduler = Scheduler::new(shape, config);
+        let mut scheduler = Scheduler::new(shape, Default::default(), config);
         let terms = Terms { salt: [0; 32], guaranteed_blocks: 0, limit_blocks: shape.blocks, ttl: None };
         let mut tenants = Vec::from(["a", "b", "c"].map(|name| (name.to_owned(), terms.clone())));
         tenants.iter_mut().for_each(|(name, terms)| change(name, terms));

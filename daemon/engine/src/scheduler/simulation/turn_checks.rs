@@ -79,7 +79,7 @@ impl World {
         if let Some(first) = row_times.first_mut() {
             *first += costs.run(start);
         }
-        let room = lease.capacity() * self.rules.shape.block_size;
+        let room = lease.reach() * self.rules.shape.block_size;
         let ready_end = sequence.chain.tokens().len().min(room).min(start + self.scheduler.step_tokens);
         let has_image = self.clients[&sequence.job].ask.image.as_ref().is_some_and(|(span, _)| span.end > start);
         let is_short = end < ready_end && !has_image;

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::task::Waker;
 use std::time::Duration;
 
-use kvlodge_backend::Shape;
+use kvlodge_backend::{Shape, States};
 use kvlodge_cache::{Policy, Tenant};
 
 use super::chooser::choose;
@@ -66,12 +66,16 @@ pub struct World {
 
 impl World {
     pub fn new(shape: Shape, max_context: usize, step_tokens: usize) -> Self {
+        Self::with_states(shape, States::default(), max_context, step_tokens)
+    }
+
+    pub fn with_states(shape: Shape, states: States, max_context: usize, step_tokens: usize) -> Self {
         let config = Config { max_context, step_tokens, pressure_window: Duration::from_secs(60) };
         let mut world = Self {
-            scheduler: Scheduler::new(shape, config),
+            scheduler: Scheduler::new(shape, states, config),
             outputs: Outputs::default(),
-            model: Model::new(shape),
-            rules: Rules { shape, max_context, policy: Policy::default() },
+            model: Model::new(shape, states),
+            rules: Rules { shape, states, step_tokens, max_context, policy: Policy::default() },
             device: SMALL_CPU,
             scheduling: Scheduling::default(),
             turns: Turns::default(),
@@ -246,7 +250,7 @@ impl World {
         // A sequence that starts and is preempted in one step leaves its copy behind.
         for copy in &self.batch.copies {
             let Some(holding) = holdings.get_mut(&copy.to).filter(|holding| holding.leases == 0) else { continue };
-            let last = self.model.blocks[copy.to as usize][copy.slots - 1];
+            let last = self.model.blocks[copy.to as usize][copy.slots.min(holding.tokens) - 1];
             let mut waiting = self.scheduler.queues.values().flat_map(Queue::iter);
             let copier = waiting.find_map(|sequence| {
                 let Client { ask, admitted, .. } = &self.clients[&sequence.job];
