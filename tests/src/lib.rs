@@ -26,7 +26,7 @@ pub use models::model;
 pub use process::{allow_many_connections, assert_fails_without_stderr};
 pub use response::Response;
 pub use rustix::process::Signal;
-pub use small_model::write_small_model;
+pub use small_model::{write_small_hybrid_model, write_small_model};
 pub use soak::{soak, soak_model};
 pub use stand_ins::{Blank, engine_request};
 pub use weights::seeded_values;

@@ -16,11 +16,12 @@ pub fn seeded_values(seed: &str, len: usize) -> Vec<f32> {
     (0..len as u64).map(value).collect()
 }
 
-/// A safetensors file of small values, or of values near 1 for a norm.
+/// A safetensors file of small values, or of values near 1 for a norm. A recurrent state decays slowly.
 pub(crate) fn write_tensors(file: &Path, seed: u64, tensors: impl IntoIterator<Item = (String, Vec<usize>)>) {
     let (mut header, mut data) = (Map::new(), Vec::new());
     for (name, shape) in tensors {
-        let (start, middle) = (data.len(), f32::from(name.contains("norm")));
+        let middle = if name.ends_with("A_log") { -5.0 } else { f32::from(name.contains("norm")) };
+        let start = data.len();
         for value in seeded_values(&format!("{seed} {name}"), shape.iter().product()) {
             data.extend_from_slice(&(middle + value / 8.0).to_le_bytes());
         }
@@ -37,13 +38,16 @@ pub(crate) struct Sizes {
     intermediate: usize,
     /// Of one position's keys in one layer.
     keys: usize,
+    attention_layers: usize,
 }
 
 impl Sizes {
     pub fn of(model: &Path) -> Self {
         let config: Value = serde_json::from_slice(&fs::read(model.join("config.json")).unwrap()).unwrap();
         let size = |key: &str| config[key].as_u64().unwrap_or_else(|| panic!("the model has no {key}")) as usize;
+        let interval = config["full_attention_interval"].as_u64().unwrap_or(1) as usize;
         Self {
+            attention_layers: size("num_hidden_layers") / interval,
             layers: size("num_hidden_layers"),
             hidden: size("hidden_size"),
             vocabulary: size("vocab_size"),
@@ -68,6 +72,6 @@ impl Sizes {
 
     /// Keys and values of sixteen tokens, at two bytes each.
     pub fn block_bytes(&self) -> u64 {
-        (2 * 16 * 2 * self.layers * self.keys) as u64
+        (2 * 16 * 2 * self.attention_layers * self.keys) as u64
     }
 }

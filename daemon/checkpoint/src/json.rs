@@ -20,7 +20,7 @@ impl ConfigJson {
     pub fn read(path: &Path) -> Result<Self> {
         let bytes = std::fs::read(path).map_err(|error| Error::new(path, error))?;
         let (text, ..) = encoding_rs::UTF_8.decode(&bytes);
-        let values = serde_json::from_str(&text).map_err(|error| Error::new(path, error))?;
+        let values = serde_json::from_str(&tag_infinities(&text)).map_err(|error| Error::new(path, error))?;
         Ok(Self { path: path.into(), parents: String::new(), values })
     }
 
@@ -91,6 +91,23 @@ impl ConfigJson {
     pub fn error(&self, key: &str, problem: &str) -> Error {
         Error::new(&self.path, format!("`{}{key}` {problem}", self.parents))
     }
+}
+
+/// Python writes `Infinity`, which is no JSON, into Mamba's settings. This gives it the form that transformers 5 writes.
+fn tag_infinities(text: &str) -> String {
+    let mut tagged = String::with_capacity(text.len());
+    let mut is_in_string = false;
+    for part in text.split_inclusive('"') {
+        if is_in_string {
+            tagged.push_str(part);
+            let backslashes = part.bytes().rev().skip(1).take_while(|&byte| byte == b'\\').count();
+            is_in_string = backslashes % 2 == 1;
+        } else {
+            tagged.push_str(&part.replace("Infinity", r#"{"__float__": "Infinity"}"#));
+            is_in_string = true;
+        }
+    }
+    tagged
 }
 
 impl From<Value> for ConfigJson {

@@ -5,6 +5,9 @@ use std::f32::consts::LOG2_E;
 use crate::packing::GROUP;
 use crate::vector::Vector;
 
+/// Keeps the exponential finite. A gate is shut long before.
+const LEAST_GATE: f32 = -40.0;
+
 /// How a gate and the value `up` that it gates become one.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Activation {
@@ -14,9 +17,17 @@ pub enum Activation {
     Gelu,
     /// `g * sigmoid(alpha * g) * (clamp(up, -limit, limit) + 1)`, where `g = min(gate, limit)`.
     Clamped { alpha: f32, limit: f32 },
+    /// `max(gate, 0) * up`, where both are the same value.
+    SquaredRelu,
 }
 
 impl Activation {
+    /// Whether a product gives ups beside its gates.
+    #[inline(always)]
+    pub fn has_own_ups(self) -> bool {
+        !matches!(self, Self::SquaredRelu)
+    }
+
     #[inline(always)]
     pub(crate) fn apply<S: Vector>(self, s: S, gates: &[f32; GROUP], ups: &[f32; GROUP]) -> [f32; GROUP] {
         match self {
@@ -30,19 +41,37 @@ impl Activation {
                 gated
             }
             Self::Clamped { alpha, limit } => clamped_as_gate(s, gates, ups, alpha, limit),
+            Self::SquaredRelu => rectified_gate(s, gates, ups),
         }
     }
 }
 
 #[inline(always)]
 fn gate<S: Vector>(s: S, gates: &[f32; GROUP], ups: &[f32; GROUP]) -> [f32; GROUP] {
-    /// Keeps the exponential finite. The gate is shut long before.
-    const LEAST_GATE: f32 = -40.0;
     let mut gated = [0.0; GROUP];
     for at in (0..GROUP).step_by(S::LANES) {
         let gate = s.max(s.splat(LEAST_GATE), s.load(&gates[at..]));
         let divisor = s.add(s.splat(1.0), s.exp2(s.mul(gate, s.splat(-LOG2_E))));
         s.store(&mut gated[at..], s.div(s.mul(gate, s.load(&ups[at..])), divisor));
+    }
+    gated
+}
+
+#[inline(always)]
+pub(crate) fn sigmoid<S: Vector>(s: S, gates: &[f32; GROUP]) -> [f32; GROUP] {
+    let (mut sigmoids, one) = ([0.0; GROUP], s.splat(1.0));
+    for at in (0..GROUP).step_by(S::LANES) {
+        let exponent = s.mul(s.max(s.splat(LEAST_GATE), s.load(&gates[at..])), s.splat(-LOG2_E));
+        s.store(&mut sigmoids[at..], s.div(one, s.add(one, s.exp2(exponent))));
+    }
+    sigmoids
+}
+
+#[inline(always)]
+fn rectified_gate<S: Vector>(s: S, gates: &[f32; GROUP], ups: &[f32; GROUP]) -> [f32; GROUP] {
+    let mut gated = [0.0; GROUP];
+    for at in (0..GROUP).step_by(S::LANES) {
+        s.store(&mut gated[at..], s.mul(s.max(s.splat(0.0), s.load(&gates[at..])), s.load(&ups[at..])));
     }
     gated
 }

@@ -10,6 +10,7 @@ use crate::matrix::Matrix;
 use crate::memory::Arena;
 use crate::multiply::{Output, Product};
 use crate::packing::Format;
+use crate::recurrence::recurrent_answer;
 use crate::rows::{Operand, Rows};
 
 const ROWS: usize = 19;
@@ -25,6 +26,7 @@ pub(crate) fn compare(cpu: &mut Cpu, reference: &mut Cpu) -> Result<(), Error> {
     if cpu.packing.format == Format::Int4 {
         agree(&int4_answer(cpu)?, &int4_answer(reference)?)?;
     }
+    agree(&recurrent_answer(cpu)?, &recurrent_answer(reference)?)?;
     agree(&answer(cpu)?, &answer(reference)?)
 }
 

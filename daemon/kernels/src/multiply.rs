@@ -45,7 +45,7 @@ pub enum Output<'a> {
     /// Adds the product, times a scale.
     Add(&'a mut Rows, f32),
     Pack(&'a mut Operand),
-    /// From a matrix whose rows are placed by [`gated_row`].
+    /// From a matrix whose rows are placed by [`gated_row`], if the activation has ups of its own.
     Gate(&'a mut Operand, Activation),
     /// GELU, in its approximation by `tanh`.
     Gelu(&'a mut Operand),
@@ -234,7 +234,11 @@ impl<'a> Target<'a> {
     /// A group of gates is written together with the group that it gates.
     #[inline(always)]
     fn groups_per_write(&self) -> usize {
-        if matches!(self, Self::Operand { finish: Finish::Gate(_), .. }) { 2 } else { 1 }
+        if matches!(self, Self::Operand { finish: Finish::Gate(activation), .. } if activation.has_own_ups()) {
+            2
+        } else {
+            1
+        }
     }
 
     /// # Safety
@@ -258,7 +262,7 @@ impl<'a> Target<'a> {
                 let unit = self.groups_per_write();
                 for (group, sums) in (column / GROUP / unit..).zip(sums.as_chunks().0.chunks_exact(unit)) {
                     let values = match finish {
-                        Finish::Gate(activation) => activation.apply(s, &sums[0], &sums[1]),
+                        Finish::Gate(activation) => activation.apply(s, &sums[0], &sums[unit - 1]),
                         Finish::Gelu => gelu_as_gate(s, &sums[0]),
                         Finish::None => sums[0],
                     };

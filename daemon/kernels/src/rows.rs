@@ -155,7 +155,7 @@ impl Cpu {
     }
 
     /// Gives each row to one task.
-    fn each_row(&mut self, count: usize, work: impl Fn(usize) + Sync) {
+    pub(crate) fn each_row(&mut self, count: usize, work: impl Fn(usize) + Sync) {
         const TASK_ROWS: usize = 4;
         self.threads
             .run(count.div_ceil(TASK_ROWS), &|task, _| (task * TASK_ROWS..count).take(TASK_ROWS).for_each(&work));

@@ -1,4 +1,5 @@
 //! Whole steps of a real model: SmolLM2-135M-Instruct, or the hub model that `KVLODGE_BENCH_MODEL` names.
+//! The group `qwen3_5` has generated weights in the shape of Qwen3.5-0.8B.
 //!
 //! `KVLODGE_KERNELS` chooses the kernel set. An item is a token.
 
@@ -105,6 +106,81 @@ fn decode_8(bencher: Bencher, way: Way) {
 #[divan::bench(args = WAYS, sample_count = 20)]
 fn decode_16_sharing_2048(bencher: Bencher, way: Way) {
     step(bencher, way, 16, [2048, 32, 1]);
+}
+
+mod qwen3_5 {
+    use std::sync::{LazyLock, Mutex};
+
+    use divan::Bencher;
+    use divan::counter::BytesCount;
+    use kvlodge_backend::{Backend, BlockId, Run, RunStates};
+    use kvlodge_model::{Config, Kernels, KvDtype, Options, Quantization};
+    use serde_json::json;
+
+    use super::{BLOCK_SIZE, BLOCKS};
+
+    /// A prompt's token costs two operations for each: 0.995 GFLOP.
+    const LAYER_WEIGHTS: usize = 497_614_848;
+    /// What a step reads in bf16, with the head.
+    const WEIGHT_BYTES: usize = 2 * (LAYER_WEIGHTS + 248_320 * 1024);
+
+    static BACKEND: LazyLock<Mutex<Box<dyn Backend>>> = LazyLock::new(|| {
+        let settings = json!({
+            "model_type": "qwen3_5_text", "hidden_size": 1024, "intermediate_size": 3584, "num_hidden_layers": 24,
+            "num_attention_heads": 8, "num_key_value_heads": 2, "linear_num_value_heads": 16, "rope_theta": 1e7,
+            "tie_word_embeddings": true,
+        });
+        let folder = tempfile::tempdir().unwrap();
+        std::fs::write(folder.path().join("config.json"), settings.to_string()).unwrap();
+        let config = Config::read(folder.path()).unwrap();
+        assert_eq!(2 * config.parameters() as usize, WEIGHT_BYTES);
+        let options = Options {
+            blocks: BLOCKS,
+            block_size: BLOCK_SIZE,
+            threads: std::thread::available_parallelism().unwrap().get(),
+            quantization: Quantization::None,
+            kv_dtype: KvDtype::Bf16,
+            kernels: Kernels::chosen().unwrap(),
+        };
+        Mutex::new(kvlodge_model::load_generated(&config, &options).unwrap())
+    });
+
+    /// Times a step in which each of `streams` adds `new` tokens to `earlier` ones.
+    fn step(bencher: Bencher, streams: usize, earlier: usize, new: usize) {
+        let mut backend = BACKEND.lock().unwrap();
+        let mut free = 0..BLOCKS as BlockId;
+        let tokens = |count: usize| (0..count).map(|index| (index * 7919 % 30_000) as u32).collect();
+        let mut runs = Vec::new();
+        for _ in 0..streams {
+            let blocks = free.by_ref().take((earlier + new).div_ceil(BLOCK_SIZE)).collect();
+            let state = free.by_ref().take(backend.states().state_blocks).collect();
+            let states = RunStates { state, ..RunStates::default() };
+            let before = Run { tokens: tokens(earlier), blocks, states, ..Run::default() };
+            backend.forward(std::slice::from_ref(&before), &mut |_, _, _| ()).unwrap();
+            runs.push(Run { tokens: tokens(new), start: earlier, logit_rows: 1, ..before });
+        }
+        bencher.counter(streams * new).bench_local(|| backend.forward(&runs, &mut |_, _, _| ()).unwrap());
+    }
+
+    #[divan::bench(sample_count = 3)]
+    fn cold_512(bencher: Bencher) {
+        step(bencher, 1, 0, 512);
+    }
+
+    #[divan::bench(sample_count = 1)]
+    fn cold_2048(bencher: Bencher) {
+        step(bencher, 1, 0, 2048);
+    }
+
+    #[divan::bench(sample_count = 40)]
+    fn decode_1(bencher: Bencher) {
+        step(bencher.counter(BytesCount::new(WEIGHT_BYTES)), 1, 96, 1);
+    }
+
+    #[divan::bench(sample_count = 10)]
+    fn decode_8(bencher: Bencher) {
+        step(bencher, 8, 8, 1);
+    }
 }
 
 fn main() {

@@ -2,8 +2,12 @@
 //!
 //! Layers name their weights by an index into the decoder's lists. A back end keeps lists in the same order.
 
+use std::ops::Range;
+
 use kvlodge_kernels::KvDtype;
 pub(crate) use kvlodge_kernels::{Activation, Heads, Projected};
+
+use crate::recurrence::Recurrence;
 
 #[derive(Clone, Debug)]
 pub(crate) struct Decoder {
@@ -14,6 +18,7 @@ pub(crate) struct Decoder {
     /// - `Silu`: `silu(gate) * up`
     /// - `Gelu`: `gelu(gate) * up`, in the approximation by `tanh`
     /// - `Clamped { alpha, limit }`: `g * sigmoid(alpha * g) * (clamp(up, -limit, limit) + 1)`, `g = min(gate, limit)`
+    /// - `SquaredRelu`: `max(gate, 0) * up`, where one product gives the values that are both
     pub activation: Activation,
     pub embedding: Linear,
     /// What the first layer's input is multiplied by.
@@ -91,6 +96,9 @@ pub(crate) struct Norms {
 #[derive(Clone, Debug)]
 pub(crate) enum Mixer {
     Attention(Attention),
+    Recurrent(Recurrence),
+    /// The layer has only its feed-forward part.
+    None,
 }
 
 #[derive(Clone, Debug)]
@@ -114,6 +122,8 @@ pub(crate) struct Attention {
     pub window: usize,
     /// For each query head, one more score in its softmax, whose value is zero. It is not divided by anything.
     pub sinks: Option<VectorId>,
+    /// Whether `qkv` ends with a gate for each value of the result, which is multiplied by its sigmoid.
+    pub is_gated: bool,
     pub output: LinearId,
 }
 
@@ -125,6 +135,12 @@ pub(crate) enum FeedForward {
         routed: ExpertsId,
         shared: Option<Mlp>,
     },
+    /// Every row also goes through `shared`, whose result is multiplied by the sigmoid of `gate`'s one output.
+    GatedShared {
+        routed: ExpertsId,
+        shared: Mlp,
+        gate: LinearId,
+    },
     /// The sum of an MLP and experts, each under a norm of its own. The router and the experts also normalise the
     /// residual in their own ways.
     NormalizedSum {
@@ -134,6 +150,8 @@ pub(crate) enum FeedForward {
         routed: ExpertsId,
         routed_norms: [NormId; 2],
     },
+    /// The layer has only its mixer.
+    None,
 }
 
 /// `down(activation(gate(x), up(x)))`.
@@ -204,7 +222,8 @@ pub(crate) enum Scores {
 pub(crate) enum ExpertsLayout {
     /// `MODULE.weight` holds all experts, along a first dimension.
     Stacked,
-    /// Each expert has `PARENT.INDEX.MODULE.weight`. Or `PARENT.gate_up_proj` and `PARENT.down_proj` hold all.
+    /// Each expert has `PARENT.INDEX.MODULE.weight`. Or `PARENT.gate_up_proj` and `PARENT.down_proj` hold all, with
+    /// `up_proj` for the first if it has no gate.
     Listed { parent: String },
     /// `MODULE` holds all experts' matrices, transposed unless they are in MXFP4, and `MODULE_bias` their biases.
     /// Gates and ups alternate.
@@ -227,6 +246,8 @@ pub(crate) struct Norm {
 pub(crate) struct Vector {
     pub tensor: String,
     pub len: usize,
+    /// A convolution's weights have the shape `[len, 1, taps]`, and are loaded as `len` values for each tap in turn.
+    pub taps: Option<usize>,
 }
 
 /// One product: the modules that take the same input, one below the other.
@@ -237,6 +258,17 @@ pub(crate) struct Linear {
     pub has_bias: bool,
     /// Whether the first half of the outputs gates the second.
     pub is_gated: bool,
+    /// All of the modules' outputs, in the order in which the product gives them. If empty, that is their own.
+    pub order: Vec<Columns>,
+}
+
+/// `count` stretches of `width` outputs, each `stride` after the one before.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Columns {
+    first: usize,
+    width: usize,
+    count: usize,
+    stride: usize,
 }
 
 #[derive(Clone, Debug)]
@@ -277,11 +309,6 @@ impl Decoder {
         self.pools.iter().map(|pool| pool.bytes_per_token(dtype)).sum()
     }
 
-    /// Of one sequence's recurrent state.
-    pub fn state_bytes(&self) -> usize {
-        0
-    }
-
     /// The values in all matrices, with a tied head counted once.
     pub fn parameters(&self) -> u64 {
         let of_experts = |experts: &Experts| {
@@ -295,8 +322,28 @@ impl Decoder {
 
     /// The widest middle of an MLP or an input gate that every row goes through, or 0.
     pub fn widest_mlp(&self) -> usize {
-        let mlps = self.linears.iter().filter(|linear| linear.is_gated).map(|linear| linear.outputs() / 2);
-        mlps.fold(self.layer_input_width(), usize::max)
+        let mlps = self.layers.iter().filter_map(|layer| layer.feed_forward.mlp());
+        mlps.map(|mlp| self.linears[mlp.down.0].inputs).fold(self.layer_input_width(), usize::max)
+    }
+
+    /// The most outputs of a mixer's first product.
+    pub fn widest_mixer_input(&self) -> usize {
+        // Values that are the keys again need room too.
+        let of_attention =
+            |attention: &Attention| self.heads(attention).width().max(self.linears[attention.qkv.0].outputs());
+        let of_recurrences = self.recurrences().map(|recurrence| self.linears[recurrence.input.0].outputs());
+        self.attentions().map(of_attention).chain(of_recurrences).max().unwrap_or(0)
+    }
+
+    /// The most inputs of a mixer's last product.
+    pub fn widest_mixer_result(&self) -> usize {
+        let of_attentions = self.attentions().map(|attention| self.linears[attention.output.0].inputs);
+        of_attentions.chain(self.recurrences().map(Recurrence::width)).max().unwrap_or(0)
+    }
+
+    /// Of one sequence's recurrent state.
+    pub fn state_bytes(&self) -> usize {
+        self.recurrences().last().map_or(0, |recurrence| recurrence.state().end) * size_of::<f32>()
     }
 
     /// The widest middle of an expert, or 0.
@@ -316,9 +363,20 @@ impl Decoder {
         alias.unwrap_or_else(|| name.to_owned())
     }
 
-    /// Each layer's.
+    /// Of the layers that have one.
     pub fn attentions(&self) -> impl Iterator<Item = &Attention> {
-        self.layers.iter().map(|Layer { mixer: Mixer::Attention(attention), .. }| attention)
+        self.layers.iter().filter_map(|layer| match &layer.mixer {
+            Mixer::Attention(attention) => Some(attention),
+            Mixer::Recurrent(_) | Mixer::None => None,
+        })
+    }
+
+    /// Of the layers that have one.
+    pub fn recurrences(&self) -> impl Iterator<Item = &Recurrence> {
+        self.layers.iter().filter_map(|layer| match &layer.mixer {
+            Mixer::Recurrent(recurrence) => Some(recurrence),
+            Mixer::Attention(_) | Mixer::None => None,
+        })
     }
 
     pub fn heads(&self, attention: &Attention) -> Heads {
@@ -329,6 +387,19 @@ impl Decoder {
 impl Pool {
     pub fn bytes_per_token(&self, dtype: KvDtype) -> usize {
         self.layers * self.heads.kv * dtype.slot_bytes(self.heads.size)
+    }
+}
+
+impl FeedForward {
+    /// The one that every row goes through.
+    fn mlp(&self) -> Option<Mlp> {
+        match *self {
+            Self::Dense(mlp) | Self::GatedShared { shared: mlp, .. } | Self::NormalizedSum { dense: mlp, .. } => {
+                Some(mlp)
+            }
+            Self::Experts { shared, .. } => shared,
+            Self::None => None,
+        }
     }
 }
 
@@ -350,7 +421,7 @@ impl Linear {
     /// Takes each module's name and outputs.
     pub fn new(inputs: usize, modules: impl IntoIterator<Item = (String, usize)>) -> Self {
         let modules = modules.into_iter().map(|(name, outputs)| Module { name, outputs }).collect();
-        Self { modules, inputs, has_bias: false, is_gated: false }
+        Self { modules, inputs, has_bias: false, is_gated: false, order: Vec::new() }
     }
 
     pub fn with_bias(self, has_bias: bool) -> Self {
@@ -372,6 +443,50 @@ impl Linear {
 
     pub fn parameters(&self) -> u64 {
         (self.outputs() as u64).saturating_mul(self.inputs as u64)
+    }
+
+    /// Where the product gives one of its modules' outputs.
+    pub fn column(&self, output: usize) -> usize {
+        let mut before = 0;
+        for columns in &self.order {
+            if let Some(index) = columns.index_of(output) {
+                return before + index;
+            }
+            before += columns.count * columns.width;
+        }
+        output
+    }
+
+    /// The modules' output that each column is, unless they keep their own order.
+    pub fn reordered_outputs(&self) -> Option<Vec<u32>> {
+        let outputs = self.order.iter().flat_map(|columns| columns.outputs());
+        (!self.order.is_empty()).then(|| outputs.map(|output| output as u32).collect())
+    }
+}
+
+impl Columns {
+    pub fn once(outputs: Range<usize>) -> Self {
+        Self { first: outputs.start, width: outputs.len(), count: 1, stride: outputs.len() }
+    }
+
+    /// Parts of these widths that take turns from `first` on, `count` times.
+    pub fn interleaved<const N: usize>(first: usize, count: usize, widths: [usize; N]) -> [Self; N] {
+        let stride = widths.iter().sum();
+        std::array::from_fn(|part| {
+            let before: usize = widths[..part].iter().sum();
+            Self { first: first + before, width: widths[part], count, stride }
+        })
+    }
+
+    fn outputs(self) -> impl Iterator<Item = usize> {
+        (0..self.count).flat_map(move |stretch| (self.first + stretch * self.stride..).take(self.width))
+    }
+
+    /// In [`Self::outputs`].
+    fn index_of(self, output: usize) -> Option<usize> {
+        let distance = output.checked_sub(self.first)?;
+        let (stretch, within) = (distance / self.stride, distance % self.stride);
+        (stretch < self.count && within < self.width).then_some(stretch * self.width + within)
     }
 }
 

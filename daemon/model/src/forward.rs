@@ -5,6 +5,7 @@ use crate::decoder::{
     VectorId,
 };
 use crate::error::Result;
+use crate::recurrence::Recurrence;
 
 /// Rows of the hidden size, in float32, to which results are added.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -12,7 +13,8 @@ pub(crate) enum Stream {
     Residual,
     /// A result that waits for its norm. It is zero at other times, and unused unless a layer has such a norm.
     Branch,
-    /// As `Branch`, for each of the two results in [`FeedForward::NormalizedSum`].
+    /// As `Branch`, for each of the two results in [`FeedForward::NormalizedSum`], and for a shared expert that
+    /// waits for its gate.
     Sum,
 }
 
@@ -21,7 +23,7 @@ pub(crate) enum Stream {
 pub(crate) enum Input {
     /// What [`Ops::normalize`] gave.
     Normal,
-    /// What [`Ops::attend`] gave.
+    /// What [`Ops::attend`] or [`Ops::recur`] gave.
     Attended,
     /// What [`Output::Gated`] or [`Output::InputGate`] gave.
     Gated,
@@ -32,7 +34,9 @@ pub(crate) enum Input {
 pub(crate) enum Output {
     /// It is kept for [`Ops::store`].
     Qkv,
-    /// `activation(its first half, its second half)`.
+    /// It is kept for [`Ops::recur`] or [`Ops::add_gated`].
+    Kept,
+    /// `activation(its first half, its second half)`, or `activation(it, it)` if it is not gated.
     Gated,
     /// It is kept for [`Ops::finish_layer_inputs`].
     LayerInputs,
@@ -50,7 +54,7 @@ pub(crate) trait Ops {
     /// Makes [`Input::Normal`] from the residual. With no norm, it is a copy.
     fn normalize(&mut self, norm: Option<NormId>) -> Result<()>;
 
-    /// With the bias, and each row's adapter.
+    /// With the bias and each row's adapter, and in the product's order of outputs.
     fn linear(&mut self, linear: LinearId, input: Input, output: Output) -> Result<()>;
 
     /// Turns [`Output::LayerInputs`] into the layers' inputs, as [`LayerInputs`] states.
@@ -61,12 +65,16 @@ pub(crate) trait Ops {
     fn store(&mut self, attention: &Attention) -> Result<()>;
 
     /// Lets a back end drop the rows whose logits are not wanted, as they have left all that later steps need.
-    /// Says whether any row is left. It comes after the last `store` that writes, which more layers may follow.
+    /// Says whether any row is left. It comes once, after the last write to the pool, which more layers may follow.
     fn keep_rows_with_logits(&mut self) -> bool {
         true
     }
 
+    /// Any gates are still where [`Output::Qkv`] has them.
     fn attend(&mut self, attention: &Attention) -> Result<()>;
+
+    /// Takes [`Output::Kept`] through the layer. Advances each run's state, and writes its snapshots.
+    fn recur(&mut self, recurrence: &Recurrence) -> Result<()>;
 
     /// Chooses each row's experts from [`Input::Normal`], which `norm` has just given.
     fn route(&mut self, experts: ExpertsId, norm: NormId) -> Result<()>;
@@ -76,6 +84,9 @@ pub(crate) trait Ops {
 
     /// `to += norm(from)`, and then `from = 0`.
     fn add_normalized(&mut self, from: Stream, norm: NormId, to: Stream) -> Result<()>;
+
+    /// `to += from * sigmoid(the one column of` [`Output::Kept`]`)`, and then `from = 0`.
+    fn add_gated(&mut self, from: Stream, to: Stream) -> Result<()>;
 
     /// Multiplies the residual by a vector's one value.
     fn scale_residual(&mut self, scale: VectorId) -> Result<()>;
@@ -92,25 +103,11 @@ pub(crate) fn forward(decoder: &Decoder, ops: &mut impl Ops) -> Result<()> {
         ops.finish_layer_inputs(inputs)?;
     }
 
-    let mut writers_left: usize = decoder.pools.iter().map(|pool| pool.layers).sum();
+    let last_writer = decoder.layers.iter().rposition(|layer| writes_to_pool(&layer.mixer));
     for (index, layer) in decoder.layers.iter().enumerate() {
-        ops.normalize(Some(layer.mixer_norms.before))?;
-        match &layer.mixer {
-            Mixer::Attention(attention) => {
-                ops.linear(attention.qkv, Input::Normal, Output::Qkv)?;
-                ops.store(attention)?;
-                if attention.projected != Projected::Queries {
-                    writers_left -= 1;
-                    let has_rows = if writers_left == 0 { ops.keep_rows_with_logits() } else { true };
-                    if !has_rows {
-                        return Ok(());
-                    }
-                }
-                ops.attend(attention)?;
-                add_part(ops, layer.mixer_norms.after, layer.residual_scale, |ops, to, scale| {
-                    ops.linear(attention.output, Input::Attended, Output::Add(to, scale))
-                })?;
-            }
+        let has_rows = mix(ops, layer, Some(index) == last_writer)?;
+        if !has_rows {
+            return Ok(());
         }
         feed_forward(ops, layer)?;
         if let Some(gate) = layer.input_gate {
@@ -121,6 +118,46 @@ pub(crate) fn forward(decoder: &Decoder, ops: &mut impl Ops) -> Result<()> {
         }
     }
     ops.logits(decoder.final_norm, decoder.logit_scale, decoder.logit_cap)
+}
+
+fn writes_to_pool(mixer: &Mixer) -> bool {
+    match mixer {
+        Mixer::Attention(attention) => attention.projected != Projected::Queries,
+        Mixer::Recurrent(_) => true,
+        Mixer::None => false,
+    }
+}
+
+/// Runs a layer's mixer, and says whether any row is left.
+fn mix<O: Ops>(ops: &mut O, layer: &Layer, is_last_writer: bool) -> Result<bool> {
+    let norms = layer.mixer_norms;
+    let drop_finished_rows = |ops: &mut O| if is_last_writer { ops.keep_rows_with_logits() } else { true };
+    let add_result = |ops: &mut O, output: LinearId| {
+        add_part(ops, norms.after, layer.residual_scale, |ops, to, scale| {
+            ops.linear(output, Input::Attended, Output::Add(to, scale))
+        })
+    };
+    match &layer.mixer {
+        Mixer::Attention(attention) => {
+            ops.normalize(Some(norms.before))?;
+            ops.linear(attention.qkv, Input::Normal, Output::Qkv)?;
+            ops.store(attention)?;
+            let has_rows = drop_finished_rows(ops);
+            if has_rows {
+                ops.attend(attention)?;
+                add_result(ops, attention.output)?;
+            }
+            Ok(has_rows)
+        }
+        Mixer::Recurrent(recurrence) => {
+            ops.normalize(Some(norms.before))?;
+            ops.linear(recurrence.input, Input::Normal, Output::Kept)?;
+            ops.recur(recurrence)?;
+            add_result(ops, recurrence.output)?;
+            Ok(drop_finished_rows(ops))
+        }
+        Mixer::None => Ok(true),
+    }
 }
 
 /// Adds a part's result to the residual, under `norm` or else times `scale`. The part is told where to add it.
@@ -136,6 +173,9 @@ fn add_part<O: Ops>(
 }
 
 fn feed_forward(ops: &mut impl Ops, layer: &Layer) -> Result<()> {
+    if matches!(layer.feed_forward, FeedForward::None) {
+        return Ok(());
+    }
     let norms = layer.feed_forward_norms;
     ops.normalize(Some(norms.before))?;
     add_part(ops, norms.after, layer.residual_scale, |ops, to, scale| match layer.feed_forward {
@@ -144,6 +184,13 @@ fn feed_forward(ops: &mut impl Ops, layer: &Layer) -> Result<()> {
             ops.route(routed, norms.before)?;
             ops.experts(routed, to, scale)?;
             shared.map_or(Ok(()), |shared| mlp(ops, shared, to, scale))
+        }
+        FeedForward::GatedShared { routed, shared, gate } => {
+            ops.route(routed, norms.before)?;
+            ops.experts(routed, to, scale)?;
+            mlp(ops, shared, Stream::Sum, scale)?;
+            ops.linear(gate, Input::Normal, Output::Kept)?;
+            ops.add_gated(Stream::Sum, to)
         }
         FeedForward::NormalizedSum { dense, after_dense, router_norm, routed, routed_norms: [before, after] } => {
             mlp(ops, dense, Stream::Sum, 1.0)?;
@@ -154,6 +201,7 @@ fn feed_forward(ops: &mut impl Ops, layer: &Layer) -> Result<()> {
             ops.experts(routed, Stream::Sum, 1.0)?;
             ops.add_normalized(Stream::Sum, after, to)
         }
+        FeedForward::None => Ok(()),
     })
 }
 

@@ -5,7 +5,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use kvlodge_backend::{Adapter, Backend, BlockId, Digest, Run, RunStates, Shape, States, Token};
-use kvlodge_checkpoint::{Checkpoint, QuantizedFiles, Safetensors};
+use kvlodge_checkpoint::{Checkpoint, Generated, QuantizedFiles, Safetensors};
 use kvlodge_cuda::{Gpu, Kernel, Verdict};
 use kvlodge_kernels::{Cpu, Format, KvDtype, Packing};
 
@@ -70,6 +70,11 @@ pub fn load_on_gpu(folder: &Path, config: &Config, gpu: &Gpu, options: &GpuOptio
         read(folder, config, |files| gpu_backend(config, files, gpu, options, fused))?;
     let verdicts = std::mem::take(&mut backend.verdicts);
     Ok(Model { verdicts, ..Model::new(Box::new(backend), adapters, digest, "cuda")? })
+}
+
+/// The back end of a configuration, on generated weights. It is for timing a model whose files are not at hand.
+pub fn load_generated(config: &Config, options: &Options) -> Result<Box<dyn Backend>> {
+    cpu_backend(config, &Generated, options, None).map(|(backend, _)| backend)
 }
 
 /// Hashes the weights while `build` reads them.

@@ -2,7 +2,7 @@
 
 use kvlodge_checkpoint::{Checkpoint, StoredTensor, band_rows};
 
-use crate::decoder::{Decoder, Experts, ExpertsLayout, Linear, Norm};
+use crate::decoder::{Decoder, Experts, ExpertsLayout, Linear, Norm, Vector};
 use crate::error::Result;
 
 /// A decoder's weights in one form, in the order of its own lists.
@@ -78,21 +78,26 @@ pub(crate) struct StoredGain<'a> {
     len: usize,
     offset: f32,
     scale: f32,
+    /// How many values in a row the tensor has for each of `len`.
+    taps: usize,
 }
 
 impl<'a> StoredGain<'a> {
     fn of_norm(norm: &Norm, finder: Finder<'a>) -> Result<Self> {
         let tensor = norm.tensor.as_ref().map(|name| finder.tensor(name, &[norm.width])).transpose()?;
-        Ok(Self { tensor, len: norm.width, offset: norm.offset, scale: norm.scale })
+        Ok(Self { tensor, len: norm.width, offset: norm.offset, scale: norm.scale, taps: 1 })
     }
 
-    fn plain(name: &str, len: usize, finder: Finder<'a>) -> Result<Self> {
-        Ok(Self { tensor: Some(finder.tensor(name, &[len])?), len, offset: 0.0, scale: 1.0 })
+    fn of_vector(vector: &Vector, finder: Finder<'a>) -> Result<Self> {
+        let shape = vector.taps.map_or(vec![vector.len], |taps| vec![vector.len, 1, taps]);
+        let tensor = Some(finder.tensor(&vector.tensor, &shape)?);
+        Ok(Self { tensor, len: vector.len, offset: 0.0, scale: 1.0, taps: vector.taps.unwrap_or(1) })
     }
 
     fn values(&self) -> Result<Vec<f32>> {
         let stored = self.tensor.as_ref().map_or_else(|| Ok(vec![0.0; self.len]), StoredTensor::floats)?;
-        Ok(stored.into_iter().map(|value| self.offset + self.scale * value).collect())
+        let by_tap = (0..self.taps).flat_map(|tap| stored.iter().skip(tap).step_by(self.taps));
+        Ok(by_tap.map(|value| self.offset + self.scale * value).collect())
     }
 }
 
@@ -233,9 +238,10 @@ fn transposed_bands(weight: &StoredTensor, take: &mut impl FnMut(usize, &[f32]) 
 
 impl<'a> StoredExperts<'a> {
     fn find(experts: &'a Experts, finder: Finder<'a>) -> Result<Self> {
+        let first_stack = if experts.gate_up.is_gated { "gate_up_proj" } else { "up_proj" };
         Ok(Self {
             router: StoredLinear::find(&experts.router, finder)?,
-            gate_ups: StoredLinear::find_experts(experts, &experts.gate_up, "gate_up_proj", finder)?,
+            gate_ups: StoredLinear::find_experts(experts, &experts.gate_up, first_stack, finder)?,
             downs: StoredLinear::find_experts(experts, &experts.down, "down_proj", finder)?,
         })
     }
@@ -257,7 +263,7 @@ impl<'a> StoredWeights<'a> {
         let experts = decoder.experts.iter().map(|experts| StoredExperts::find(experts, finder));
         let (linears, experts) = (linears.collect::<Result<_>>()?, experts.collect::<Result<_>>()?);
         let norms = decoder.norms.iter().map(|norm| StoredGain::of_norm(norm, finder));
-        let vectors = decoder.vectors.iter().map(|vector| StoredGain::plain(&vector.tensor, vector.len, finder));
+        let vectors = decoder.vectors.iter().map(|vector| StoredGain::of_vector(vector, finder));
         let (norms, vectors) = (norms.collect::<Result<_>>()?, vectors.collect::<Result<_>>()?);
         let layer_table = decoder.layer_inputs.as_ref().map(|inputs| StoredLinear::find(&inputs.table, finder));
         let (embedding, head) = tables(finder)?;

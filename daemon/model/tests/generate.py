@@ -184,11 +184,12 @@ def load_model(folder, changes):
     )
 
 
-def margin(router, rows):
+def margin(router, rows, bias=None):
     """How far a router is from another choice. A row whose answer is checked counts three times."""
-    ranks, _, chosen = router(rows)
-    if hasattr(router, "e_score_correction_bias"):
-        ranks = ranks.sigmoid() + router.e_score_correction_bias
+    ranks, _, chosen = router(rows) if bias is None else router(rows, bias)
+    bias = getattr(router, "e_score_correction_bias", bias)
+    if bias is not None:
+        ranks = ranks.sigmoid() + bias
     if hasattr(router, "per_expert_scale"):
         ranks = ranks.log()
     best = ranks.topk(chosen.shape[-1] + 1).values
@@ -199,13 +200,13 @@ def margin(router, rows):
 def separate_router(model, router, name, factors):
     """Gives a router its best seed. Returns that, and its weights."""
     inputs = []
-    with router.register_forward_pre_hook(lambda _, arguments: inputs.append(arguments[0].flatten(0, -2))):
+    with router.register_forward_pre_hook(lambda _, arguments: inputs.extend(arguments)):
         model(input_ids=torch.tensor([TOKENS]))
     weight = getattr(router, "proj", router).weight
 
     def margin_with(seed):
         weight.copy_(seeded(f"{name}{seed}", weight.shape, factors))
-        return margin(router, inputs[0])
+        return margin(router, inputs[0].flatten(0, -2), *inputs[1:])
 
     best = max(range(ROUTER_SEEDS), key=margin_with)
     best_margin = margin_with(best)
@@ -276,13 +277,14 @@ def full_size(config):
     with torch.device("meta"):
         model = model_class(config).from_config(settings)
     weights = [*model.get_decoder().named_parameters(), ("lm_head", model.lm_head.weight)]
-    matrices = {id(weight): weight.numel() for name, weight in weights if weight.ndim > 1 and "bias" not in name}
+    others = re.compile(r"bias|conv(1d)?\.weight")
+    matrices = {id(weight): weight.numel() for name, weight in weights if weight.ndim > 1 and not others.search(name)}
     keys = 0
-    for layer in model.get_decoder().layers:
-        if hasattr(layer.self_attn, "k_proj"):
-            keys += layer.self_attn.k_proj.out_features
-        if hasattr(layer.self_attn, "qkv_proj"):
-            keys += layer.self_attn.num_key_value_heads * layer.self_attn.head_dim
+    for module in model.get_decoder().modules():
+        if hasattr(module, "k_proj"):
+            keys += module.k_proj.out_features
+        if hasattr(module, "qkv_proj"):
+            keys += module.num_key_value_heads * module.head_dim
     return [config, [settings.get_text_config().max_position_embeddings, 4 * keys, sum(matrices.values())]]
 
 

@@ -118,6 +118,74 @@ PHI3 = {
     "original_max_position_embeddings": 128,
     "rope_scaling": LONG_ROPE,
 }
+LINEAR = "linear_attention"
+# Heads of 40 values have a whole strip of the CPU's kernels, and a part of one.
+DELTA_NET = {
+    **BASE,
+    "num_hidden_layers": 3,
+    "layer_types": [LINEAR, FULL, LINEAR],
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 12,
+    "linear_value_head_dim": 40,
+}
+MROPE = {"mrope_interleaved": True, "mrope_section": [2, 1, 1], "rope_type": "default", "rope_theta": 100}
+QWEN3_5 = {**DELTA_NET, "model_type": "qwen3_5_text", "rope_parameters": {**MROPE, "partial_rotary_factor": 0.5}}
+QWEN3_5_TOWER = {"depth": 0, "hidden_size": 4, "num_heads": 1, "out_hidden_size": 4, "patch_size": 2, "num_position_embeddings": 4}
+GATED_SHARED = {
+    "num_experts": 5,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 24,
+    "shared_expert_intermediate_size": 40,
+}
+QWEN3_5_MOE = {**QWEN3_5, **GATED_SHARED, "model_type": "qwen3_5_moe_text"}
+QWEN3_NEXT = {**DELTA_NET, **GATED_SHARED, "model_type": "qwen3_next", "attention_bias": True, "mlp_only_layers": [1]}
+# With slow and fast decays, so that a state matters long after its tokens.
+SCAN_FACTORS = {"A_log": 16, "dt_bias": 8, "conv1d.weight": 2}
+QWEN_FACTORS = {**SCAN_FACTORS, "layernorm": 0.125, "_norm": 0.125, "model.norm": 0.125}
+LFM2 = {**SMALL, "model_type": "lfm2", "num_hidden_layers": 3, "norm_eps": 0.01}
+LFM2_MOE = {
+    **LFM2,
+    "model_type": "lfm2_moe",
+    "layer_types": ["conv", FULL, "conv"],
+    "num_dense_layers": 1,
+    "num_experts": 5,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 24,
+    "routed_scaling_factor": 1.5,
+}
+GRANITE_H = {
+    **SMALL,
+    "model_type": "granitemoehybrid",
+    "num_hidden_layers": 3,
+    "layer_types": ["mamba", "attention", "mamba"],
+    "position_embedding_type": "nope",
+    "embedding_multiplier": 3,
+    "attention_multiplier": 0.2,
+    "residual_multiplier": 0.7,
+    "shared_intermediate_size": 56,
+    "num_local_experts": 0,
+    "mamba_n_heads": 2,
+    "mamba_d_state": 12,
+}
+NEMOTRON_H = {
+    **BASE,
+    "model_type": "nemotron_h",
+    "hybrid_override_pattern": "ME*-M",
+    "num_hidden_layers": 5,
+    "layer_norm_epsilon": 0.01,
+    "mamba_num_heads": 4,
+    "mamba_head_dim": 20,
+    "n_groups": 2,
+    "ssm_state_size": 12,
+    "n_routed_experts": 5,
+    "moe_intermediate_size": 24,
+    "moe_shared_expert_intermediate_size": 40,
+    "routed_scaling_factor": 2.5,
+}
+MAMBA_FACTORS = {**SCAN_FACTORS, ".D": 2}
+# A square doubles every relative error, and at the usual size it would outweigh the other layers.
+NEMOTRON_FACTORS = {**MAMBA_FACTORS, "up_proj": 0.5}
 
 FAMILIES = {
     "qwen3-yarn": {"config": {**BASE, "model_type": "qwen3", "rope_scaling": YARN}},
@@ -156,6 +224,40 @@ FAMILIES = {
     },
     # transformers would take the short factors for a sequence as short as the tests'.
     "phi3": {"config": PHI3, "oracle": {"rope_scaling": {**LONG_ROPE, "short_factor": LONG_FACTORS}}},
+    "qwen3_5": {
+        "config": {
+            "model_type": "qwen3_5",
+            "text_config": {**QWEN3_5, "tie_word_embeddings": True},
+            "vision_config": QWEN3_5_TOWER,
+            "tie_word_embeddings": True,
+        },
+        "factors": QWEN_FACTORS,
+    },
+    "qwen3_5_text-by-interval": {
+        "config": {**QWEN3_5, "layer_types": None, "full_attention_interval": 3, "linear_conv_kernel_dim": 2},
+        "factors": QWEN_FACTORS,
+    },
+    "qwen3_5_moe": {
+        "config": {"model_type": "qwen3_5_moe", "text_config": QWEN3_5_MOE, "vision_config": QWEN3_5_TOWER},
+        "factors": QWEN_FACTORS,
+        "original_format": False,
+    },
+    "qwen3_next": {"config": QWEN3_NEXT, "factors": QWEN_FACTORS},
+    "lfm2": {"config": {**LFM2, "full_attn_idxs": [1], "block_ff_dim": 100, "block_multiple_of": 24, "conv_bias": True}},
+    "lfm2_moe": {"config": LFM2_MOE},
+    "granitemoehybrid-mamba": {"config": GRANITE_H, "factors": MAMBA_FACTORS},
+    "nemotron_h": {"config": NEMOTRON_H, "factors": NEMOTRON_FACTORS},
+    "nemotron_h-stacked-biased-with-newer-names": {
+        "config": {
+            **NEMOTRON_H,
+            "layers_block_type": [LINEAR, "mlp", FULL, LINEAR, "moe"],
+            "use_bias": True,
+            "mlp_bias": True,
+            "use_conv_bias": False,
+        },
+        "factors": NEMOTRON_FACTORS,
+        "original_format": False,
+    },
 }
 SHORT_CONTEXT = {"config": PHI3}
 
@@ -172,6 +274,11 @@ FAMILY_ADAPTERS = {
     "gemma3": ("all-linear", {}),
     "gemma4": ("all-linear", {}),
     "mistral3": ("all-linear", {}),
+    "qwen3_5": ("all-linear", {}),
+    "qwen3_next": (ATTENTION + ["in_proj_qkvz", "in_proj_ba", "out_proj", "shared_expert_gate"], ALL_EXPERTS),
+    "lfm2": ("all-linear", {}),
+    "granitemoehybrid-mamba": (ATTENTION + ["in_proj", "input_linear"], {}),
+    "nemotron_h": (ATTENTION + ["in_proj"], ALL_EXPERTS),
     "phi3": ("all-linear", {"max_position_embeddings": 128}),
 }
 
@@ -261,8 +368,55 @@ FULL_SIZE = {
         "sliding_window": 262144,
         "tie_word_embeddings": True,
     },
+    "Qwen3.5-0.8B": {
+        "model_type": "qwen3_5",
+        "tie_word_embeddings": True,
+        "text_config": {
+            **sizes(248320, 1024, 3584, 24, 8, 2, 262144),
+            "model_type": "qwen3_5_text",
+            "attn_output_gate": True,
+            "linear_num_value_heads": 16,
+            "mamba_ssm_dtype": "float32",
+            "rope_parameters": {**MROPE, "mrope_section": [11, 11, 10], "rope_theta": 1e7, "partial_rotary_factor": 0.25},
+            "tie_word_embeddings": True,
+        },
+    },
+    "LFM2-350M": {
+        **sizes(65536, 1024, 6656, 16, 16, 8, 128000),
+        "model_type": "lfm2",
+        "block_ff_dim": 6656,
+        "full_attn_idxs": [2, 5, 8, 10, 12, 14],
+        "tie_embedding": True,
+    },
+    "LFM2-8B-A1B": {
+        "model_type": "lfm2_moe",
+        "num_hidden_layers": 24,
+        "layer_types": [FULL if layer in [2, 6, 10, 14, 18, 21] else "conv" for layer in range(24)],
+    },
+    "granite-4.0-h-tiny": {
+        **sizes(100352, 1536, 512, 40, 12, 4, 131072),
+        "model_type": "granitemoehybrid",
+        "layer_types": (["mamba"] * 5 + ["attention"] + ["mamba"] * 4) * 4,
+        "mamba_n_heads": 48,
+        "mamba_d_head": 64,
+        "mamba_d_state": 128,
+        "num_local_experts": 64,
+        "num_experts_per_tok": 6,
+        "tie_word_embeddings": True,
+    },
+    "Nemotron-3-Nano-30B-A3B": {
+        **sizes(131072, 2688, 1856, 52, 32, 2, 262144),
+        "model_type": "nemotron_h",
+        "hybrid_override_pattern": "MEMEM*EMEMEM*EMEMEM*EMEMEM*EMEMEM*EMEMEMEM*EMEMEMEME",
+        "mamba_num_heads": 64,
+        "n_routed_experts": 128,
+        "num_experts_per_tok": 6,
+        "moe_intermediate_size": 1856,
+        "moe_shared_expert_intermediate_size": 3712,
+    },
     # And every default.
     **{name: {"model_type": name} for name in ["gemma3_text", "gemma4_text", "gpt_oss", "ministral3", "mixtral"]},
-    **{name: {"model_type": name} for name in ["phi3", "qwen3_moe"]},
+    **{name: {"model_type": name} for name in ["phi3", "qwen3_moe", "lfm2", "nemotron_h"]},
+    **{name: {"model_type": name} for name in ["qwen3_5_text", "qwen3_5_moe_text", "qwen3_next"]},
     "glm4_moe": {"model_type": "glm4_moe", "head_dim": 128},
 }

@@ -81,6 +81,8 @@ pub(super) fn coefficients(activation: Activation) -> [f32; 4] {
     match activation {
         Activation::Silu => [1.0, 0.0, f32::INFINITY, 0.0],
         Activation::Gelu => [gelu, 0.044715 * gelu, f32::INFINITY, 0.0],
+        // So steep a sigmoid is a step.
+        Activation::SquaredRelu => [1e20, 0.0, f32::INFINITY, 0.0],
         Activation::Clamped { alpha, limit } => [alpha, 0.0, limit, 1.0],
     }
 }
@@ -90,6 +92,7 @@ pub(super) fn gated(activation: Activation, gates: &Tensor, ups: &Tensor) -> Res
     match activation {
         Activation::Silu => gates.silu()? * ups,
         Activation::Gelu => gates.gelu()? * ups,
+        Activation::SquaredRelu => gates.relu()? * ups,
         Activation::Clamped { alpha, limit } => {
             let gates = gates.minimum(limit)?;
             (sigmoid(&(&gates * f64::from(alpha))?)? * gates)? * (ups.clamp(-limit, limit)? + 1.0)?

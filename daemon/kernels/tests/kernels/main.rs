@@ -5,6 +5,7 @@ mod compressed;
 mod experts;
 mod int4;
 mod products;
+mod recurrence;
 
 use kvlodge_kernels::{Cpu, Format, Rows, Set};
 use rand::rngs::StdRng;

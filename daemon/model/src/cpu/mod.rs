@@ -4,6 +4,7 @@ mod adapter;
 mod packed;
 mod parts;
 mod pass;
+mod recurrence;
 mod sampling;
 mod weights;
 mod workspace;

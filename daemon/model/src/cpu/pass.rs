@@ -7,6 +7,7 @@ use kvlodge_backend::Run;
 use kvlodge_kernels::{self as kernels, Context, Cpu, Norm, Product, Rotation, Routed, Rows, Update, Updates};
 
 use super::CpuAdapter;
+use super::recurrence::with_weights;
 use super::weights::{PackedExperts, Packer};
 use super::workspace::{Cache, LOGIT_ROWS, Workspace};
 use crate::decoder::{Attention, Decoder, ExpertsId, LayerInputs, LinearId, NormId, VectorId};
@@ -14,6 +15,7 @@ use crate::error::Result;
 use crate::forward::{Input, Ops, Output, Stream};
 use crate::key_offsets::KeyOffsets;
 use crate::layout::Layout;
+use crate::recurrence::Recurrence;
 use crate::step::{self, Origin, Row};
 use crate::weights::Loaded;
 
@@ -70,6 +72,9 @@ impl Ops for Pass<'_, '_> {
             cpu.each_row_mut(angles, self.rows.len(), |index, angles| rotary.angles(self.rows[index].position, angles));
         }
         self.plan();
+        if let Some(recurrent) = &mut self.workspace.recurrent {
+            recurrent.plan(self.rows, self.runs);
+        }
         Ok(())
     }
 
@@ -83,7 +88,7 @@ impl Ops for Pass<'_, '_> {
         let Workspace { normal, attended_packed, gated, .. } = self.workspace;
         let (activation, mut gated) = (self.decoder.activation, Some(gated));
         let target = match output {
-            Output::Qkv => kernels::Output::Replace(qkv),
+            Output::Qkv | Output::Kept => kernels::Output::Replace(qkv),
             Output::Gated => kernels::Output::Gate(gated.take().expect("it is set above"), activation),
             Output::LayerInputs => kernels::Output::Replace(layer_inputs),
             Output::InputGate(_) => kernels::Output::Replace(input_gates),
@@ -180,7 +185,24 @@ impl Ops for Pass<'_, '_> {
             queries: qkv,
         };
         cpu.attend(plan, context, attended);
+        if attention.is_gated {
+            cpu.gate_by_sigmoid(attended, self.rows.len(), (qkv, self.decoder.heads(attention).width()));
+        }
         cpu.pack(attended, 0..self.rows.len(), None, attended_packed);
+        Ok(())
+    }
+
+    fn recur(&mut self, recurrence: &Recurrence) -> Result<()> {
+        let Workspace { cpu, pool, qkv, recurrent, attended_packed, .. } = self.workspace;
+        let recurrent = recurrent.as_mut().expect("it is set aside for a decoder with such layers");
+        cpu.recur(
+            &recurrent.plan,
+            with_weights(recurrence, self.decoder, self.weights),
+            qkv,
+            pool,
+            &mut recurrent.rows,
+        );
+        cpu.pack(&recurrent.rows.results, 0..self.rows.len(), None, attended_packed);
         Ok(())
     }
 
@@ -212,6 +234,13 @@ impl Ops for Pass<'_, '_> {
         let Workspace { cpu, streams, .. } = self.workspace;
         let [from, to] = streams.get_disjoint_mut([from as usize, to as usize]).expect("no stream is added to itself");
         cpu.add_normalized(from, self.rows.len(), norm, to);
+        Ok(())
+    }
+
+    fn add_gated(&mut self, from: Stream, to: Stream) -> Result<()> {
+        let Workspace { cpu, streams, qkv, .. } = self.workspace;
+        let [from, to] = streams.get_disjoint_mut([from as usize, to as usize]).expect("no stream is added to itself");
+        cpu.add_gated(from, self.rows.len(), qkv, to);
         Ok(())
     }
 

@@ -82,12 +82,12 @@ impl Loader for Packer {
 /// The row of a packed matrix that gives one of a product's outputs.
 pub(super) fn packed_row(linear: &Linear, output: usize) -> usize {
     if !linear.is_gated {
-        return output;
+        return linear.column(output);
     }
     let half = linear.outputs() / 2;
     gated_row(output % half, output >= half)
 }
 
 pub(super) fn packed_rows(linear: &Linear) -> usize {
-    packed_row(linear, linear.outputs() - 1) + 1
+    if linear.is_gated { packed_row(linear, linear.outputs() - 1) + 1 } else { linear.outputs() }
 }

@@ -5,6 +5,7 @@ use std::ops::Range;
 use kvlodge_backend::Shape;
 use kvlodge_kernels::{Attention, Blocks, Cpu, Error, KvPool, Mixture, MixtureSize, Operand, Rows};
 
+use super::recurrence::Recurrent;
 use crate::decoder::{Decoder, Heads};
 use crate::layout::Layout;
 use crate::lora::most_fused_ranks;
@@ -48,7 +49,9 @@ pub(super) struct Workspace {
     pub angles: Vec<Rows>,
     /// In the order of [`crate::forward::Stream`]. A pass leaves all but the residual as zeros.
     pub streams: [Rows; 3],
+    /// Also [`crate::forward::Output::Kept`].
     pub qkv: Rows,
+    pub recurrent: Option<Recurrent>,
     pub layer_inputs: Rows,
     /// The tokens' rows of the layers' table.
     pub table_rows: Rows,
@@ -85,13 +88,14 @@ impl Workspace {
             cpu,
             angles: decoder.rotaries.iter().map(|rotary| rows(rotary.width())).collect::<Result<_, _>>()?,
             streams: [rows(decoder.hidden)?, rows(decoder.hidden)?, rows(decoder.hidden)?],
-            qkv: rows(all_heads().map(|heads| heads.width()).max().unwrap_or(0))?,
+            qkv: rows(decoder.widest_mixer_input())?,
+            recurrent: decoder.recurrences().next().map(|first| Recurrent::new(first, shape.blocks)).transpose()?,
             layer_inputs: rows(all_inputs)?,
             table_rows: rows(all_inputs)?,
             input_gates: rows(decoder.layer_input_width())?,
             logits: Rows::new(LOGIT_ROWS, decoder.vocabulary)?,
             normal: operand(decoder.hidden)?,
-            attended_packed: operand(all_heads().map(|heads| heads.queries * heads.size).max().unwrap_or(0))?,
+            attended_packed: operand(decoder.widest_mixer_result())?,
             gated: operand(decoder.widest_mlp())?,
             reduced: operand(most_fused_ranks(decoder))?,
             adapted: Vec::with_capacity(PASS_ROWS),

@@ -10,7 +10,7 @@ use serde_json::json;
 use super::rotary::Rope;
 use crate::decoder::{
     Activation, Attention, Decoder, Experts, ExpertsId, ExpertsLayout, FeedForward, Heads, Layer, Linear, LinearId,
-    Mixer, Mlp, Norm, NormId, Norms, Pool, PoolId, Projected, RotaryId, Rule, Vector, VectorId,
+    Mixer, Mlp, Norm, NormId, Norms, Pool, PoolId, Projected, RotaryId, Rule, Scores, Vector, VectorId,
 };
 
 /// Far above any published model, and low enough that a wrong file cannot exhaust memory before it is found out.
@@ -25,9 +25,11 @@ pub(super) struct Builder {
     /// A family sets here what is not a part of a layer.
     pub decoder: Decoder,
     pub intermediate: usize,
-    /// These two are for the layers that are pushed from here on.
+    /// These three are for the layers that are pushed from here on.
     pub heads: Heads,
     pub residual_scale: f32,
+    /// Those that give queries, keys, values and the output.
+    pub attention_modules: [&'static str; 4],
     prefix: &'static str,
     layers: usize,
     epsilon: f32,
@@ -82,6 +84,7 @@ impl Builder {
             intermediate: config.count("intermediate_size", Some(11_008))?,
             heads: heads(config, Heads { queries, kv: queries, size: hidden / queries })?,
             residual_scale: 1.0,
+            attention_modules: ["self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj", "self_attn.o_proj"],
             prefix,
             layers: config.count_up_to("num_hidden_layers", Some(32), MOST_LAYERS)?,
             epsilon,
@@ -127,7 +130,7 @@ impl Builder {
     }
 
     pub fn add_vector(&mut self, tensor: &str, len: usize) -> VectorId {
-        self.decoder.vectors.push(Vector { tensor: self.name(tensor), len });
+        self.decoder.vectors.push(Vector { tensor: self.name(tensor), len, taps: None });
         VectorId(self.decoder.vectors.len() - 1)
     }
 
@@ -140,8 +143,8 @@ impl Builder {
     /// Llama's three modules.
     pub fn qkv(&self) -> Linear {
         let (queries, keys) = (self.heads.queries * self.heads.size, self.heads.kv * self.heads.size);
-        let modules = [("self_attn.q_proj", queries), ("self_attn.k_proj", keys), ("self_attn.v_proj", keys)];
-        self.linear(self.decoder.hidden, modules)
+        let [q_proj, k_proj, v_proj, _] = self.attention_modules;
+        self.linear(self.decoder.hidden, [(q_proj, queries), (k_proj, keys), (v_proj, keys)])
     }
 
     /// Makes room for one layer's keys and values, in the pool for its heads.
@@ -156,7 +159,8 @@ impl Builder {
     }
 
     pub fn add_attention_from(&mut self, qkv: Linear, place: (PoolId, usize), has_output_bias: bool) -> Attention {
-        let output = self.linear(self.heads.queries * self.heads.size, [("self_attn.o_proj", self.decoder.hidden)]);
+        let output =
+            self.linear(self.heads.queries * self.heads.size, [(self.attention_modules[3], self.decoder.hidden)]);
         Attention {
             qkv: self.add_linear(qkv),
             projected: Projected::QueriesKeysValues,
@@ -169,6 +173,7 @@ impl Builder {
             score_divisor: (self.heads.size as f64).sqrt(),
             window: usize::MAX,
             sinks: None,
+            is_gated: false,
             output: self.add_linear(output.with_bias(has_output_bias)),
         }
     }
@@ -187,7 +192,11 @@ impl Builder {
     }
 
     pub fn add_mlp_under(&mut self, parent: &str, width: usize, has_bias: bool) -> Mlp {
-        let modules = MLP_MODULES.map(|module| self.name(&format!("{parent}.{module}")));
+        self.add_mlp_of(parent, MLP_MODULES, width, has_bias)
+    }
+
+    pub fn add_mlp_of(&mut self, parent: &str, modules: [&str; 3], width: usize, has_bias: bool) -> Mlp {
+        let modules = modules.map(|module| self.name(&format!("{parent}.{module}")));
         let [gate_up, down] = self.mlp(modules, width).map(|linear| self.add_linear(linear.with_bias(has_bias)));
         Mlp { gate_up, down }
     }
@@ -219,8 +228,14 @@ impl Builder {
 
     /// Ends the layer that is being built, with Llama's two norms.
     pub fn push_layer(&mut self, mixer: Mixer, feed_forward: FeedForward) {
-        let [mixer_norms, feed_forward_norms] = ["input_layernorm", "post_attention_layernorm"]
-            .map(|module| Norms { before: self.add_norm(module, self.decoder.hidden), after: None });
+        let norms =
+            ["input_layernorm", "post_attention_layernorm"].map(|module| self.add_norm(module, self.decoder.hidden));
+        self.push_layer_with(norms, mixer, feed_forward);
+    }
+
+    /// With these norms before its two parts.
+    pub fn push_layer_with(&mut self, norms: [NormId; 2], mixer: Mixer, feed_forward: FeedForward) {
+        let [mixer_norms, feed_forward_norms] = norms.map(|before| Norms { before, after: None });
         self.decoder.layers.push(Layer {
             mixer_norms,
             mixer,
@@ -278,6 +293,16 @@ pub(super) fn expert_counts(config: &ConfigJson, key: &str) -> Result<(usize, us
     let key = if config.get::<usize>("num_local_experts")?.is_some() { "num_local_experts" } else { key };
     let count = config.count_up_to(key, None, MOST_EXPERTS)?;
     Ok((count, config.count_up_to("num_experts_per_tok", None, count)?))
+}
+
+/// DeepSeek's choice of experts, without its bias.
+pub(super) fn sigmoid_rule(config: &ConfigJson, top_k: usize) -> Result<Rule> {
+    Ok(Rule {
+        scores: Scores::Sigmoid,
+        is_normalized: config.flag("norm_topk_prob")?,
+        scale: config.positive("routed_scaling_factor", Some(1.0))?,
+        ..Rule::softmax(top_k)
+    })
 }
 
 /// `layer_types`, if it is there. Each must be one of `supported`.

@@ -3,8 +3,8 @@
 use kvlodge_checkpoint::{ConfigJson, Result};
 use serde_json::json;
 
-use super::builder::{Builder, MLP_MODULES, expert_counts};
-use crate::decoder::{Decoder, FeedForward, Mixer, Rule, Scores};
+use super::builder::{Builder, MLP_MODULES, expert_counts, sigmoid_rule};
+use crate::decoder::{Decoder, FeedForward, Mixer, Rule};
 
 pub(super) fn describe(config: &ConfigJson) -> Result<Decoder> {
     let config = &config.with_defaults(json!({
@@ -16,12 +16,7 @@ pub(super) fn describe(config: &ConfigJson) -> Result<Decoder> {
     // With all groups of experts chosen, they make no difference.
     config.allow_only("n_group", &[json!(config.count("topk_group", Some(1))?)])?;
     let (count, top_k) = expert_counts(config, "n_routed_experts")?;
-    let rule = Rule {
-        scores: Scores::Sigmoid,
-        is_normalized: config.flag("norm_topk_prob")?,
-        scale: config.positive("routed_scaling_factor", Some(1.0))?,
-        ..Rule::softmax(top_k)
-    };
+    let rule = sigmoid_rule(config, top_k)?;
     let width = config.count("moe_intermediate_size", Some(1408))?;
     let shared_width = width * config.count_up_to("n_shared_experts", Some(1), 256)?;
     let dense_layers: usize = config.get("first_k_dense_replace")?.unwrap_or(1);

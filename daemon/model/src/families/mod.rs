@@ -6,11 +6,15 @@ mod gemma4;
 mod glm;
 mod gpt_oss;
 mod granite;
+mod hybrid;
 mod idefics3;
+mod lfm2;
 mod llama;
 mod mistral;
+mod nemotron;
 mod phi3;
 mod qwen;
+mod qwen3_5;
 mod rotary;
 mod towers;
 
@@ -22,7 +26,7 @@ use crate::decoder::Decoder;
 type Family = fn(&ConfigJson) -> Result<Decoder>;
 
 /// By `model_type`.
-const FAMILIES: [(&str, Family); 19] = [
+const FAMILIES: [(&str, Family); 27] = [
     ("gemma3", gemma3::with_tower),
     ("gemma3_text", gemma3::text),
     ("gemma4", gemma4::with_towers),
@@ -33,15 +37,23 @@ const FAMILIES: [(&str, Family); 19] = [
     ("granitemoe", granite::with_experts),
     ("granitemoehybrid", granite::hybrid),
     ("idefics3", idefics3::describe),
+    ("lfm2", lfm2::dense),
+    ("lfm2_moe", lfm2::with_experts),
     ("llama", llama::describe),
     ("ministral3", mistral::ministral3),
     ("mistral", mistral::mistral),
     ("mistral3", mistral::mistral3),
     ("mixtral", mistral::mixtral),
+    ("nemotron_h", nemotron::describe),
     ("phi3", phi3::describe),
     ("qwen2", qwen::qwen2),
     ("qwen3", qwen::qwen3),
+    ("qwen3_5", qwen3_5::dense_with_tower),
+    ("qwen3_5_moe", qwen3_5::experts_with_tower),
+    ("qwen3_5_moe_text", qwen3_5::experts_text),
+    ("qwen3_5_text", qwen3_5::dense_text),
     ("qwen3_moe", qwen::qwen3_moe),
+    ("qwen3_next", qwen3_5::next),
 ];
 
 pub(crate) fn describe(config: &ConfigJson) -> Result<Decoder> {
@@ -56,5 +68,10 @@ pub(crate) fn describe(config: &ConfigJson) -> Result<Decoder> {
     if !classes.is_empty() && !classes.iter().any(generates) {
         return Err(config.error("architectures", &format!("is {classes:?}, which does not generate text")));
     }
-    family(config)
+    let decoder = family(config)?;
+    // A block is sized by its keys and values.
+    if decoder.attentions().next().is_none() {
+        return Err(config.error("layer_types", "gives no layer of attention, and at least one is needed"));
+    }
+    Ok(decoder)
 }

@@ -4,7 +4,7 @@ use kvlodge_checkpoint::{ConfigJson, Result};
 use serde_json::{Value, json};
 
 use super::builder::{Builder, MLP_MODULES, common_window, expert_counts, sliding_layers, sliding_window};
-use crate::decoder::{Attention, Decoder, FeedForward, Mixer, Rule};
+use crate::decoder::{Attention, Decoder, ExpertsId, FeedForward, Mixer, Rule};
 
 fn defaults() -> Value {
     json!({
@@ -47,20 +47,29 @@ pub(super) fn qwen3_moe(config: &ConfigJson) -> Result<Decoder> {
     let (count, top_k) = expert_counts(config, "num_experts")?;
     let rule = Rule { is_normalized: config.flag("norm_topk_prob")?, ..Rule::softmax(top_k) };
     let width = config.count("moe_intermediate_size", Some(768))?;
-    let step = config.count("decoder_sparse_step", Some(1))?;
-    let dense_layers: Vec<usize> = config.get("mlp_only_layers")?.unwrap_or_default();
+    let has_experts = layers_with_experts(config)?;
     for layer in builder.layers() {
         let attention = add_qwen3_attention(config, &mut builder, window)?;
-        let feed_forward = if (layer + 1).is_multiple_of(step) && !dense_layers.contains(&layer) {
-            let router = builder.linear(builder.decoder.hidden, [("mlp.gate", count)]);
-            let routed = builder.add_listed_experts(router, rule, "mlp.experts", MLP_MODULES, width);
-            FeedForward::Experts { routed, shared: None }
+        let feed_forward = if has_experts(layer) {
+            FeedForward::Experts { routed: add_experts(&mut builder, count, rule, width), shared: None }
         } else {
             FeedForward::Dense(builder.add_mlp(false))
         };
         builder.push_layer(attention, feed_forward);
     }
     Ok(builder.decoder)
+}
+
+/// Says whether a layer has experts.
+pub(super) fn layers_with_experts(config: &ConfigJson) -> Result<impl Fn(usize) -> bool> {
+    let step = config.count("decoder_sparse_step", Some(1))?;
+    let dense_layers: Vec<usize> = config.get("mlp_only_layers")?.unwrap_or_default();
+    Ok(move |layer: usize| (layer + 1).is_multiple_of(step) && !dense_layers.contains(&layer))
+}
+
+pub(super) fn add_experts(builder: &mut Builder, count: usize, rule: Rule, width: usize) -> ExpertsId {
+    let router = builder.linear(builder.decoder.hidden, [("mlp.gate", count)]);
+    builder.add_listed_experts(router, rule, "mlp.experts", MLP_MODULES, width)
 }
 
 fn add_qwen3_attention(config: &ConfigJson, builder: &mut Builder, window: usize) -> Result<Mixer> {

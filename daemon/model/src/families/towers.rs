@@ -6,7 +6,8 @@ use serde_json::json;
 use crate::decoder::Decoder;
 
 /// The modules that only an image or a sound goes through.
-const MODULES: [&str; 5] = ["audio_tower", "embed_audio", "embed_vision", "multi_modal_projector", "vision_tower"];
+const MODULES: [&str; 6] =
+    ["audio_tower", "embed_audio", "embed_vision", "multi_modal_projector", "vision_tower", "visual"];
 
 pub(crate) fn is_in_unloaded_tower(tensor: &str) -> bool {
     tensor.split('.').any(|module| MODULES.contains(&module))

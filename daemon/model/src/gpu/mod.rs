@@ -85,6 +85,10 @@ impl GpuBackend {
         options: &GpuOptions,
         fused: &[Kernel],
     ) -> Result<Self> {
+        let is_gated = decoder.attentions().any(|attention| attention.is_gated);
+        if decoder.state_bytes() > 0 || is_gated || !decoder.activation.has_own_ups() {
+            return Err(Error::Options("the families with recurrent layers do not run on a GPU".into()));
+        }
         let block_size = options.block_size;
         let blocks = budget::pool_blocks(&decoder, &layout, stored, options, gpu.free_bytes()?)?;
 

@@ -11,8 +11,9 @@ use super::GpuBackend;
 use super::weights::Matrix;
 use super::workspace::{Buffer, LOGIT_ROWS};
 use crate::decoder::{Attention, ExpertsId, LayerInputs, LinearId, NormId, Scores, VectorId};
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::forward::{Input, Ops, Output, Stream};
+use crate::recurrence::Recurrence;
 use crate::step::{Origin, Row};
 
 /// Takes some rows and their logits, which last until it returns.
@@ -126,7 +127,7 @@ impl Ops for Pass<'_, '_> {
             Input::Gated => Buffer::Gated,
         };
         let (to, write) = match output {
-            Output::Qkv => (Buffer::Qkv, Write::Replace(1.0)),
+            Output::Qkv | Output::Kept => (Buffer::Qkv, Write::Replace(1.0)),
             Output::Gated | Output::InputGate(_) => (Buffer::GateUp, Write::Replace(1.0)),
             Output::LayerInputs => (Buffer::Projected, Write::Replace(1.0)),
             Output::Add(stream, scale) => (stream.into(), Write::Add(scale)),
@@ -194,6 +195,14 @@ impl Ops for Pass<'_, '_> {
         let queries = self.heads(Buffer::Queries, attention)?;
         let attended = self.heads(Buffer::Attended, attention)?;
         Ok(self.model.ops.attend(&self.batches[pool.0], pool_layer, window, self.vector(sinks), &queries, &attended)?)
+    }
+
+    fn recur(&mut self, _: &Recurrence) -> Result<()> {
+        Err(Error::Options("recurrent layers do not run on a GPU".into()))
+    }
+
+    fn add_gated(&mut self, _: Stream, _: Stream) -> Result<()> {
+        Err(Error::Options("gated shared experts do not run on a GPU".into()))
     }
 
     /// Only the logits: the choice is made with the products.

@@ -7,6 +7,7 @@ mod experts;
 mod int8;
 mod pass;
 mod pool;
+mod recurrence;
 mod weights;
 
 use std::sync::Arc;

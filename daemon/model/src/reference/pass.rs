@@ -8,10 +8,12 @@ use kvlodge_backend::{LogitSink, Run};
 use kvlodge_kernels::KvDtype;
 
 use super::experts::mix;
+use super::recurrence::Recurrent;
 use super::{DEVICE, ReferenceAdapter, ReferenceBackend, TILE_ROWS, int8};
 use crate::decoder::{Activation, Attention, ExpertsId, Heads, LayerInputs, LinearId, NormId, Projected, VectorId};
 use crate::error::Result;
 use crate::forward::{Input, Ops, Output, Stream};
+use crate::recurrence::{Recurrence, Stretch};
 use crate::routing::Routing;
 use crate::step::{self, Origin, Row};
 
@@ -82,6 +84,7 @@ impl<'a, 's> Pass<'a, 's> {
         match self.model.decoder.activation {
             Activation::Silu => gates.silu()? * ups,
             Activation::Gelu => gates.gelu()? * ups,
+            Activation::SquaredRelu => gates.relu()? * ups,
             Activation::Clamped { alpha, limit } => {
                 let gates = gates.minimum(limit)?;
                 (&gates * sigmoid(&(&gates * f64::from(alpha))?)?)? * (ups.clamp(-limit, limit)? + 1.0)?
@@ -90,6 +93,9 @@ impl<'a, 's> Pass<'a, 's> {
     }
 
     fn gate_halves(&self, gate_up: &Tensor) -> candle_core::Result<Tensor> {
+        if !self.model.decoder.activation.has_own_ups() {
+            return self.gate(gate_up, gate_up);
+        }
         let halves = gate_up.chunk(2, 1)?;
         self.gate(&halves[0], &halves[1])
     }
@@ -136,9 +142,12 @@ impl Ops for Pass<'_, '_> {
             }
             parts.push(y);
         }
-        let y = Tensor::cat(&parts, 1)?;
+        let mut y = Tensor::cat(&parts, 1)?;
+        if let Some(outputs) = self.model.decoder.linears[linear.0].reordered_outputs() {
+            y = y.contiguous()?.index_select(&Tensor::new(outputs, DEVICE)?, 1)?;
+        }
         match output {
-            Output::Qkv => self.qkv = y,
+            Output::Qkv | Output::Kept => self.qkv = y,
             Output::Gated => self.gated = self.gate_halves(&y)?,
             Output::LayerInputs => self.layer_inputs = y,
             Output::InputGate(layer) => {
@@ -213,6 +222,35 @@ impl Ops for Pass<'_, '_> {
             }
         }
         self.attended = Tensor::stack(&attended, 0)?;
+        if attention.is_gated {
+            let gates = self.qkv.narrow(1, heads.width(), heads.queries * heads.size)?;
+            self.attended = (&self.attended * sigmoid(&gates.contiguous()?)?)?;
+        }
+        Ok(())
+    }
+
+    fn recur(&mut self, recurrence: &Recurrence) -> Result<()> {
+        let ReferenceBackend { decoder, weights, pool, .. } = self.model;
+        let layer = Recurrent { decoder, norms: &weights.norms, vectors: &weights.vectors, recurrence };
+        let (floats, mut results) = (recurrence.state(), Vec::new());
+        for stretch in Stretch::all(self.rows, self.runs) {
+            let mut state = if stretch.begins_sequence() {
+                Tensor::zeros(floats.len(), DType::F32, DEVICE)?
+            } else {
+                Tensor::new(pool.read_state(stretch.state_blocks(), floats.clone()), DEVICE)?
+            };
+            let mut done = stretch.rows.start;
+            for (end, blocks) in stretch.saves() {
+                if end > done {
+                    let (result, advanced) = layer.advance(&self.qkv.narrow(0, done, end - done)?, &state)?;
+                    results.push(result);
+                    state = advanced;
+                    done = end;
+                }
+                pool.write_state(blocks, floats.start, &state.to_vec1()?);
+            }
+        }
+        self.attended = Tensor::cat(&results, 0)?;
         Ok(())
     }
 
@@ -237,6 +275,12 @@ impl Ops for Pass<'_, '_> {
         let normal = self.normalized(&self.streams[from as usize], Some(norm))?;
         self.streams[from as usize] = normal.zeros_like()?;
         self.add(normal, to, 1.0)
+    }
+
+    fn add_gated(&mut self, from: Stream, to: Stream) -> Result<()> {
+        let gated = self.streams[from as usize].broadcast_mul(&sigmoid(&self.qkv)?)?;
+        self.streams[from as usize] = gated.zeros_like()?;
+        self.add(gated, to, 1.0)
     }
 
     fn scale_residual(&mut self, scale: VectorId) -> Result<()> {

@@ -67,7 +67,6 @@ impl Pool {
 }
 
 /// A state is one array of floats, laid end to end over its blocks.
-#[expect(dead_code, reason = "no family has a state yet")]
 impl Pool {
     fn float(&self, blocks: &[BlockId], index: usize) -> Range<usize> {
         let (byte, block_bytes) = (index * size_of::<f32>(), self.layout.block_bytes());

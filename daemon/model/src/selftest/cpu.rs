@@ -8,7 +8,7 @@ use kvlodge_backend::Backend;
 use kvlodge_checkpoint::{Checkpoint, Code, Generated, GeneratedCodes};
 use kvlodge_kernels::KvDtype;
 
-use super::{BLOCK_SIZE, DECODED, TOKENS, TOLERANCE, distance, logits, run, small_model};
+use super::{BLOCK_SIZE, DECODED, TOKENS, TOLERANCE, distance, logits, recurrent_models, run, small_model};
 use crate::config::Config;
 use crate::error::Result;
 use crate::load::cpu_backend;
@@ -28,7 +28,7 @@ const STORED: [(&str, GeneratedCodes); 4] = [
 #[non_exhaustive]
 pub struct CpuCheck {
     pub kernels: Kernels,
-    /// The quantization, or the format that the weights are stored in.
+    /// The quantization, the format that the weights are stored in, or the model's recurrent mixer.
     pub weights: String,
     pub kv_dtype: KvDtype,
     /// The distance of the logits from the reference's with the same dtype, over the length of those.
@@ -53,24 +53,28 @@ struct Way {
     quantization: Quantization,
     kv_dtype: KvDtype,
     stored: Option<(&'static str, GeneratedCodes)>,
+    /// Which of [`recurrent_models`] runs in the place of the usual one.
+    recurrent: Option<usize>,
 }
 
 impl Way {
-    fn all_on(kernels: Kernels) -> Vec<Self> {
-        let usual = Self { kernels, quantization: Quantization::None, kv_dtype: KvDtype::Bf16, stored: None };
+    fn all_on(kernels: Kernels, recurrent_models: usize) -> Vec<Self> {
+        let usual =
+            Self { kernels, quantization: Quantization::None, kv_dtype: KvDtype::Bf16, stored: None, recurrent: None };
         let mut ways = KvDtype::ALL.map(|kv_dtype| Self { kv_dtype, ..usual }).to_vec();
         if kernels != Kernels::Portable {
             ways.extend(KvDtype::ALL.map(|kv_dtype| Self { kv_dtype, quantization: Quantization::Int8, ..usual }));
             ways.push(Self { quantization: Quantization::Int4, ..usual });
             ways.extend(STORED.map(|stored| Self { stored: Some(stored), ..usual }));
+            ways.extend((0..recurrent_models).map(|model| Self { recurrent: Some(model), ..usual }));
         }
         ways
     }
 
     fn load(self, config: &Config, threads: usize) -> Result<Box<dyn Backend>> {
         let Self { kernels, quantization, kv_dtype, .. } = self;
-        let options =
-            Options { blocks: TOKENS / BLOCK_SIZE, block_size: BLOCK_SIZE, threads, quantization, kv_dtype, kernels };
+        let blocks = TOKENS / BLOCK_SIZE + config.layout(BLOCK_SIZE, kv_dtype).states().state_blocks;
+        let options = Options { blocks, block_size: BLOCK_SIZE, threads, quantization, kv_dtype, kernels };
         let checkpoint: &dyn Checkpoint = if let Some((_, codes)) = &self.stored { codes } else { &Generated };
         cpu_backend(config, checkpoint, &options, None).map(|(backend, _)| backend)
     }
@@ -78,11 +82,15 @@ impl Way {
 
 /// Runs a small generated model on each of these sets, as its check is asked for.
 pub fn cpu_checks(sets: Vec<Kernels>, threads: usize) -> Result<impl Iterator<Item = Result<CpuCheck>>> {
-    let config = small_model()?;
+    let (usual, recurrent_models) = (small_model()?, recurrent_models()?);
+    let count = recurrent_models.len();
     let mut references = HashMap::new();
-    Ok(sets.into_iter().flat_map(Way::all_on).map(move |way| {
-        let Way { kernels, quantization, kv_dtype, stored } = way;
-        let format = stored.map(|(name, _)| name);
+    Ok(sets.into_iter().flat_map(move |kernels| Way::all_on(kernels, count)).map(move |way| {
+        let Way { kernels, quantization, kv_dtype, stored, recurrent } = way;
+        let (format, config) = match recurrent.map(|model| &recurrent_models[model]) {
+            Some((name, config)) => (Some(*name), config),
+            None => (stored.map(|(name, _)| name), &usual),
+        };
         // The reference rounds weights to int4 too, as that rounding would hide any other error.
         let is_int4 = quantization == Quantization::Int4;
         let reference = match references.entry((format, is_int4, kv_dtype as usize)) {
@@ -90,10 +98,10 @@ pub fn cpu_checks(sets: Vec<Kernels>, threads: usize) -> Result<impl Iterator<It
             Entry::Vacant(unknown) => {
                 let quantization = if is_int4 { quantization } else { Quantization::None };
                 let portable = Way { kernels: Kernels::Portable, quantization, ..way };
-                unknown.insert(logits(&mut *portable.load(&config, 1)?, run(0, TOKENS, DECODED))?)
+                unknown.insert(logits(&mut *portable.load(config, 1)?, run(0, TOKENS, DECODED))?)
             }
         };
-        let backend = &mut *way.load(&config, threads)?;
+        let backend = &mut *way.load(config, threads)?;
         let together = logits(backend, run(0, TOKENS, DECODED))?;
         let prefill = Instant::now();
         logits(backend, run(0, TOKENS - DECODED, 1))?;

@@ -40,6 +40,27 @@ fn small_model() -> Result<Config> {
     }))
 }
 
+/// By a short name, a small model of each recurrent mixer.
+fn recurrent_models() -> Result<[(&'static str, Config); 3]> {
+    let small = |own: Value| {
+        let sizes = json!({
+            "vocab_size": VOCABULARY, "hidden_size": 256, "intermediate_size": 384, "num_hidden_layers": 2,
+            "num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 64,
+        });
+        Config::parse(&ConfigJson::from(own).with_defaults(sizes), &ConfigJson::default())
+    };
+    let delta_net = json!({
+        "model_type": "qwen3_5_text", "full_attention_interval": 2, "linear_num_key_heads": 1,
+        "linear_num_value_heads": 2, "linear_key_head_dim": 64, "linear_value_head_dim": 64,
+    });
+    let mamba = json!({
+        "model_type": "nemotron_h", "hybrid_override_pattern": "M*-", "mamba_num_heads": 2, "n_groups": 1,
+        "ssm_state_size": 64,
+    });
+    let convolution = json!({"model_type": "lfm2", "full_attn_idxs": [1]});
+    Ok([("deltanet", small(delta_net)?), ("mamba2", small(mamba)?), ("conv", small(convolution)?)])
+}
+
 /// Every row takes all experts, since rounding could tip a choice among them.
 fn small_experts() -> Result<Config> {
     config(json!({
@@ -90,7 +111,9 @@ fn run(start: usize, end: usize, logit_rows: usize) -> Run {
     Run { tokens, start, blocks: (0..(TOKENS / BLOCK_SIZE) as u32).rev().collect(), logit_rows, ..Run::default() }
 }
 
-fn logits(backend: &mut dyn Backend, run: Run) -> Result<Vec<f32>> {
+/// Any state is in the blocks after those of [`run`].
+fn logits(backend: &mut dyn Backend, mut run: Run) -> Result<Vec<f32>> {
+    run.states.state = ((TOKENS / BLOCK_SIZE) as u32..).take(backend.states().state_blocks).collect();
     let mut all = Vec::new();
     backend.forward(&[run], &mut |_, _, row| all.extend(row))?;
     Ok(all)

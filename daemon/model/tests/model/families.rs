@@ -7,6 +7,7 @@ use kvlodge_model::{Config, GpuOptions, Kernels, KvDtype, Model, Options, Quanti
 
 use crate::common::{
     BLOCK_SIZE, adapted, distance, gpu_options, kernel_sets, load, load_on_gpu, log_probabilities, options, whole,
+    with_states,
 };
 use crate::generated::{Case, REFERENCES, seeded};
 
@@ -23,6 +24,12 @@ impl Way {
         let int8_kv = plain.clone().map(|options| Options { kv_dtype: KvDtype::Int8, ..options });
         let on_cpu = plain.chain(int8).chain(int8_kv);
         on_cpu.map(Self::Cpu).chain([true, false].map(|fuses| Self::Gpu { fuses }))
+    }
+
+    /// Those that can run this model.
+    fn all_for(folder: &Path) -> impl Iterator<Item = Self> + use<> {
+        let has_state = Config::read(folder).unwrap().layout(BLOCK_SIZE, KvDtype::Bf16).states().state_blocks > 0;
+        Self::all().filter(move |way| !has_state || matches!(way, Self::Cpu(_)))
     }
 
     fn load(self, folder: &Path) -> Model {
@@ -45,6 +52,7 @@ fn assert_agrees(model: &mut Model, way: Way, run: Run, name: &str, case: &Case)
         // These round only keys and values.
         Way::Cpu(_) => 0.015,
     };
+    let run = with_states(model, run);
     let rows = log_probabilities(model, run);
     let chosen = |&position: &usize| rows[position][REFERENCES.tokens[position + 1] as usize];
     let error = distance(&REFERENCES.positions.iter().map(chosen).collect::<Vec<_>>(), &case.expected);
@@ -58,7 +66,7 @@ fn models_agree_with_transformers() {
         let hidden = Config::read(folder.path()).unwrap().hidden_size();
         let image = case.image.map(|[start, rows]| Embedded { start, rows: seeded("image", rows * hidden).into() });
         let run = Run { embedded: image.into_iter().collect(), ..whole(&REFERENCES.tokens) };
-        for way in Way::all() {
+        for way in Way::all_for(folder.path()) {
             assert_agrees(&mut way.load(folder.path()), way, run.clone(), name, case);
         }
     }
@@ -83,7 +91,7 @@ fn adapters_agree_with_peft() {
 fn adapters_agree_with_peft_on_every_family() {
     for (name, (changes, case)) in &REFERENCES.family_adapters {
         let (base, adapter) = (REFERENCES.models[name].with(changes.clone()).as_model(), case.as_adapter());
-        for way in Way::all() {
+        for way in Way::all_for(base.path()) {
             let mut model = way.load(base.path());
             let run = adapted(whole(&REFERENCES.tokens), model.adapters.load(adapter.path()).unwrap());
             assert_agrees(&mut model, way, run, name, case);
@@ -117,6 +125,6 @@ fn full_size_models_have_the_sizes_that_transformers_gives() {
 #[test]
 fn the_selftest_passes_on_every_kernel_set() {
     let checks: Vec<_> = kvlodge_model::cpu_checks(Kernels::available(), 2).unwrap().map(Result::unwrap).collect();
-    assert_eq!(checks.len(), 8 * Kernels::available().len() - 6);
+    assert_eq!(checks.len(), 12 * Kernels::available().len() - 10);
     assert!(checks.iter().all(|check| check.passed()), "{checks:#?}");
 }

@@ -12,6 +12,7 @@ mod packed;
 mod published;
 mod quantized;
 mod real;
+mod recurrent;
 mod same_answer;
 mod sampling;
 mod sequences;

@@ -2,6 +2,7 @@
 
 mod answers;
 mod memory;
+mod recurrent;
 mod refusals;
 
 use std::collections::BTreeMap;
