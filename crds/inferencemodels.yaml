@@ -177,6 +177,18 @@ spec:
                 required:
                 - name
                 type: object
+              cors:
+                description: Which web pages may call the API from a browser. A change here restarts nothing.
+                properties:
+                  allowedOrigins:
+                    description: "Origins in lower case and with no path, such as `https://app.example.com` or `http://localhost:5173`. `*` is every origin. Default: none."
+                    items:
+                      maxLength: 300
+                      pattern: ^(\*|[a-z][-+.a-z0-9]*://([-_.a-z0-9]+|\[[.:0-9a-f]+\])(:[0-9]{1,5})?)$
+                      type: string
+                    maxItems: 64
+                    type: array
+                type: object
               device:
                 default: cpu
                 description: >-

@@ -9,6 +9,8 @@ use serde::{Deserialize, Serialize};
 
 use crate::settings::Amount;
 
+use crate::resources::{ORIGIN, ORIGIN_EXAMPLE};
+
 const NUMBER: &str = r"\+?([0-9]+(\.[0-9]*)?|\.[0-9]+)";
 const SUFFIX: &str = r"[KMGTPE]i|[numkMGTPE]|[eE][+-]?[0-9]{1,2}";
 const DURATION: &str = r"^(0|([0-9]+(\.[0-9]+)?(ms|s|m|h|d))+)$";
@@ -102,10 +104,11 @@ fn scaled(number: &str, factor: u128, exponent: i32) -> Option<u128> {
     (0..exponent).try_fold(value, |value, _| value.checked_mul(10))
 }
 
-/// What a value that fails one of this module's patterns should look like.
+/// What a value that fails a pattern should look like.
 pub(crate) fn example_for(pattern: &str) -> Option<&'static str> {
     match pattern {
         DURATION => Some("a duration such as 90s, 10m or 1h30m"),
+        ORIGIN => Some(ORIGIN_EXAMPLE),
         _ if !pattern.contains(SUFFIX) => None,
         _ if pattern.contains('%') => Some("a size such as 512Mi or 2G, or a share such as 25%"),
         _ => Some("a quantity such as 512Mi or 2G"),

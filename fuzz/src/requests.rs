@@ -32,7 +32,8 @@ pub fn check(body: &[u8]) {
         let Ok(prompt) = family.processor.chat(&conversation, SCOPE) else { continue };
         typed_control_tokens_stay_text(family, &conversation, &prompt);
         let tokens = constrained_answer(family, &prompt, body.len() as u64);
-        if let Some(tokens) = &tokens {
+        let is_json = !matches!(conversation.response_format, ResponseFormat::Regex(_) | ResponseFormat::Choice(_));
+        if is_json && let Some(tokens) = &tokens {
             a_constrained_answer_is_json(&prompt, tokens);
         }
         if is_response {
@@ -65,11 +66,17 @@ fn chat_request(conversation: &Conversation) -> Value {
         other => format!("{other:?}").to_lowercase().into(),
     };
     let response_format = match &conversation.response_format {
-        ResponseFormat::Text => json!({"type": "text"}),
+        ResponseFormat::Text | ResponseFormat::Regex(_) | ResponseFormat::Choice(_) => json!({"type": "text"}),
         ResponseFormat::JsonObject => json!({"type": "json_object"}),
         ResponseFormat::JsonSchema(schema) => json!({"type": "json_schema", "json_schema": {"schema": schema}}),
     };
+    let structured_outputs = match &conversation.response_format {
+        ResponseFormat::Regex(pattern) => json!({"regex": pattern}),
+        ResponseFormat::Choice(choices) => json!({"choice": choices}),
+        _ => Value::Null,
+    };
     json!({
+        "structured_outputs": structured_outputs,
         "messages": Value::from_iter(conversation.messages.iter().map(chat_message)),
         "tools": Value::from_iter(tools),
         "tool_choice": tool_choice,

@@ -61,5 +61,5 @@ export async function serve(context, settings) {
     assert.equal(response.status, 200, text);
     return JSON.parse(text).usage;
   };
-  return { admin, ask, edit, stop: () => child.kill() };
+  return { listen, admin, ask, edit, stop: () => child.kill() };
 }

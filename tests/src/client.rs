@@ -33,6 +33,14 @@ impl Client {
         send(self.request(Method::GET, path))
     }
 
+    pub fn delete(&self, path: &str) -> Response {
+        send(self.request(Method::DELETE, path))
+    }
+
+    pub fn options(&self, path: &str) -> Response {
+        send(self.request(Method::OPTIONS, path))
+    }
+
     pub fn post(&self, path: &str, body: impl ToString) -> Response {
         send(self.request(Method::POST, path).body(body.to_string()))
     }

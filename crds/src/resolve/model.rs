@@ -14,6 +14,7 @@ use crate::resources::{
 };
 use crate::settings::{
     Adapter, DEFAULT_BLOCK_SIZE, DEFAULT_PRESSURE_WINDOW, Digest, Location, Model, Settings, Spill, Token,
+    allowed_origin,
 };
 
 const SHORTEST_INTER_TOKEN_TARGET: Duration = Duration::from_millis(1);
@@ -96,7 +97,13 @@ pub(super) fn settings(
         policy: None,
         fallback: None,
         inter_token_target,
+        allowed_origins: allowed_origins(spec)?,
     })
+}
+
+fn allowed_origins(spec: &InferenceModelSpec) -> Result<Vec<String>, Problem> {
+    let origins = spec.cors.allowed_origins.iter().map(|origin| allowed_origin(origin));
+    origins.collect::<Result<_, _>>().map_err(|message| Problem::at("spec.cors.allowedOrigins", message))
 }
 
 fn inter_token_target(spec: &InferenceModelSpec) -> Result<Option<Duration>, Problem> {

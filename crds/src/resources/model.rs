@@ -10,6 +10,9 @@ use super::{InferenceModelStatus, OBJECT_NAME, PRINTABLE, Period, PodOptions, Se
 pub(crate) const MODEL_NAME: &str = "^[a-z]([-a-z0-9]{0,50}[a-z0-9])?$";
 pub(crate) const MODEL_NAME_RULE: &str =
     "the name must be at most 52 lower-case letters, digits and '-', start with a letter and not end with '-'";
+pub(crate) const ORIGIN: &str = r"^(\*|[a-z][-+.a-z0-9]*://([-_.a-z0-9]+|\[[.:0-9a-f]+\])(:[0-9]{1,5})?)$";
+pub(crate) const ORIGIN_EXAMPLE: &str =
+    "an origin such as https://app.example.com:8443, in lower case and with no path or last '/', or * for all";
 
 /// What to serve, with how much cache, and where.
 #[derive(CustomResource, Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -100,6 +103,9 @@ pub struct InferenceModelSpec {
     /// How requests move between replicas.
     #[serde(default, skip_serializing_if = "is_default")]
     pub routing: Routing,
+    /// Which web pages may call the API from a browser. A change here restarts nothing.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub cors: Cors,
     /// How pods are replaced.
     #[serde(default, skip_serializing_if = "is_default")]
     pub rollout: Rollout,
@@ -237,6 +243,16 @@ pub struct Scheduling {
     /// The gap between a stream's tokens to aim at while prompts are computed beside it. A shorter one makes those
     /// prompts slower. At least 1ms. Default: chosen from the speed that the replica measures.
     pub inter_token_target: Option<Period>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct Cors {
+    /// Origins in lower case and with no path, such as `https://app.example.com` or `http://localhost:5173`. `*` is
+    /// every origin. Default: none.
+    #[serde(default, skip_serializing_if = "is_default")]
+    #[schemars(length(max = 64), inner(length(max = 300), pattern(ORIGIN)))]
+    pub allowed_origins: Vec<String>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]

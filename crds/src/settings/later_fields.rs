@@ -14,6 +14,7 @@ pub const LATER_FIELDS: &[LaterField] = &[
     LaterField { path: "spec.scheduling.interTokenTarget", key: "interTokenTarget" },
     LaterField { path: "spec.tenants[].weight", key: "policy.tenants.terms.weight" },
     LaterField { path: "spec.unlistedTenants.weight", key: "policy.unlisted.weight" },
+    LaterField { path: "spec.cors.allowedOrigins[]", key: "allowedOrigins" },
 ];
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]

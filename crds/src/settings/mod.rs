@@ -4,6 +4,7 @@
 
 mod encoding;
 mod later_fields;
+mod origins;
 mod policy;
 mod warnings;
 
@@ -14,6 +15,7 @@ use serde::{Deserialize, Serialize};
 
 pub use self::encoding::{MODEL_VARIABLE, SettingsError};
 pub use self::later_fields::{LATER_FIELDS, LaterField};
+pub use self::origins::allowed_origin;
 pub use self::policy::*;
 pub use self::warnings::{OPEN_TO_ANYONE, PoolShape};
 pub use crate::resources::{Device, KvDtype, Message, Quantization};
@@ -45,6 +47,9 @@ pub struct Settings {
     /// With none, the engine chooses.
     #[serde(default, skip_serializing_if = "is_default")]
     pub inter_token_target: Option<Duration>,
+    /// Each from [`allowed_origin`].
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub allowed_origins: Vec<String>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -146,6 +151,7 @@ impl Settings {
             policy: Some(Policy::open(root.as_bytes())),
             fallback: None,
             inter_token_target: None,
+            allowed_origins: Vec::new(),
         }
     }
 }

@@ -148,7 +148,7 @@ impl<'de, T: Deserialize<'de>> Deserialize<'de> for TextOrList<T> {
 }
 
 /// serde_json counts neither values nor the depth of what it skips.
-fn check_size(body: &[u8]) -> Result<()> {
+pub fn check_size(body: &[u8]) -> Result<()> {
     let mut depth = 0usize;
     let mut values = 0;
     let mut objects = 0;

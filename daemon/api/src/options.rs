@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use kvlodge_backend::Token;
-use kvlodge_engine::Sampling;
+use kvlodge_engine::{Minimum, Sampling};
 use kvlodge_text::{Prompt, Stops};
 use serde_json::{Number, Value, json};
 
@@ -21,6 +21,7 @@ pub struct Options {
     pub stops: Stops,
     pub stop_tokens: Vec<Token>,
     pub ignore_eos: bool,
+    pub min_tokens: usize,
     pub stream: bool,
     /// The routes differ in the fields from here on, and set them.
     pub max_tokens: Option<usize>,
@@ -31,6 +32,16 @@ pub struct Options {
 
 impl Options {
     pub fn read(fields: &Fields, defaults: &Sampling, stop_field: &str) -> Result<Self> {
+        fields.refuse(&[("structured_outputs", json!({}))])?;
+        Self::read_beside_structured_outputs(fields, defaults, stop_field)
+    }
+
+    /// For the routes that read that field themselves.
+    pub(crate) fn read_beside_structured_outputs(
+        fields: &Fields,
+        defaults: &Sampling,
+        stop_field: &str,
+    ) -> Result<Self> {
         fields.refuse(&other_servers_fields())?;
         let stops = match fields.get(stop_field)? {
             Some(TextOrList::Text(stop)) => vec![stop],
@@ -41,23 +52,27 @@ impl Options {
         if stop_tokens.len() > MAX_STOP_TOKENS {
             return Err(ApiError::invalid("stop_token_ids", format!("it is over the limit of {MAX_STOP_TOKENS} ids")));
         }
-        let ignore_eos = fields.flag("ignore_eos")?;
-        // Load generators send `min_tokens` beside `ignore_eos`, where it changes nothing.
-        if !(ignore_eos && stops.is_empty() && stop_tokens.is_empty()) {
-            fields.refuse(&[("min_tokens", json!(0))])?;
-        }
         Ok(Self {
             sampling: sampling(fields, defaults)?,
             seed: seed(fields)?,
             stops: Stops::new(stops).map_err(|error| ApiError::invalid(stop_field, error))?,
             stop_tokens,
-            ignore_eos,
+            ignore_eos: fields.flag("ignore_eos")?,
+            min_tokens: fields.count("min_tokens", 0..=usize::MAX)?.unwrap_or(0),
             stream: fields.flag("stream")?,
             max_tokens: None,
             choices: 1,
             logprobs: None,
             prompt_logprobs: None,
         })
+    }
+
+    /// As in vLLM, the model's `end_tokens` are held back with `ignore_eos` too.
+    pub fn minimum(&self, end_tokens: &[Token]) -> Result<Minimum> {
+        if let Some(most) = self.max_tokens.filter(|most| *most < self.min_tokens) {
+            return Err(ApiError::invalid("min_tokens", format!("it is more than `max_tokens`, which is {most}")));
+        }
+        Ok(Minimum { tokens: self.min_tokens, end_tokens: [end_tokens, &self.stop_tokens].concat() })
     }
 
     /// Every choice repeats its prompt's scores, so a small request can ask for gigabytes of them.
@@ -78,7 +93,7 @@ impl Options {
 }
 
 /// Fields of vLLM and llama.cpp that would change the answer, each with the value that does not.
-fn other_servers_fields() -> [(&'static str, Value); 21] {
+fn other_servers_fields() -> [(&'static str, Value); 20] {
     [
         ("allowed_token_ids", Value::Null),
         ("bad_words", Value::Null),
@@ -97,7 +112,6 @@ fn other_servers_fields() -> [(&'static str, Value); 21] {
         ("prompt_embeds", Value::Null),
         ("prompt_logprobs", Value::Null),
         ("skip_special_tokens", json!(true)),
-        ("structured_outputs", json!({})),
         ("truncate_prompt_tokens", Value::Null),
         ("typical_p", json!(1)),
         ("use_beam_search", json!(false)),
@@ -116,7 +130,7 @@ fn sampling(fields: &Fields, defaults: &Sampling) -> Result<Sampling> {
         presence_penalty: fields.number("presence_penalty", -2.0..=2.0)?.unwrap_or(0.0),
         repetition_penalty: fields.number("repetition_penalty", 0.01..=100.0)?.unwrap_or(defaults.repetition_penalty),
         logit_bias: logit_bias(fields)?,
-        seed: 0,
+        ..Sampling::default()
     })
 }
 

@@ -283,16 +283,7 @@ impl Cache {
         let need = reuse.pool_need(ledger, pinned, *now);
         let (hits, curve) = reuse.curve(ledger, &need, pinned, *now);
         let shown = ledger.tenants().filter(|(.., account)| account.is_active() || !account.is_unlisted());
-        let tenants = shown.map(|(tenant, id, account)| TenantReport {
-            tenant: tenant.clone(),
-            guaranteed: account.guaranteed(),
-            limit: account.limit(),
-            running: account.running,
-            retained: account.retained,
-            pressure: reuse.tenant_pressure(id, account.limit(), *now),
-            departed: account.departed,
-            breaches: account.breaches,
-        });
+        let tenants = shown.filter_map(|(tenant, ..)| self.tenant_report(tenant));
         CacheReport {
             capacity: *capacity,
             free: tree.free(),
@@ -306,6 +297,23 @@ impl Cache {
             tenants: tenants.collect(),
             unlisted_departed: ledger.unlisted_departed(),
         }
+    }
+
+    /// `None` for a tenant that has no account.
+    pub fn tenant_report(&self, tenant: &Tenant) -> Option<TenantReport> {
+        let Pool { ledger, reuse, now, .. } = &self.pool;
+        let id = ledger.find(tenant)?;
+        let account = &ledger[id];
+        Some(TenantReport {
+            tenant: tenant.clone(),
+            guaranteed: account.guaranteed(),
+            limit: account.limit(),
+            running: account.running,
+            retained: account.retained,
+            pressure: reuse.tenant_pressure(id, account.limit(), *now),
+            departed: account.departed,
+            breaches: account.breaches,
+        })
     }
 
     pub fn holdings(&self) -> impl Iterator<Item = Holding> {

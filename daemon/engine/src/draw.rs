@@ -1,6 +1,6 @@
 //! From a request's sampling settings to the terms on which one token is drawn.
 
-use kvlodge_backend::{Adjustment, Draw};
+use kvlodge_backend::{Adjustment, Draw, Mask, Token};
 
 use crate::Sampling;
 
@@ -20,9 +20,21 @@ pub(crate) fn draw(sampling: &Sampling, place: Place, adjustments: Vec<Adjustmen
     Draw { temperature, top_p, top_k, min_p, repetition_penalty, adjustments, allowed: None, uniform }
 }
 
+/// What is `allowed`, less the tokens that would end a choice. Those stay if they are all that there is.
+pub(crate) fn without_ends(allowed: Option<Mask>, ends: &[Token], vocabulary: usize) -> Option<Mask> {
+    let whole_word = |first: usize| u32::MAX >> (32 - (vocabulary - first).min(32));
+    let mut rest = allowed.clone().unwrap_or_else(|| (0..vocabulary).step_by(32).map(whole_word).collect());
+    for &end in ends {
+        if let Some(word) = rest.get_mut(end as usize / 32) {
+            *word &= !(1 << (end % 32));
+        }
+    }
+    if rest.iter().all(|word| *word == 0) { allowed } else { Some(rest) }
+}
+
 #[cfg(test)]
 mod tests {
-    use kvlodge_backend::{Pick, Sampler, Token};
+    use kvlodge_backend::{Pick, Sampler};
 
     use super::*;
     use crate::penalties::Penalties;

@@ -5,7 +5,7 @@ use std::thread::{self, Thread};
 use std::time::{Duration, Instant};
 
 use kvlodge_backend::{Backend, BackendError, Digest};
-use kvlodge_cache::{CacheReport, LargestRequest, Policy, PolicyError, Tenant};
+use kvlodge_cache::{CacheReport, LargestRequest, Policy, PolicyError, Tenant, TenantReport};
 
 use crate::clock::Clock;
 use crate::fatal::{Mutex, Tripwire};
@@ -94,6 +94,11 @@ impl Engine {
 
     pub fn snapshot(&self) -> Snapshot {
         lock(&self.state).scheduler.snapshot()
+    }
+
+    /// One tenant's part of the snapshot, which takes no longer however many others there are.
+    pub fn tenant_report(&self, tenant: &Tenant) -> Option<TenantReport> {
+        lock(&self.state).scheduler.tenant_report(tenant)
     }
 
     /// Why the back end has failed. The engine then takes no more work, for good. It never waits for the lock.

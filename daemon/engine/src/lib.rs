@@ -19,6 +19,6 @@ mod supply;
 pub use fleet::FleetUpdate;
 pub use forget::ForgetError;
 pub use handle::{Config, Engine, Snapshot};
-pub use request::{Admission, Failure, Finish, Flow, Listener, Rejection, Request, Sampling, Score};
+pub use request::{Admission, Failure, Finish, Flow, Listener, Minimum, Rejection, Request, Sampling, Score};
 pub use scheduler::Scheduling;
 pub use supply::{Elsewhere, Offer, Supplier, Tier, Wanted};

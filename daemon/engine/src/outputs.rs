@@ -95,6 +95,12 @@ impl Output {
         draw(&self.sampling, place, penalties.adjustments(&self.sampling, guesses))
     }
 
+    /// The tokens that would end a choice too early if they came at this position.
+    pub fn early_ends(&self, position: usize) -> &[Token] {
+        let minimum = &self.sampling.minimum;
+        if position - self.prompt_len < minimum.tokens { &minimum.end_tokens } else { &[] }
+    }
+
     /// Gives a choice its next token, and says whether that stops it.
     pub fn push(&mut self, choice: usize, picked: Picked) -> Result<Option<Finish>, Failure> {
         let Picked { token, score } = picked;

@@ -45,6 +45,14 @@ pub struct Sampling {
     pub repetition_penalty: f32,
     pub logit_bias: Vec<(Token, f32)>,
     pub seed: u64,
+    pub minimum: Minimum,
+}
+
+/// A choice draws none of `end_tokens` until it has this many `tokens`, unless its constraint allows nothing else.
+#[derive(Clone, Debug, Default)]
+pub struct Minimum {
+    pub tokens: usize,
+    pub end_tokens: Vec<Token>,
 }
 
 impl Default for Sampling {
@@ -59,6 +67,7 @@ impl Default for Sampling {
             repetition_penalty: 1.0,
             logit_bias: Vec::new(),
             seed: 0,
+            minimum: Minimum::default(),
         }
     }
 }

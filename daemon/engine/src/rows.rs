@@ -8,7 +8,7 @@ use kvlodge_backend::{Chooser, Pick, Picked};
 use kvlodge_cache::AccountId;
 use rustc_hash::FxHashMap;
 
-use crate::draw::Place;
+use crate::draw::{Place, without_ends};
 use crate::outputs::Outputs;
 use crate::scheduler::Planned;
 use crate::{Failure, Finish};
@@ -75,6 +75,10 @@ impl Chooser for Rows<'_> {
                     return None;
                 }
             }
+        }
+        let early_ends = output.early_ends(next);
+        if !early_ends.is_empty() {
+            allowed = without_ends(allowed, early_ends, self.vocabulary);
         }
         let mut draw = output.draw(Place { choice: target.choice, position: next }, unchecked_guesses);
         draw.allowed = allowed;

@@ -6,7 +6,7 @@ use anyhow::{Result, anyhow, ensure};
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use kvlodge_crds::Settings;
 use kvlodge_crds::resources::Size;
-use kvlodge_crds::settings::{Device, KvDtype, Quantization};
+use kvlodge_crds::settings::{Device, KvDtype, Quantization, allowed_origin};
 
 const KEY_VARIABLE: &str = "KVLODGE_API_KEY";
 
@@ -32,6 +32,9 @@ pub struct ModelFlags {
     /// The model's name in requests and answers. Repeat it for more names [default: the value of --model]
     #[arg(long, value_name = "NAME", value_parser = name)]
     served_name: Vec<String>,
+    /// Lets pages of this origin call the API, as in http://localhost:5173. Repeat it for more; * is all [default: none]
+    #[arg(long, value_name = "ORIGIN", value_parser = allowed_origin)]
+    allowed_origin: Vec<String>,
     // Clap neither checks it, since its errors quote the value, nor reads the variable, which would conflict with `-f`.
     /// The key that clients must send [env: KVLODGE_API_KEY] [default: none is asked for]
     #[arg(long, value_name = "KEY")]
@@ -48,6 +51,7 @@ impl ModelFlags {
         // No flag names an adapter, so a GPU sets nothing aside for them.
         settings.model.adapter_bytes = Some(0);
         settings.model.max_context = self.max_context.map(|tokens| tokens as usize);
+        settings.allowed_origins.clone_from(&self.allowed_origin);
         if let Some(first) = self.served_name.first() {
             settings.model.name = first.clone();
             for name in self.served_name.iter().map(String::as_str).chain([model]) {

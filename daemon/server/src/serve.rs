@@ -92,6 +92,7 @@ pub fn run(args: Args) -> Result<()> {
     // Dropping a runtime waits for its blocking tasks, which would hold back the report of a failed start.
     let runtime = std::mem::ManuallyDrop::new(runtime);
     let replica = Arc::new(Replica::new(&origin.settings.model.name)?);
+    replica.allowed_origins.write().clone_from(&origin.settings.allowed_origins);
     let failure = Arc::new(SetOnce::new());
     let admin_port = runtime.block_on(open_ports(&replica, &args, failure.clone()))?;
     let (files, config) = runtime.block_on(Model::fetch(&origin))?;

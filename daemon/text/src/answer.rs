@@ -47,6 +47,7 @@ impl Answer {
             stops: StopFinder::new(&stops.among(self.rules.tags())),
             parser: Parser::new(self.rules.clone()),
             shown: Shown::new(stops),
+            tokens_owed: 0,
         }
     }
 }
@@ -60,13 +61,24 @@ pub struct Reader {
     stops: StopFinder,
     parser: Parser,
     shown: Shown,
+    /// How many more must come before a stop string counts.
+    tokens_owed: usize,
 }
 
 impl Reader {
+    /// As in vLLM, a stop string then counts only if it ends after that many tokens, wherever it began.
+    pub fn with_min_tokens(self, tokens: usize) -> Self {
+        Self { tokens_owed: tokens, ..self }
+    }
+
     pub fn push(&mut self, token: Token) -> Vec<Event> {
         if self.is_done() {
             return Vec::new();
         }
+        let is_early = self.tokens_owed > 0;
+        self.tokens_owed = self.tokens_owed.saturating_sub(1);
+        self.stops.is_passing = is_early;
+        self.shown.pass_stops(is_early);
         let vocabulary = self.vocabulary.clone();
         let bytes = vocabulary.bytes(token);
         if self.markers.contains(&token) {

@@ -158,7 +158,7 @@ impl Constraint for Grammar {
 }
 
 /// The rest of llguidance's message quotes the grammar, or speaks of options that a client cannot set.
-fn explain(cause: &impl ToString) -> String {
+pub fn explain(cause: &impl ToString) -> String {
     const EXHAUSTED: [&str; 4] = ["Current row has", "Too many items", "too many expressions", "too many states"];
     let text = cause.to_string();
     let line = text.lines().next().unwrap_or_default().trim_end_matches(':');

@@ -93,6 +93,10 @@ pub enum ResponseFormat {
     Text,
     JsonObject,
     JsonSchema(Value),
+    /// The whole answer matches it.
+    Regex(String),
+    /// The answer is one of these.
+    Choice(Vec<String>),
 }
 
 /// What follows the last message.

@@ -6,7 +6,7 @@ use serde_json::{Map, Value, json};
 
 use crate::{Error, Tool};
 
-const MAX_BYTES: usize = 256 << 10;
+pub const MAX_BYTES: usize = 256 << 10;
 /// About what its options add to each schema.
 const RULE_BYTES: usize = 128;
 // llguidance limits the size of a grammar, but the work of building one grows with the square of these numbers, and

@@ -18,6 +18,10 @@ impl Shown {
         Self { stops: StopFinder::new(stops), kind: Event::Content(String::new()), events: Events::default() }
     }
 
+    pub fn pass_stops(&mut self, is_passing: bool) {
+        self.stops.is_passing = is_passing;
+    }
+
     pub fn push(&mut self, event: Event) {
         if self.stop_string().is_some() {
             return;

@@ -50,11 +50,13 @@ pub struct StopFinder {
     /// Longest match first.
     candidates: Vec<Candidates>,
     found: Option<usize>,
+    /// While it is set, a stop string that is complete is ordinary text.
+    pub is_passing: bool,
 }
 
 impl StopFinder {
     pub fn new(stops: &Stops) -> Self {
-        Self { stops: stops.clone(), held: String::new(), candidates: Vec::new(), found: None }
+        Self { stops: stops.clone(), held: String::new(), candidates: Vec::new(), found: None, is_passing: false }
     }
 
     /// Gives the text that is now known to come before any stop string. The one that ends first wins, then the longest.
@@ -70,7 +72,10 @@ impl StopFinder {
                 let through = among.partition_point(|stop| stop.as_bytes()[*matched] <= byte);
                 *strings = strings.start + below..strings.start + through;
                 *matched += 1;
-                below < through
+                if self.is_passing {
+                    strings.start += stops[strings.clone()].partition_point(|stop| stop.len() == *matched);
+                }
+                strings.start < strings.end
             });
             if let Some(whole) = self.candidates.iter().find(|each| stops[each.strings.start].len() == each.matched) {
                 self.found = Some(whole.strings.start);
@@ -85,7 +90,7 @@ impl StopFinder {
 
     /// A control token is a stop string only as a whole.
     pub fn push_control(&mut self, text: &str) {
-        self.found = self.stops.0.binary_search_by(|stop| stop.as_str().cmp(text)).ok();
+        self.found = self.stops.0.binary_search_by(|stop| stop.as_str().cmp(text)).ok().filter(|_| !self.is_passing);
     }
 
     pub fn finish(&mut self) -> String {

@@ -28,6 +28,7 @@ const EDITS: &[(&str, &str, &str, &str)] = &[
     ("  replicas: 0", "  scheduling: {interTokenTarget: VALUE}", "null", "50ms"),
     ("  trustedHeader:", "      weight: VALUE", "1", "3"),
     ("    ttl: 1500ms", "    weight: VALUE", "1", "2"),
+    ("  replicas: 0", "  cors: {allowedOrigins: VALUE}", "[]", "['https://app.example.com']"),
 ];
 
 /// With each later field stated: those at these indices of [`EDITS`] set, and the others at their defaults.

@@ -180,6 +180,10 @@ fn tool_choice(fields: &Fields) -> Result<ToolChoice> {
 }
 
 pub fn response_format(fields: &Fields) -> Result<ResponseFormat> {
+    super::structured_outputs::or(fields, stated_format(fields)?)
+}
+
+fn stated_format(fields: &Fields) -> Result<ResponseFormat> {
     #[derive(Deserialize)]
     struct Wanted {
         r#type: String,

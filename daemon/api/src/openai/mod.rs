@@ -3,6 +3,7 @@
 pub mod chat;
 pub mod completions;
 mod conversation;
+mod structured_outputs;
 
 use std::borrow::Cow;
 use std::time::UNIX_EPOCH;
@@ -115,7 +116,7 @@ impl<C: Choices> Format for Envelope<C> {
 fn options(fields: &Fields, defaults: &Sampling) -> Result<Options> {
     let choices = fields.count("n", 1..=MAX_CHOICES)?.unwrap_or(1);
     fields.refuse(&[("best_of", choices.into())])?;
-    Ok(Options { choices, ..Options::read(fields, defaults, "stop")? })
+    Ok(Options { choices, ..Options::read_beside_structured_outputs(fields, defaults, "stop")? })
 }
 
 fn finish_reason(ending: Option<&Ending>) -> Option<&'static str> {

@@ -1,7 +1,7 @@
 //! Taking a request, or saying at once why not.
 
 use kvlodge_backend::{States, Token};
-use kvlodge_cache::{Chain, Content, LargestRequest, PrefixLookup, Refusal, Tenant};
+use kvlodge_cache::{Chain, Content, LargestRequest, PrefixLookup, Refusal, Tenant, TenantReport};
 
 use super::job::{Job, JobId, Kind, Sequence};
 use super::{Event, Scheduler};
@@ -25,6 +25,10 @@ impl Scheduler {
             return Err(Rejection::NoPolicy);
         }
         Ok(self.cache.largest_request(tenant)?)
+    }
+
+    pub fn tenant_report(&self, tenant: &Tenant) -> Option<TenantReport> {
+        self.cache.tenant_report(tenant)
     }
 
     pub fn submit(&mut self, mut request: Request, mut elsewhere: Elsewhere) -> Result<(), Rejection> {

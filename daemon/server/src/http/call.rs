@@ -128,6 +128,7 @@ impl Call {
         options.check_scores(&prompts, self.largest_request.tokens)?;
         let Model { engine, processor, .. } = &*self.state.model;
         let end_tokens = if options.ignore_eos { &[] } else { processor.end_tokens() };
+        let sampling = Sampling { minimum: options.minimum(processor.end_tokens())?, ..options.sampling.clone() };
         let Arrival { replica, time, is_forwarded, .. } = &self.arrival;
         let (mut run, relays) = Run::new(&prompts, options, &replica.meters, *time);
         // The prompts of a list share one grammar.
@@ -141,7 +142,7 @@ impl Call {
             adapter: self.adapter.clone(),
             media,
             max_tokens: options.max_tokens,
-            sampling: Sampling { seed: options.seed.unwrap_or_else(rand::random), ..options.sampling.clone() },
+            sampling: Sampling { seed: options.seed.unwrap_or_else(rand::random), ..sampling.clone() },
             stop_tokens: [end_tokens, &options.stop_tokens].concat(),
             logprobs: options.logprobs,
             turn_starts: Vec::new(),

@@ -2,6 +2,7 @@
 
 mod anthropic;
 mod call;
+mod cors;
 mod forget;
 mod forward;
 mod intake;
@@ -13,6 +14,7 @@ mod reply;
 mod responses;
 mod room;
 mod run;
+mod standing;
 mod tokenize;
 pub mod unknown;
 
@@ -41,6 +43,7 @@ use self::reply::Reply;
 use crate::replica::{self, Caller, Replica};
 
 const MODELS: &str = "/v1/models";
+const CACHE: &str = "/v1/cache";
 const REQUEST_ID: &str = "x-request-id";
 const MAX_REQUEST_ID_BYTES: usize = 128;
 
@@ -78,9 +81,11 @@ pub fn router(replica: Arc<Replica>, replica_name: HeaderValue) -> Router {
     router
         .route(MODELS, get(list))
         .route("/v1/models/{*name}", get(one))
+        .route(CACHE, get(|State(port), head| answer(port, CACHE, standing::show, head, "{}".into())))
         .route("/health", get(health))
         .fallback(async |head: Parts| unknown::on_tenant_port(StatusCode::NOT_FOUND, &head))
         .method_not_allowed_fallback(async |head: Parts| unknown::on_tenant_port(StatusCode::METHOD_NOT_ALLOWED, &head))
+        .layer(middleware::from_fn_with_state(replica.clone(), cors::allow))
         .layer(middleware::from_fn_with_state(replica_name, label))
         .with_state(Arc::new(Port { replica, intake: Arc::default() }))
 }

@@ -115,12 +115,11 @@ impl Record {
         }
     }
 
-    fn count(&self, change: impl FnOnce(&mut Tally)) {
-        let tally = match &self.caller {
-            Some(caller) => &caller.member().tally,
-            None => &self.meters.unidentified,
-        };
-        change(&mut tally.lock());
+    fn count(&self, change: impl Fn(&mut Tally)) {
+        match &self.caller {
+            Some(caller) => caller.count(change),
+            None => change(&mut self.meters.unidentified.lock()),
+        }
     }
 }
 

@@ -43,8 +43,8 @@ impl Run {
     ) -> (Self, Vec<Box<dyn Listener>>) {
         let (sender, updates) = unbounded_channel();
         let relays = prompts.iter().enumerate().map(|(number, prompt)| {
-            let choice =
-                |_| Choice { reader: prompt.answer.reader(&options.stops), last_token: None, is_opened: false };
+            let reader = || prompt.answer.reader(&options.stops).with_min_tokens(options.min_tokens);
+            let choice = |_| Choice { reader: reader(), last_token: None, is_opened: false };
             Box::new(Relay {
                 updates: sender.clone(),
                 first_index: number * options.choices,

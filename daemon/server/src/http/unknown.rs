@@ -4,7 +4,7 @@ use axum::http::StatusCode;
 use axum::http::request::Parts;
 use axum::response::{IntoResponse, Response};
 
-use super::{ApiError, Dialect, MODELS, POSTS, REQUEST_ID};
+use super::{ApiError, CACHE, Dialect, MODELS, POSTS, REQUEST_ID};
 
 const CODE: &str = "unknown_route";
 const VERSION: &str = "/v1";
@@ -48,5 +48,5 @@ fn hint(path: &str) -> Option<String> {
 
 fn is_route(path: &str) -> bool {
     let is_about_models = path.strip_prefix(MODELS).is_some_and(|name| name.is_empty() || name.starts_with('/'));
-    is_about_models || POSTS.iter().any(|(route, _)| *route == path)
+    is_about_models || path == CACHE || POSTS.iter().any(|(route, _)| *route == path)
 }

@@ -10,6 +10,7 @@ use kvlodge_cache::Tenant;
 use kvlodge_crds::settings::{DEFAULT_TENANT, Digest, Policy, Terms, TrustedHeader, UNLISTED_LABEL};
 use parking_lot::Mutex;
 
+use super::tallies::UnlistedTallies;
 use crate::meters::{Tally, unix_seconds};
 
 const MAX_UNLISTED_NAME_BYTES: usize = 256;
@@ -19,6 +20,8 @@ const MAX_UNLISTED_NAME_BYTES: usize = 256;
 pub struct Caller {
     tenant: Tenant,
     member: Arc<Member>,
+    /// An unlisted tenant's, since its member counts all of them together.
+    own_tally: Option<Arc<Mutex<Tally>>>,
 }
 
 /// A listed tenant, or all unlisted ones.
@@ -43,6 +46,7 @@ pub struct Access {
     is_open: bool,
     listed: BTreeMap<String, Arc<Member>>,
     unlisted: Option<Arc<Member>>,
+    unlisted_tallies: Arc<UnlistedTallies>,
     header: Option<TrustedHeader>,
     keys: HashMap<Digest, Key>,
 }
@@ -60,6 +64,17 @@ impl Caller {
     pub fn member(&self) -> &Member {
         &self.member
     }
+
+    /// It counts no other tenant's requests.
+    pub fn own_tally(&self) -> &Mutex<Tally> {
+        self.own_tally.as_ref().unwrap_or(&self.member.tally)
+    }
+
+    pub fn count(&self, change: impl Fn(&mut Tally)) {
+        for tally in self.own_tally.iter().chain([&self.member.tally]) {
+            change(&mut tally.lock());
+        }
+    }
 }
 
 impl Access {
@@ -74,6 +89,7 @@ impl Access {
         });
         let known = before.and_then(|before| before.unlisted.as_ref());
         let unlisted = policy.unlisted.as_ref().map(|terms| member(terms, false, known));
+        let unlisted_tallies = before.filter(|_| unlisted.is_some()).map(|before| before.unlisted_tallies.clone());
 
         let tenants = policy.tenants.iter().map(|tenant| (Some(&tenant.name), &tenant.keys));
         let gateway = policy.trusted_header.iter().map(|header| (None, &header.gateway_keys));
@@ -85,7 +101,14 @@ impl Access {
                 keys.insert(*digest, Key { tenant: tenant.cloned(), position, last_used });
             }
         }
-        Self { is_open: policy.open, listed: listed.collect(), unlisted, header: policy.trusted_header.clone(), keys }
+        Self {
+            is_open: policy.open,
+            listed: listed.collect(),
+            unlisted,
+            unlisted_tallies: unlisted_tallies.unwrap_or_default(),
+            header: policy.trusted_header.clone(),
+            keys,
+        }
     }
 
     /// The refusal does not say which tenants exist.
@@ -122,7 +145,8 @@ impl Access {
             (None, Some(member)) if is_one_name => (Tenant::Unlisted(name.into()), member),
             _ => return Err("the cache policy does not admit this tenant".into()),
         };
-        Ok(Caller { tenant, member: member.clone() })
+        let own_tally = matches!(tenant, Tenant::Unlisted(_)).then(|| self.unlisted_tallies.of(name));
+        Ok(Caller { tenant, member: member.clone(), own_tally })
     }
 
     /// By their `tenant` label.

@@ -31,6 +31,7 @@ pub fn follow(replica: &Replica, model: Model, mut origin: Origin, runtime: &Han
             if origin.settings.model != model.settings {
                 tracing::warn!("the edit changes the model or its pool, which takes a restart; the rest applies now");
             }
+            replica.allowed_origins.write().clone_from(&origin.settings.allowed_origins);
             adapters.want(&origin.settings.adapters);
             is_stale = true;
         }

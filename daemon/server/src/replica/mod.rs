@@ -8,6 +8,7 @@ mod model;
 mod origin;
 mod pool;
 mod prefixes;
+mod tallies;
 
 use std::sync::{Arc, OnceLock};
 
@@ -33,6 +34,8 @@ pub struct Replica {
     pub peers: OnceLock<Arc<Peers>>,
     /// Each request that a peer has forwarded holds this for reading, so that draining can wait for them.
     pub guests: Arc<tokio::sync::RwLock<()>>,
+    /// Apart from the state, so that a page can also read that the model is loading.
+    pub allowed_origins: RwLock<Vec<String>>,
     state: RwLock<Option<Arc<State>>>,
 }
 
@@ -60,6 +63,7 @@ impl Replica {
             forget_turns: ForgetTurns::default(),
             peers: OnceLock::new(),
             guests: Arc::default(),
+            allowed_origins: RwLock::default(),
             state: RwLock::default(),
         })
     }

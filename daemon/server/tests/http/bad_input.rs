@@ -25,7 +25,8 @@ fn a_bad_completion_is_refused_by_name() {
         (json!({"cache_salt": ""}), "`cache_salt`"),
         (json!({"suffix": "b"}), "`suffix`"),
         (json!({"best_of": 2}), "`best_of`"),
-        (json!({"min_tokens": 2}), "`min_tokens`"),
+        (json!({"min_tokens": 2}), "`min_tokens`: it is more than `max_tokens`"),
+        (json!({"min_tokens": -1}), "`min_tokens`"),
         (json!({"guided_regex": "a+"}), "`guided_regex`"),
     ] {
         let error =

@@ -13,13 +13,13 @@ use crate::commands::{SERVE, fails};
 const VARIABLE: &str = "KVLODGE_API_KEY";
 const CUT: &str = "the pool holds only";
 
-fn small_model() -> TempDir {
+pub fn small_model() -> TempDir {
     let folder = tempfile::tempdir().unwrap();
     write_small_model(folder.path());
     folder
 }
 
-fn serve(model: &TempDir, flags: &str) -> Command {
+pub fn serve(model: &TempDir, flags: &str) -> Command {
     let mut command = Command::new(PROGRAM);
     command.env_remove(VARIABLE).args(["serve", "--model"]).arg(model.path()).args(flags.split_whitespace());
     command

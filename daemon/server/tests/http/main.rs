@@ -9,6 +9,8 @@ mod capped;
 mod commands;
 #[cfg(target_os = "linux")]
 mod connections;
+mod constraints;
+mod cors;
 mod downloads;
 mod edits;
 mod families;
@@ -37,6 +39,7 @@ mod simulate;
 #[cfg(target_os = "linux")]
 mod soak;
 mod spill;
+mod standing;
 mod templates;
 mod traces;
 

@@ -1,7 +1,8 @@
-//! Compiles what an answer must be, a JSON schema or a tool call, with llguidance.
+//! Compiles what an answer must be, a JSON schema, a pattern or a tool call, with llguidance.
 
 mod calls;
 mod lark;
+mod plain;
 mod strings;
 mod values;
 
@@ -67,7 +68,9 @@ impl Grammars {
         if outcome.is_err() && tools.iter().any(|tool| !tool.strict) {
             outcome = self.build(demand, tools, Enforcement::WithoutPatterns);
         }
-        outcome.map(Some).map_err(|error| self.fault_of_one_tool(demand).unwrap_or(error))
+        outcome
+            .map(Some)
+            .map_err(|error| self.fault_of_one_tool(demand).unwrap_or_else(|| plain::reworded(error, demand.format)))
     }
 
     /// llguidance does not say where a fault is. Halving the tools finds it in few more compilations.
@@ -86,13 +89,15 @@ impl Grammars {
     /// `unless_strict` is for the tools without `strict`.
     fn build(&self, demand: &Demand, tools: &[&Tool], unless_strict: Enforcement) -> Result<Grammar, Error> {
         let mut schemas = Schemas::default();
+        let mut lark = Lark::new(&self.vocabulary);
         let answer = match demand.format {
             _ if !demand.may_answer => None,
             ResponseFormat::Text => None,
             ResponseFormat::JsonObject => Some(schemas.rule(json!({"type": "object"}), Enforcement::Strict)?),
             ResponseFormat::JsonSchema(schema) => Some(schemas.rule(schema.clone(), Enforcement::Strict)?),
+            ResponseFormat::Regex(pattern) => Some(plain::regex(&mut lark, pattern)?),
+            ResponseFormat::Choice(choices) => Some(plain::choice(&mut lark, choices)?),
         };
-        let mut lark = Lark::new(&self.vocabulary);
         let mut choices = Vec::new();
         if let Some(answer) = answer {
             let header = if demand.has_header { format!("{CHANNEL}{ANSWER_CHANNEL}{MESSAGE}") } else { String::new() };

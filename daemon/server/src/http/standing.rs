@@ -1,0 +1,41 @@
+//! `GET /v1/cache`: one tenant's own budgets, blocks, reuse and misses on this replica.
+
+use std::collections::BTreeMap;
+
+use kvlodge_cache::{Departure, Tenant};
+use serde_json::json;
+
+use super::{Call, Fields, Reply, Result};
+
+/// The keys are those of a tenant in the admin port's `/cache`.
+pub fn show(call: &Call, _: &Fields) -> Result<Reply> {
+    let caller = call.caller();
+    let model = call.model();
+    let terms = &caller.member().terms;
+    let budget = terms.budget.blocks(model.blocks, model.block_bytes);
+    let guaranteed = if matches!(caller.tenant(), Tenant::Listed(_)) { budget.guaranteed } else { 0 };
+    // An unlisted tenant has no account while it holds nothing.
+    let account = model.engine.tenant_report(caller.tenant());
+    let account = account.as_ref();
+    let departed = account.map(|account| account.departed).unwrap_or_default();
+    let evicted_blocks: BTreeMap<_, _> = Departure::ALL.map(Departure::as_str).into_iter().zip(departed).collect();
+    let tally = caller.own_tally().lock().clone();
+    Ok(Reply::Json(json!({
+        "object": "cache",
+        "model": call.name,
+        "tenant": caller.name(),
+        "block_size": model.settings.block_size,
+        "block_bytes": model.block_bytes,
+        "guaranteed_bytes": model.bytes(guaranteed),
+        "limit_bytes": model.bytes(budget.limit),
+        "ttl_seconds": terms.ttl.map(|ttl| ttl.as_secs_f64()),
+        "running_bytes": model.bytes(account.map_or(0, |account| account.running)),
+        "retained_bytes": model.bytes(account.map_or(0, |account| account.retained)),
+        "pressure": account.map_or(0.0, |account| account.pressure),
+        "prompt_tokens": tally.prompts.prompt_tokens,
+        "cached_tokens": tally.prompts.cached_tokens,
+        "missed_tokens": tally.prompts.missed_tokens,
+        "generated_tokens": tally.generated_tokens,
+        "evicted_blocks": evicted_blocks,
+    })))
+}
