@@ -52,8 +52,11 @@ impl ApiError {
     }
 
     pub fn invalid(param: &str, problem: impl std::fmt::Display) -> Self {
-        let error = Self::new(StatusCode::BAD_REQUEST, "invalid_value", format!("`{param}`: {problem}"));
-        Self { param: Some(param.to_owned()), ..error }
+        Self::new(StatusCode::BAD_REQUEST, "invalid_value", format!("`{param}`: {problem}")).about(param)
+    }
+
+    pub(crate) fn about(self, param: &str) -> Self {
+        Self { param: Some(param.to_owned()), ..self }
     }
 
     pub fn unsupported(param: &str, what: &str) -> Self {

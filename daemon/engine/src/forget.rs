@@ -36,6 +36,12 @@ impl Engine {
         self.with_forgettings(|forgettings| forgettings.may_cover(provenance))
     }
 
+    /// Unlike [`Self::is_forgotten`], it spares what is merely older than a forgetting whose owner was dropped.
+    pub fn is_surely_forgotten(&self, provenance: &Provenance) -> bool {
+        let until = |record: &TenantRecord| record.surely_until(&provenance.owner);
+        provenance.arrived < self.with_forgettings(|forgettings| forgettings.get(&provenance.tenant).map_or(0, until))
+    }
+
     /// `None` if the policy in force does not admit the tenant.
     pub fn terms(&self, tenant: &Tenant) -> Option<Terms> {
         self.state.lock().scheduler.cache.terms(tenant).cloned()

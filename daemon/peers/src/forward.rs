@@ -83,7 +83,7 @@ impl Peers {
     pub async fn forward(&self, to: Destination, path: &str, headers: &HeaderMap, body: Bytes) -> Option<Answer> {
         let request = self.call(Method::POST, to.address, path).headers(passed(headers));
         let request = request.header(FORWARDED, hex::encode(to.agreement)).header(ARRIVED, to.arrived).body(body);
-        let answer = self.send(request, to.lost).await;
+        let answer = self.send(request, to).await;
         match answer {
             Some(Answer::Whole(_)) => self.forwards.lock().taken += 1,
             // It can still come back, so its events do the counting.
@@ -97,12 +97,16 @@ impl Peers {
         *self.forwards.lock()
     }
 
-    async fn send(&self, request: reqwest::RequestBuilder, lost: CancellationToken) -> Option<Answer> {
+    async fn send(&self, request: reqwest::RequestBuilder, to: Destination) -> Option<Answer> {
+        let Destination { lost, is_older, .. } = to;
         let answer = lost.run_until_cancelled(request.send()).await?.ok()?;
         if [REFUSED, StatusCode::SERVICE_UNAVAILABLE].contains(&answer.status()) {
             return None;
         }
         let status = answer.status();
+        if is_older && [StatusCode::BAD_REQUEST, StatusCode::NOT_FOUND].contains(&status) {
+            return None;
+        }
         let headers = passed(answer.headers());
         if headers.get(header::CONTENT_TYPE).is_some_and(|kind| kind == "text/event-stream") {
             return Some(Answer::Stream(headers, Box::new(Events::new(answer, lost, self.forwards.clone()))));

@@ -9,6 +9,7 @@ mod forward;
 mod handover;
 mod messages;
 mod news;
+mod responses;
 mod route;
 mod tls;
 mod watch;
@@ -27,6 +28,7 @@ use axum::{Extension, Router};
 use kvlodge_backend::Digest;
 use kvlodge_engine::Engine;
 use kvlodge_routing::Directory;
+use kvlodge_store::Store;
 use parking_lot::Mutex;
 use tokio::net::TcpStream;
 use tokio::runtime::Handle;
@@ -47,6 +49,8 @@ use self::watch::Peer;
 pub const TLS_HANDSHAKE: u8 = 22;
 const PORT_HEADER: &str = "x-kvlodge-port";
 const MAX_BODY_BYTES: usize = 32 << 20;
+/// Rises when the tenant port takes more, or peers gain a route. The first release tells none, which reads as 0.
+const REVISION: u32 = 1;
 /// What TLS encrypts before it hands it to the system.
 const WRITE_BYTES: usize = 256 << 10;
 /// Transfers of blocks at once, in each direction. Each holds one batch in memory.
@@ -65,6 +69,7 @@ pub struct Config {
     pub block_size: usize,
     pub block_bytes: usize,
     pub draining: CancellationToken,
+    pub responses: Arc<Store>,
 }
 
 /// What can change while a replica runs.
@@ -118,7 +123,8 @@ impl Peers {
         let client = client.pool_max_idle_per_host(MAX_IDLE_CONNECTIONS);
         engine.start_news();
         let Config { numerics, pool_blocks, .. } = config;
-        let status = Status { instance: rand::random(), numerics, pool_blocks, ..Status::default() };
+        let status =
+            Status { instance: rand::random(), revision: REVISION, numerics, pool_blocks, ..Status::default() };
         let peers = Arc::new(Self {
             told: Mutex::new((status, Directory::default())),
             batch_blocks: blocks::BATCH_BYTES.div_ceil(config.block_bytes).max(engine.step_blocks()),
@@ -156,6 +162,7 @@ impl Peers {
             .route(news::PATH, get(news::subscribe))
             .route(blocks::PATH, post(blocks::send))
             .route(handover::PATH, post(handover::accept_handover))
+            .merge(responses::routes())
             .route(forget::CLOCK_PATH, get(forget::tell_clock))
             .route(forget::CALL_PATH, post(forget::accept_call))
             .route(forget::RECORDS_PATH, get(forget::list_records).post(forget::accept_records))

@@ -11,6 +11,8 @@ use serde::{Deserialize, Deserializer, Serialize};
 pub struct Status {
     /// Tells a replica its own address from the others.
     pub instance: u64,
+    #[serde(default)]
+    pub revision: u32,
     #[serde(with = "hex")]
     pub numerics: Digest,
     pub agreement: Option<String>,

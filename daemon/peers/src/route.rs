@@ -9,8 +9,8 @@ use kvlodge_engine::{Elsewhere, Request, Supplier};
 use kvlodge_routing::{Candidate, choose};
 use tokio_util::sync::CancellationToken;
 
-use crate::Peers;
 use crate::blocks::Holder;
+use crate::{Peers, REVISION};
 
 #[derive(Default)]
 pub struct Route {
@@ -25,6 +25,8 @@ pub struct Destination {
     pub(crate) agreement: Digest,
     pub(crate) arrived: Timestamp,
     pub(crate) lost: CancellationToken,
+    /// It may refuse a route or a field that this replica takes.
+    pub(crate) is_older: bool,
 }
 
 impl Peers {
@@ -66,8 +68,14 @@ impl Peers {
         }
         let (held, address, peer) = &mut known[chosen - 1];
         peer.load.add(lookup.prompt_tokens - *held);
-        let destination =
-            Some(Destination { address: *address, agreement, arrived: request.arrived, lost: peer.lost.clone() });
+        let is_older = peer.status.revision < REVISION;
+        let destination = Some(Destination {
+            address: *address,
+            agreement,
+            arrived: request.arrived,
+            lost: peer.lost.clone(),
+            is_older,
+        });
         Route { destination, elsewhere }
     }
 }

@@ -47,6 +47,7 @@ impl Replica {
             block_size: SHAPE.block_size,
             block_bytes: BLOCK_BYTES,
             draining: Default::default(),
+            responses: Default::default(),
         };
         let peers = Peers::start(config, engine.clone(), &tokio::runtime::Handle::current()).unwrap();
         peers.set_terms(&kvlodge_peers::Terms { key: [1; 32], agreement: Some([3; 32]) }).unwrap();

@@ -41,6 +41,15 @@ pub async fn drain(replica: &Replica, tenants: JoinHandle<()>, closing: Cancella
 }
 
 async fn save_cache(replica: &Replica, saved: &mut Saved) {
+    let hand_over_responses = async {
+        if let Some(peers) = replica.peers.get() {
+            peers.hand_over_responses(HANDOVER_TIMEOUT).await;
+        }
+    };
+    tokio::join!(hand_over_responses, save_blocks(replica, saved));
+}
+
+async fn save_blocks(replica: &Replica, saved: &mut Saved) {
     // The blocks of a back end that has failed cannot be read.
     let Some(state) = replica.state().filter(|state| state.model.engine.failure().is_none()) else { return };
     let model = &state.model;

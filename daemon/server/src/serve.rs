@@ -5,7 +5,7 @@ use std::net::SocketAddr;
 use std::num::NonZeroUsize;
 use std::path::PathBuf;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Error, Result, anyhow};
 use kvlodge_peers::Peers;
@@ -97,6 +97,8 @@ pub fn run(args: Args) -> Result<()> {
     let admin_port = runtime.block_on(open_ports(&replica, &args, failure.clone()))?;
     let (files, config) = runtime.block_on(Model::fetch(&origin))?;
     let model = Model::load(&files, &config, &origin, &hardware)?;
+    let responses = replica.responses.clone();
+    model.engine.on_forget(Box::new(move |forgetting| responses.forget(forgetting, Instant::now())));
     let engine = model.engine.clone();
     runtime.spawn_blocking(move || failure.set(anyhow!("the back end failed: {}", engine.wait_for_failure())));
     if !args.peers.is_empty() {
@@ -109,6 +111,7 @@ pub fn run(args: Args) -> Result<()> {
             block_size: model.settings.block_size,
             block_bytes: model.block_bytes as usize,
             draining: replica.draining.clone(),
+            responses: replica.responses.clone(),
         };
         let peers = Peers::start(config, model.engine.clone(), runtime.handle())?;
         _ = replica.peers.set(peers.clone());

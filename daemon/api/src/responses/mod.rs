@@ -5,6 +5,7 @@ mod echo;
 mod events;
 mod input;
 mod item;
+pub mod stored;
 mod tools;
 mod writer;
 

@@ -15,19 +15,21 @@ mod responses;
 mod room;
 mod run;
 mod standing;
+mod stored;
 mod tokenize;
 pub mod unknown;
 
+use std::collections::HashMap;
 use std::sync::Arc;
 
 use axum::body::Body;
 use axum::extract::rejection::PathRejection;
-use axum::extract::{Path, Request, State};
+use axum::extract::{Path, Query, Request, State};
 use axum::http::request::Parts;
 use axum::http::{HeaderMap, HeaderValue, StatusCode};
 use axum::middleware::{self, Next};
 use axum::response::{IntoResponse, Response};
-use axum::routing::{get, post};
+use axum::routing::{MethodFilter, MethodRouter, get, on, post};
 use axum::{Json, Router};
 use kvlodge_api::{ApiError, Dialect, Fields, Result, random_id};
 use kvlodge_cache::Tenant;
@@ -44,6 +46,8 @@ use crate::replica::{self, Caller, Replica};
 
 const MODELS: &str = "/v1/models";
 const CACHE: &str = "/v1/cache";
+const RESPONSE: &str = "/v1/responses/{id}";
+const INPUT_ITEMS: &str = "/v1/responses/{id}/input_items";
 const REQUEST_ID: &str = "x-request-id";
 const MAX_REQUEST_ID_BYTES: usize = 128;
 
@@ -82,12 +86,24 @@ pub fn router(replica: Arc<Replica>, replica_name: HeaderValue) -> Router {
         .route(MODELS, get(list))
         .route("/v1/models/{*name}", get(one))
         .route(CACHE, get(|State(port), head| answer(port, CACHE, standing::show, head, "{}".into())))
+        .route(RESPONSE, by_id(MethodFilter::GET, RESPONSE, responses::get))
+        .route(RESPONSE, by_id(MethodFilter::DELETE, RESPONSE, responses::delete))
+        .route(INPUT_ITEMS, by_id(MethodFilter::GET, INPUT_ITEMS, responses::input_items))
         .route("/health", get(health))
         .fallback(async |head: Parts| unknown::on_tenant_port(StatusCode::NOT_FOUND, &head))
         .method_not_allowed_fallback(async |head: Parts| unknown::on_tenant_port(StatusCode::METHOD_NOT_ALLOWED, &head))
         .layer(middleware::from_fn_with_state(replica.clone(), cors::allow))
         .layer(middleware::from_fn_with_state(replica_name, label))
         .with_state(Arc::new(Port { replica, intake: Arc::default() }))
+}
+
+/// The endpoint's fields are the query's parameters, and the path's `id`.
+fn by_id(method: MethodFilter, route: &'static str, endpoint: Endpoint) -> MethodRouter<Arc<Port>> {
+    on(method, move |State(port), id: std::result::Result<Path<String>, PathRejection>, head: Parts| {
+        let Query(mut fields) = Query::<HashMap<String, String>>::try_from_uri(&head.uri).unwrap_or_default();
+        fields.insert("id".into(), id.map(|Path(id)| id).unwrap_or_default());
+        answer(port, route, endpoint, head, json!(fields).to_string().into())
+    })
 }
 
 /// Keeps an id that a gateway gave the request, so that their logs join.

@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use kvlodge_cache::{Departure, Tenant};
 use serde_json::json;
 
+use super::stored::Stored;
 use super::{Call, Fields, Reply, Result};
 
 /// The keys are those of a tenant in the admin port's `/cache`.
@@ -20,6 +21,7 @@ pub fn show(call: &Call, _: &Fields) -> Result<Reply> {
     let departed = account.map(|account| account.departed).unwrap_or_default();
     let evicted_blocks: BTreeMap<_, _> = Departure::ALL.map(Departure::as_str).into_iter().zip(departed).collect();
     let tally = caller.own_tally().lock().clone();
+    let stored = Stored::of(call).holdings();
     Ok(Reply::Json(json!({
         "object": "cache",
         "model": call.name,
@@ -37,5 +39,7 @@ pub fn show(call: &Call, _: &Fields) -> Result<Reply> {
         "missed_tokens": tally.prompts.missed_tokens,
         "generated_tokens": tally.generated_tokens,
         "evicted_blocks": evicted_blocks,
+        "stored_responses": stored.responses,
+        "stored_response_bytes": stored.bytes,
     })))
 }

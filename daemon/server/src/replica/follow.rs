@@ -51,6 +51,7 @@ pub fn follow(replica: &Replica, model: Model, mut origin: Origin, runtime: &Han
         if replica.state().is_some_and(|state| state.access.is_some()) {
             follow_date(&mut date_watch, &model, &origin, &adapters);
         }
+        replica.responses.sweep(Instant::now());
         sleep(if adapters.is_loading() { POLL_WHILE_LOADING } else { POLL });
     }
 }
@@ -93,6 +94,7 @@ fn apply(replica: &Replica, model: &Arc<Model>, origin: &mut Origin, adapters: &
         _ = model.engine.set_policy(kvlodge_cache::Policy::default());
     }
     model.engine.set_scheduling(scheduling(settings.inter_token_target, in_force));
+    replica.responses.set_policy(in_force.map(response_policy).unwrap_or_default(), Instant::now());
     let misfit = verdict.and_then(Result::err).map(|error| format!("{error:#}"));
     let (policy_error, settings_hash) = (origin.refusal.clone().or(misfit), settings.hash());
     let cause = policy_error.as_deref();
@@ -118,6 +120,14 @@ fn scheduling(inter_token_target: Option<Duration>, policy: Option<&Policy>) -> 
         inter_token_target,
         weights: tenants.map(|tenant| (tenant.name.clone(), tenant.terms.weight.0)).collect(),
         unlisted_weight: unlisted.map(|terms| terms.weight.0),
+    }
+}
+
+fn response_policy(policy: &Policy) -> kvlodge_store::Policy {
+    let terms = |terms: &settings::Terms| kvlodge_store::Terms { salt: terms.salt.0, ttl: terms.ttl };
+    kvlodge_store::Policy {
+        tenants: policy.tenants.iter().map(|tenant| (tenant.name.clone(), terms(&tenant.terms))).collect(),
+        unlisted: policy.unlisted.as_ref().map(terms),
     }
 }
 

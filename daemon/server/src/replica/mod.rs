@@ -13,6 +13,7 @@ mod tallies;
 use std::sync::{Arc, OnceLock};
 
 use kvlodge_peers::Peers;
+use kvlodge_store::Store;
 use parking_lot::RwLock;
 use tokio_util::sync::CancellationToken;
 
@@ -34,6 +35,7 @@ pub struct Replica {
     pub peers: OnceLock<Arc<Peers>>,
     /// Each request that a peer has forwarded holds this for reading, so that draining can wait for them.
     pub guests: Arc<tokio::sync::RwLock<()>>,
+    pub responses: Arc<Store>,
     /// Apart from the state, so that a page can also read that the model is loading.
     pub allowed_origins: RwLock<Vec<String>>,
     state: RwLock<Option<Arc<State>>>,
@@ -63,6 +65,7 @@ impl Replica {
             forget_turns: ForgetTurns::default(),
             peers: OnceLock::new(),
             guests: Arc::default(),
+            responses: Arc::default(),
             allowed_origins: RwLock::default(),
             state: RwLock::default(),
         })

@@ -23,7 +23,7 @@ fn join(manifests: &Manifests, others: &[Daemon]) -> Daemon {
     Daemon::start_with(PROGRAM, manifests, &["--threads", "1", "--peers", &peers.join(",")])
 }
 
-fn fleet(manifests: &Manifests, size: usize) -> Vec<Daemon> {
+pub fn fleet(manifests: &Manifests, size: usize) -> Vec<Daemon> {
     let mut fleet = Vec::new();
     for _ in 0..size {
         fleet.push(join(manifests, &fleet));
