@@ -1,6 +1,7 @@
 """Agent SDKs on their default settings, which use /v1/responses, each run a tool loop."""
 
 import asyncio
+import itertools
 import json
 import subprocess
 from pathlib import Path
@@ -49,11 +50,12 @@ def question(city):
     return f"What is the weather in {city} right now?"
 
 
-def check(city, cities, answer, usages):
+def check(city, cities, answer, usages, requests=2):
     assert cities == [city]
     assert "23" in answer
-    (first_prompt, _), (_, then_cached) = usages
-    assert then_cached > first_prompt
+    assert len(usages) == requests
+    for (prompt, _), (_, then_cached) in itertools.pairwise(usages):
+        assert then_cached > prompt
 
 
 @either_way("Lisbon", "Oslo")
@@ -94,4 +96,4 @@ def test_pydantic_ai(loop, mode, city):
 @either_way("Dublin", "Berlin")
 def test_vercel_ai_sdk(mode, city):
     script = Path(__file__).with_name("vercel") / "tool-loop.js"
-    check(city, **json.loads(subprocess.check_output(["node", script, mode, city], timeout=300)))
+    check(city, **json.loads(subprocess.check_output(["node", script, mode, city], timeout=300)), requests=3)

@@ -1,4 +1,5 @@
-// Runs a tool loop with the AI SDK, and prints what happened. Its arguments are `stream` or `whole`, and a city.
+// Runs a tool loop and one more turn with the AI SDK, and prints what happened.
+// Its arguments are `stream` or `whole`, and a city.
 import { openai } from "@ai-sdk/openai";
 import { generateText, stepCountIs, streamText, tool } from "ai";
 import { z } from "zod";
@@ -20,5 +21,10 @@ const question = { role: "user", content: `What is the weather in ${city} right 
 const loop = await run({ ...settings, messages: [question] });
 const steps = await loop.steps;
 
-const usages = steps.map(({ usage }) => [usage.inputTokens, usage.inputTokenDetails.cacheReadTokens]);
+// The SDK sends the answer back as a reference to the stored one.
+const thanks = { role: "user", content: "Thanks." };
+const messages = [question, ...(await loop.responseMessages), thanks];
+const next = await run({ ...settings, messages, maxOutputTokens: 1 });
+
+const usages = [...steps, ...(await next.steps)].map(({ usage }) => [usage.inputTokens, usage.inputTokenDetails.cacheReadTokens]);
 console.log(JSON.stringify({ cities, answer: await loop.text, usages }));
