@@ -2,6 +2,8 @@
 
 use serde_json::{Map, Value};
 
+use crate::Sections;
+
 #[derive(Clone, Debug, Default)]
 pub struct Conversation {
     pub messages: Vec<Message>,
@@ -13,6 +15,7 @@ pub struct Conversation {
     /// More variables for the chat template.
     pub template_kwargs: Map<String, Value>,
     pub ending: Ending,
+    pub sections: Sections,
 }
 
 #[derive(Clone, Debug, Default)]

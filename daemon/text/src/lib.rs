@@ -12,12 +12,14 @@ mod json;
 mod memo;
 mod messages;
 mod notation;
+mod outline;
 mod parser;
 mod probe;
 mod processor;
 mod python;
 mod reasoning;
 mod schema;
+mod section;
 mod shown;
 mod stops;
 mod style;
@@ -37,7 +39,9 @@ pub use conversation::{Conversation, Ending, Message, Part, ResponseFormat, Role
 pub use events::Event;
 pub use files::processor_files;
 pub use json::{parse_json, replace_lone_surrogates};
+pub use outline::Outline;
 pub use processor::{Decoded, Processor, Prompt};
+pub use section::{Piece, Section, Sections};
 pub use stops::Stops;
 pub use tool_syntax::{ToolSyntax, tool_syntax};
 

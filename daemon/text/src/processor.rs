@@ -12,6 +12,7 @@ use crate::files::{Settings, TemplateFile};
 use crate::grammar::{Demand, Grammars};
 use crate::memo::{Memo, Work};
 use crate::messages::Variables;
+use crate::outline::{Labels, Outline};
 use crate::parser::Rules;
 use crate::reasoning::{Spacing, Stage, Tags, Thinking};
 use crate::style::Style;
@@ -37,6 +38,7 @@ pub struct Prompt {
     pub tokens: Vec<Token>,
     pub media: Vec<Media>,
     pub answer: Answer,
+    pub outline: Outline,
 }
 
 pub struct Decoded {
@@ -94,7 +96,7 @@ impl Processor {
     /// Tokenizes a raw prompt, in which control tokens count.
     pub fn encode(&self, text: &str, add_special_tokens: bool, scope: Scope) -> Result<Vec<Token>, Error> {
         self.check_bytes(text.len(), scope)?;
-        let tokens = self.tokenizer.encode(text, Controls::All, scope, &self.memo.of(scope))?;
+        let tokens = self.tokenizer.encode(text, Controls::All, scope, &self.memo.of(scope))?.tokens;
         let [before, after] = &self.tokenizer.frame;
         Ok(if add_special_tokens { [&before[..], &tokens, after].concat() } else { tokens })
     }
@@ -132,18 +134,25 @@ impl Processor {
             Error::invalid("this model has no chat template, so it takes raw prompts only: use /v1/completions")
         })?;
         let images = self.open_images(conversation)?;
-        let text = self.lay_out(self.render(conversation, template, style)?, &images)?;
+        let write = |conversation: &Conversation| self.lay_out(self.render(conversation, template, style)?, &images);
+        let text = write(conversation)?;
         let memo = self.memo.of(scope);
-        let tokens = self.tokenizer.encode(&text, Controls::Marked, scope, &memo)?;
+        let encoded = self.tokenizer.encode(&text, Controls::Marked, scope, &memo)?;
+        let mut outline = Outline::default();
         // The engine refuses a prompt that is longer, so its images need no decoding.
-        if tokens.len() <= scope.context {
+        if encoded.tokens.len() <= scope.context {
             for (image, number) in images.iter().zip(1..) {
                 memo.get_or(Work::ImageCheck, &image.digest, || image.file.verify().map(|()| Vec::new()))
                     .map_err(|cause| Error::Image { number, cause })?;
             }
+            let (labels, labelled) = Labels::attach(conversation);
+            // A template that refuses the labels leaves only its headers to go by.
+            let labelled = write(&labelled).unwrap_or_default().replace(self.tokenizer.mark(), "");
+            let plain = text.replace(self.tokenizer.mark(), "");
+            outline = Outline::new(conversation, &plain, &encoded, &labels.locate(&labelled, &plain), &style.headers);
         }
         let answer = self.answer(conversation, style, &text)?;
-        Ok(Prompt { media: self.place(images, &tokens)?, tokens, answer })
+        Ok(Prompt { media: self.place(images, &encoded.tokens)?, tokens: encoded.tokens, answer, outline })
     }
 
     fn check_bytes(&self, bytes: usize, scope: Scope) -> Result<(), Error> {

@@ -2,6 +2,7 @@
 
 use kvlodge_backend::Token;
 
+use crate::outline::Headers;
 use crate::probe::Probe;
 use crate::reasoning::{Place, Spacing, Tags};
 use crate::syntax::{CallSyntax, Layout};
@@ -29,6 +30,7 @@ pub struct Style {
     pub has_one_text_before_calls: bool,
     pub spacing: Spacing,
     pub turns: TurnRules,
+    pub headers: Headers,
     /// What the template ends an answer or a call with, where that may be none of the model's end tokens.
     pub end_tokens: Vec<Token>,
 }
@@ -41,6 +43,9 @@ impl Style {
         let tags = Tags::of(source, vocabulary);
         let reasoning_place = probe.reasoning_place(tags);
         let end_of_calls = calls.and_then(|syntax| vocabulary.added(syntax.end_token?));
+        let end_tokens: Vec<_> = probe.unnamed_end_of_turn(vocabulary).into_iter().chain(end_of_calls).collect();
+        let all_ends = vocabulary.end_tokens().iter().chain(&end_tokens);
+        let end_texts: Vec<_> = all_ends.filter_map(|&end| str::from_utf8(vocabulary.bytes(end)).ok()).collect();
         Self {
             calls,
             marked_opener: calls.map_or_else(|| TAGGED.opener.to_owned(), |syntax| tokenizer.marked(syntax.opener)),
@@ -54,7 +59,8 @@ impl Style {
             has_one_text_before_calls: probe.has_one_text_before_calls(reasoning_place),
             spacing: probe.spacing(tags, reasoning_place, calls, vocabulary),
             turns: probe.turn_rules(calls),
-            end_tokens: probe.unnamed_end_of_turn(vocabulary).into_iter().chain(end_of_calls).collect(),
+            headers: Headers::learn(&probe.junctions(), probe.has_generation_prompt(), &end_texts, tags),
+            end_tokens,
         }
     }
 

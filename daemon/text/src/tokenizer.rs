@@ -41,6 +41,33 @@ pub enum Controls {
     Marked,
 }
 
+/// A text's tokens, and where they stand in it.
+#[derive(Default)]
+pub struct Encoded {
+    pub tokens: Vec<Token>,
+    /// Where each token ends, in bytes of the text without its marks.
+    ends: Vec<usize>,
+    bytes: usize,
+}
+
+impl Encoded {
+    /// The token that holds this byte, or the number of tokens after the last.
+    pub fn token_at(&self, byte: usize) -> usize {
+        self.ends.partition_point(|end| *end <= byte)
+    }
+
+    /// Adds the tokens of the next `bytes`. They are placed from the end, since a tokenizer may add a space in front.
+    fn push(&mut self, tokens: &[Token], bytes: usize, vocabulary: &Vocabulary) {
+        let mut following: usize = tokens.iter().map(|token| vocabulary.bytes(*token).len()).sum();
+        for token in tokens {
+            following -= vocabulary.bytes(*token).len();
+            self.ends.push(self.bytes + bytes.saturating_sub(following));
+        }
+        self.tokens.extend_from_slice(tokens);
+        self.bytes += bytes;
+    }
+}
+
 impl Tokenizer {
     pub fn load(folder: &Path, settings: &Settings, end_tokens: &[Token]) -> Result<Self, Error> {
         let path = folder.join(TOKENIZER);
@@ -120,8 +147,8 @@ impl Tokenizer {
         marked
     }
 
-    pub fn encode(&self, text: &str, controls: Controls, scope: Scope, memo: &OwnMemo) -> Result<Vec<Token>, Error> {
-        let mut tokens = Vec::new();
+    pub fn encode(&self, text: &str, controls: Controls, scope: Scope, memo: &OwnMemo) -> Result<Encoded, Error> {
+        let mut encoded = Encoded::default();
         let mut from = 0;
         for found in self.finder.find_iter(text) {
             let mut before = &text[from.min(found.start())..found.start()];
@@ -130,32 +157,36 @@ impl Tokenizer {
                 before = unmarked;
             }
             let (id, token) = &self.controls[found.pattern().as_usize()];
-            self.push_plain(if token.lstrip { before.trim_end() } else { before }, &mut tokens, scope, memo)?;
-            tokens.push(*id);
+            let kept = if token.lstrip { before.trim_end() } else { before };
+            self.push_plain(kept, &mut encoded, scope, memo)?;
             let after = &text[found.end()..];
             from = text.len() - if token.rstrip { after.trim_start() } else { after }.len();
+            let stripped = before.len() - kept.len();
+            encoded.push(&[*id], stripped + from - found.start(), &self.vocabulary);
         }
-        self.push_plain(&text[from..], &mut tokens, scope, memo)?;
-        Ok(tokens)
+        self.push_plain(&text[from..], &mut encoded, scope, memo)?;
+        Ok(encoded)
     }
 
-    fn push_plain(&self, text: &str, tokens: &mut Vec<Token>, scope: Scope, memo: &OwnMemo) -> Result<(), Error> {
+    fn push_plain(&self, text: &str, encoded: &mut Encoded, scope: Scope, memo: &OwnMemo) -> Result<(), Error> {
         // A template may have marked what turned out to be no control token.
         let unmarked = text.contains(&self.mark).then(|| text.replace(&self.mark, ""));
         let mut rest = unmarked.as_deref().unwrap_or(text);
         loop {
-            let room = scope.token_limit().checked_sub(tokens.len()).ok_or_else(|| scope.too_long())?;
+            let room = scope.token_limit().checked_sub(encoded.tokens.len()).ok_or_else(|| scope.too_long())?;
             if rest.is_empty() {
                 return Ok(());
             }
             let (piece, after) = self.split_piece(rest);
+            let dropped = rest.len() - piece.len() - after.len();
             rest = after;
-            let first = tokens.is_empty();
+            let first = encoded.tokens.is_empty();
             let work = if first { Work::FirstText } else { Work::LaterText };
             let tokenize = || {
                 if self.far_exceeds(piece, room)? { Err(scope.too_long()) } else { self.piece(piece, first) }
             };
-            tokens.extend_from_slice(&memo.get_or(work, piece.as_bytes(), tokenize)?);
+            encoded.push(&memo.get_or(work, piece.as_bytes(), tokenize)?, piece.len(), &self.vocabulary);
+            encoded.bytes += dropped;
         }
     }
 

@@ -69,7 +69,7 @@ impl TurnRules {
 }
 
 /// A template needs only an image's place, and the file may have megabytes.
-fn without_image_files(message: &Message) -> Message {
+pub fn without_image_files(message: &Message) -> Message {
     let content = message.content.iter().map(|part| match part {
         Part::Text(text) => Part::Text(text.clone()),
         Part::Image { low_detail, .. } => Part::Image { url: String::new(), low_detail: *low_detail },

@@ -1,6 +1,8 @@
 //! Reads a Messages request into the conversation that the same chat request gives, so both hit the same blocks.
 
-use kvlodge_text::{Conversation, Ending, Message, Part, ResponseFormat, Role, Tool, ToolCall, ToolChoice};
+use kvlodge_text::{
+    Conversation, Ending, Message, Part, Piece, ResponseFormat, Role, Section, Sections, Tool, ToolCall, ToolChoice,
+};
 use serde::Deserialize;
 use serde_json::{Map, Value};
 
@@ -88,6 +90,7 @@ pub fn conversation(fields: &Fields) -> Result<Conversation> {
         let is_empty = |part: &Part| matches!(part, Part::Text(text) if text.is_empty());
         messages.retain(|system| !system.content.iter().all(is_empty));
     }
+    let mut sources = vec![Section::System; messages.len()];
     let sent: Vec<SentMessage> = fields.require("messages")?;
     let ending = match sent.last().map(|last| &last.role) {
         None => return Err(ApiError::invalid("messages", "it is empty")),
@@ -101,8 +104,9 @@ pub fn conversation(fields: &Fields) -> Result<Conversation> {
             SentRole::Assistant => Role::Assistant,
         };
         add(&mut messages, role, content, &format!("messages[{index}].content"))?;
+        sources.resize(messages.len(), Section::Message(index));
     }
-    messages.dedup_by(join);
+    let (messages, sections) = join_turns(messages, sources);
 
     let tools = fields.get::<Vec<_>>("tools")?.unwrap_or_default().into_iter().enumerate();
     let choice: Option<SentChoice> = fields.get("tool_choice")?;
@@ -119,20 +123,35 @@ pub fn conversation(fields: &Fields) -> Result<Conversation> {
         response_format: format.map_or(ResponseFormat::Text, |format| ResponseFormat::JsonSchema(format.schema)),
         template_kwargs,
         ending,
+        sections,
     })
 }
 
 /// Consecutive turns of the user, or of the assistant, are one turn.
-fn join(next: &mut Message, turn: &mut Message) -> bool {
-    let is_same_turn = next.role == turn.role && matches!(turn.role, Role::User | Role::Assistant);
-    if is_same_turn {
+fn join_turns(messages: Vec<Message>, sources: Vec<Section>) -> (Vec<Message>, Sections) {
+    let mut turns: Vec<Message> = Vec::new();
+    let mut sections = Sections::default();
+    for (mut next, section) in messages.into_iter().zip(sources) {
+        let count = turns.len();
+        let is_same_turn =
+            |turn: &&mut Message| turn.role == next.role && matches!(turn.role, Role::User | Role::Assistant);
+        let Some(turn) = turns.last_mut().filter(is_same_turn) else {
+            sections.set(count, Piece::FIRST, section);
+            sections.set(count, Piece::Call(0), section);
+            turns.push(next);
+            continue;
+        };
+        if !next.content.is_empty() {
+            sections.set(count - 1, Piece::Content(turn.content.len()), section);
+        }
+        sections.set(count - 1, Piece::Call(turn.tool_calls.len()), section);
         turn.content.append(&mut next.content);
         turn.tool_calls.append(&mut next.tool_calls);
         if let Some(reasoning) = &next.reasoning {
             *turn.reasoning.get_or_insert_default() += reasoning;
         }
     }
-    is_same_turn
+    (turns, sections)
 }
 
 /// Each tool result becomes a message of its own, ahead of whatever else the turn says.

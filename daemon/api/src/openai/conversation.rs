@@ -1,6 +1,6 @@
 //! Reads the messages, tools and response format of a chat request.
 
-use kvlodge_text::{Conversation, Ending, Message, Part, ResponseFormat, Role, Tool, ToolCall, ToolChoice};
+use kvlodge_text::{Conversation, Ending, Message, Part, ResponseFormat, Role, Sections, Tool, ToolCall, ToolChoice};
 use serde::Deserialize;
 use serde_json::{Map, Value};
 
@@ -88,6 +88,7 @@ pub fn conversation(fields: &Fields) -> Result<Conversation> {
         response_format: response_format(fields)?,
         template_kwargs,
         ending,
+        sections: Sections::default(),
     })
 }
 

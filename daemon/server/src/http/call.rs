@@ -134,22 +134,23 @@ impl Call {
         // The prompts of a list share one grammar.
         let grammar_bytes = prompts.first().map_or(0, |prompt| prompt.answer.grammar_bytes());
         run.held_bytes = grammar_bytes.saturating_sub(ORDINARY_GRAMMAR_BYTES);
-        let requests = prompts.into_iter().zip(relays).map(|(Prompt { tokens, media, answer }, relay)| Request {
-            tenant: self.caller.tenant().clone(),
-            cache_salt: self.cache_salt.clone(),
-            arrived: self.provenance.arrived,
-            prompt: tokens,
-            adapter: self.adapter.clone(),
-            media,
-            max_tokens: options.max_tokens,
-            sampling: Sampling { seed: options.seed.unwrap_or_else(rand::random), ..sampling.clone() },
-            stop_tokens: [end_tokens, &options.stop_tokens].concat(),
-            logprobs: options.logprobs,
-            turn_starts: Vec::new(),
-            prompt_logprobs: options.prompt_logprobs,
-            choices: (0..options.choices).map(|_| answer.constraint()).collect(),
-            listener: relay,
-        });
+        let requests =
+            prompts.into_iter().zip(relays).map(|(Prompt { tokens, media, answer, outline }, relay)| Request {
+                tenant: self.caller.tenant().clone(),
+                cache_salt: self.cache_salt.clone(),
+                arrived: self.provenance.arrived,
+                prompt: tokens,
+                adapter: self.adapter.clone(),
+                media,
+                max_tokens: options.max_tokens,
+                sampling: Sampling { seed: options.seed.unwrap_or_else(rand::random), ..sampling.clone() },
+                stop_tokens: [end_tokens, &options.stop_tokens].concat(),
+                logprobs: options.logprobs,
+                turn_starts: outline.turn_starts,
+                prompt_logprobs: options.prompt_logprobs,
+                choices: (0..options.choices).map(|_| answer.constraint()).collect(),
+                listener: relay,
+            });
         let requests: Vec<_> = requests.collect();
         let peers = replica.peers.get();
         let route = peers.zip(requests.first()).map(|(peers, first)| peers.route(first, !is_forwarded));

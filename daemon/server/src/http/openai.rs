@@ -2,7 +2,7 @@
 
 use kvlodge_api::openai::completions::{self, Echo, Input};
 use kvlodge_api::openai::{self, chat};
-use kvlodge_text::Prompt;
+use kvlodge_text::{Outline, Prompt};
 
 use super::{Call, Fields, Reply, Result};
 
@@ -30,7 +30,7 @@ pub fn completions(call: &Call, fields: &Fields) -> Result<Reply> {
         if echo && tokens.len() <= call.largest_request.tokens {
             echoes.push(Echo::new(&tokens, text, &*spelling));
         }
-        prompts.push(Prompt { tokens, media: Vec::new(), answer: answer.clone() });
+        prompts.push(Prompt { tokens, media: Vec::new(), answer: answer.clone(), outline: Outline::default() });
     }
     let echoed_bytes = completions::echoed_bytes(&echoes, &options);
     let format = completions::format(fields, &call.name, &options, spelling, echoes)?;

@@ -1,10 +1,12 @@
 //! Learns how a template behaves, by rendering small conversations.
 
+mod junctions;
 mod reasoning;
 
 use kvlodge_backend::Token;
 use serde_json::{Value, json};
 
+pub use self::junctions::Junction;
 use crate::Role;
 use crate::syntax::{CallSyntax, SAMPLE_ID as ID};
 use crate::syntaxes::SYNTAXES;

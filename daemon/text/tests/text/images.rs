@@ -6,6 +6,7 @@ use kvlodge_text::{Conversation, Message, Part, Processor};
 use kvlodge_vision::{Compute, Vision};
 
 use crate::families::{SCOPE, SMOLLM, ask, fixture, refusal};
+use crate::outlines::{turns, without_tools};
 
 static SMOLVLM: LazyLock<Processor> = LazyLock::new(|| {
     let folder = kvlodge_tests::model("HuggingFaceTB/SmolVLM-256M-Instruct");
@@ -53,4 +54,15 @@ fn a_refusal_says_which_image_and_why() {
     assert!(refusal(&SMOLVLM, &show("", &[png(9, 9), cut], true)).starts_with("image 2 cannot be used: it is corrupt"));
     assert!(refusal(&SMOLVLM, &show("", &vec![png(9, 9); 17], true)).contains("over the limit of 16"));
     assert!(refusal(&SMOLLM, &show("", &[png(9, 9)], true)).contains("does not take images"));
+}
+
+#[test]
+fn turns_are_found_around_images() {
+    let mut conversation = without_tools("user1 answer1 user2 answer2 user3");
+    conversation.messages[0] = show("Compare", &[png(90, 20), png(30, 70)], false).messages.remove(0);
+    conversation.messages[2] = show("", &[png(9, 9)], true).messages.remove(0);
+    let turns = turns(&SMOLVLM, &conversation);
+    assert_eq!(turns.iter().map(|turn| turn.matches("<image>").count() / 64).collect::<Vec<_>>(), [14, 0, 1, 0, 0, 0]);
+    assert!(turns[2].starts_with("User:"), "{turns:?}");
+    assert_eq!(turns[3..], ["Assistant: answer2<end_of_utterance>\n", "User: user3<end_of_utterance>\n", "Assistant:"]);
 }

@@ -3,6 +3,7 @@ mod families;
 mod grammars;
 mod images;
 mod notations;
+mod outlines;
 mod published;
 mod streams;
 mod syntaxes;

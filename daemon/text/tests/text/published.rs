@@ -3,21 +3,26 @@
 use std::collections::BTreeSet;
 use std::fs;
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
-use kvlodge_text::{Conversation, Message, Processor, Role, ToolCall};
+use kvlodge_text::{Conversation, Message, Processor, Role, Section, ToolCall};
 use regex::Regex;
 use serde_json::{Value, json};
 
 use crate::families::{Reply, SCOPE, ask, fixture, folder, load_with, refusal, rendered, spell};
+use crate::outlines::{assert_outlines, turns, without_tools};
 use crate::syntaxes::{assert_forced_calls_fit_their_schema, assert_speaks_its_template_s_syntax};
 use crate::templates::conversation;
 use crate::turns::{assert_in_order, assert_serves_agents, talk};
 
 const NEMO: &str = "llama.cpp/mistralai-Mistral-Nemo-Instruct-2407";
 
+fn downloads() -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("../../target/templates")
+}
+
 fn downloaded(name: &str) -> String {
-    let path = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../target/templates").join(name);
+    let path = downloads().join(name);
     fs::read_to_string(&path).unwrap_or_else(|cause| panic!("{}: {cause}", path.display()))
 }
 
@@ -207,4 +212,78 @@ fn each_ends_an_answer_at_its_own_token() {
 fn llama_3_2_reads_the_clock_and_3_1_does_not() {
     assert!(published("trl/llama3_2").reads_clock());
     assert!(!published("trl/llama3_1").reads_clock());
+}
+
+#[test]
+#[ignore = "needs .ci/templates"]
+fn each_shows_where_its_turns_and_parts_begin() {
+    let files = ["trl", "llama.cpp"].into_iter().flat_map(|folder| {
+        let names = fs::read_dir(downloads().join(folder)).unwrap().map(|file| file.unwrap().file_name());
+        names.map(move |name| format!("{folder}/{}", name.to_str().unwrap().trim_end_matches(".jinja")))
+    });
+    // Models for speech hold no conversation.
+    let names = files.filter(|name| !["training", "-tts", "-ASR"].iter().any(|word| name.contains(word)));
+    let mut checked = 0;
+    let mut failed = Vec::new();
+    for name in names {
+        match catch_unwind(|| assert_outlines(&published(&name))) {
+            Ok(taken) => checked += usize::from(taken > 0),
+            Err(_) => failed.push(name),
+        }
+    }
+    assert!(failed.is_empty() && checked > 150, "{checked} pass, and these fail: {failed:?}");
+}
+
+#[test]
+#[ignore = "needs .ci/templates"]
+fn qwen3_5_has_a_turn_for_each_header_and_the_system_text_after_its_tools() {
+    let processor = published("trl/qwen3_5_think");
+    let mut conversation = talk("system1 user1 calls1 result1 result2 answer1 user2");
+    conversation.messages[5].reasoning = Some("Dropped.".into());
+    let turns = turns(&processor, &conversation);
+    assert!(turns[0].starts_with("<|im_start|>system\n# Tools") && turns[0].ends_with("system1<|im_end|>\n"));
+    assert!(turns[2].starts_with("<|im_start|>assistant\n<tool_call>") && turns[2].contains("call2"));
+    let results = "<tool_response>\nresult1\n</tool_response>\n<tool_response>\nresult2\n</tool_response>";
+    let closed = [(1, "user", "user1"), (3, "user", results), (4, "assistant", "answer1"), (5, "user", "user2")];
+    for (index, role, text) in closed {
+        assert_eq!(turns[index], format!("<|im_start|>{role}\n{text}<|im_end|>\n"));
+    }
+    assert_eq!(turns[6..], ["<|im_start|>assistant\n<think>\n"]);
+
+    let prompt = processor.chat(&conversation, SCOPE).unwrap();
+    let system = &prompt.tokens[prompt.outline.end_of(Section::Tools).unwrap()..prompt.outline.turn_starts[1]];
+    assert_eq!(processor.decode(system).text, "system1<|im_end|>\n");
+}
+
+#[test]
+#[ignore = "needs .ci/templates"]
+fn a_turn_begins_after_the_one_before_has_closed() {
+    for (name, answer, question, opening) in [
+        (
+            "trl/gemma3",
+            "<start_of_turn>model\nanswer1<end_of_turn>\n",
+            "<start_of_turn>user\n",
+            "<start_of_turn>model\n",
+        ),
+        ("trl/glm4moe", "<|assistant|>\n<think></think>\nanswer1", "<|user|>", "<|assistant|>"),
+        (
+            "trl/gptoss",
+            "<|start|>assistant<|channel|>final<|message|>answer1<|end|>",
+            "<|start|>user",
+            "<|start|>assistant",
+        ),
+        ("trl/phi3", "<|assistant|>\nanswer1<|end|>\n", "<|user|>", "<|assistant|>\n"),
+        (
+            "llama.cpp/Apertus-8B-Instruct",
+            "<|assistant_start|>answer1<|assistant_end|>",
+            "<|user_start|>",
+            "<|assistant_start|>",
+        ),
+        ("trl/deepseekv3", "<｜Assistant｜>answer1<｜end▁of▁sentence｜>", "<｜User｜>", "<｜Assistant｜><think>\n"),
+        (NEMO, "answer1</s>", "[INST]", ""),
+    ] {
+        let turns = turns(&published(name), &without_tools("user1 answer1 user2"));
+        let [.., second, third, last] = &turns[..] else { panic!("{name}: {turns:?}") };
+        assert!(second == answer && third.starts_with(question) && last == opening, "{name}: {turns:?}");
+    }
 }
