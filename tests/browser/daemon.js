@@ -54,12 +54,15 @@ export async function serve(context, settings) {
   context.after(() => child.kill("SIGKILL"));
   const { listen, admin } = await addressesOnceServing(child);
 
-  const ask = async (tenant, prompt) => {
-    const body = JSON.stringify({ prompt, max_tokens: 1 });
-    const response = await fetch(`http://${listen}/v1/completions`, { method: "POST", headers: { "x-tenant-id": tenant }, body });
+  const post = async (tenant, route, fields) => {
+    const body = JSON.stringify({ ...fields, max_tokens: 1 });
+    const response = await fetch(`http://${listen}/v1/${route}`, { method: "POST", headers: { "x-tenant-id": tenant }, body });
     const text = await response.text();
     assert.equal(response.status, 200, text);
     return JSON.parse(text).usage;
   };
-  return { listen, admin, ask, edit, stop: () => child.kill() };
+  const ask = (tenant, prompt) => post(tenant, "completions", { prompt });
+  const chat = (tenant, system, question) =>
+    post(tenant, "chat/completions", { messages: [{ role: "system", content: system }, { role: "user", content: question }] });
+  return { listen, admin, ask, chat, edit, stop: () => child.kill() };
 }

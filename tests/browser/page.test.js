@@ -30,7 +30,7 @@ pageTest("the page shows a daemon's cache, and tenants' names as text", oddPolic
   await daemon.ask(MARKUP, tokens(1, 40));
   await page.locator("#curve", { hasText: "49% of 80" }).waitFor();
   const figures = (await cells(MARKUP)).toSpliced(6, 1);
-  assert.deepEqual(figures, [MARKUP, "", "1.05 MiB", "0 B", "12 MiB", "544", "49%", "41", "new"]);
+  assert.deepEqual(figures, [MARKUP, "", "1.05 MiB", "0 B", "12 MiB", "544", "49%", "41", "new", "–"]);
   assert.equal(await page.locator("img, body script").count(), 0);
   assert.equal(await page.title(), "smol – kvlodge");
 
@@ -45,6 +45,16 @@ pageTest("the page shows a daemon's cache, and tenants' names as text", oddPolic
   daemon.edit(oddPolicy("soon"));
   await alert("spec.tenants[0].ttl").waitFor();
   assert.deepEqual([faults, [...hosts]], [[], [daemon.admin]]);
+});
+
+pageTest("a tenant's most frequent part of departure shows, and can be filtered by", MANY_TENANTS, async (view) => {
+  const { daemon, page, row, cells } = view;
+  for (const [system, question] of ["Aa", "Ab", "Ba", "Ca"]) await daemon.chat("team-70", system, question);
+  for (const question of "ab") await daemon.chat("team-80", "A", question);
+  await row("team-80").filter({ hasText: "messages[1]" }).waitFor();
+  assert.equal((await cells("team-70")).at(-1), "messages[0]");
+  await page.getByRole("searchbox").fill("messages[0]");
+  assert.deepEqual(await page.locator("#tenants bdi").allTextContents(), ["team-70"]);
 });
 
 pageTest("the page outlives answers that are not a report", ONE_TENANT, async ({ page, alert, faults }) => {

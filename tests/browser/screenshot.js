@@ -21,7 +21,7 @@ test("a screenshot", async (context) => {
   for (let round = 0; Date.now() < end; round++) {
     await daemon.ask("support", [...tokens(3, 300), ...tokens(100 + round, 16)]);
     await daemon.ask("search", tokens(4 + (round % 3), 120));
-    await daemon.ask("agents", [...tokens(500 + round, 4), ...tokens(7, 100)]);
+    await daemon.chat("agents", `This is step ${round}. ${"Read the task, and then use your tools. ".repeat(10)}`, "Go on.");
     await daemon.ask(`guest ${round % 2}`, tokens(8, 30));
   }
   const browser = await launch();

@@ -79,6 +79,7 @@ pub fn engine_request(tenant: &str, prompt: Vec<Token>, outcome: Sender<Result<(
         stop_tokens: Vec::new(),
         logprobs: None,
         turn_starts: Vec::new(),
+        hints: Default::default(),
         prompt_logprobs: None,
         choices: vec![None],
         listener: Box::new(Outcome(outcome)),

@@ -11,9 +11,11 @@ pub mod openai;
 mod options;
 mod output;
 pub mod responses;
+mod steering;
 
 pub use error::{ApiError, Dialect, Result};
 pub use fields::{Fields, problem_of, whole_bits};
 pub use format::{Format, Spelling, random_id};
 pub use options::Options;
-pub use output::{Ending, Output, Scored, Usage};
+pub use output::{Ending, MissAt, Output, Scored, Usage};
+pub use steering::Steering;

@@ -8,7 +8,7 @@ use kvlodge_text::{Prompt, Stops};
 use serde_json::{Number, Value, json};
 
 use crate::fields::{TextOrList, whole_bits};
-use crate::{ApiError, Fields, Result};
+use crate::{ApiError, Fields, Result, Steering};
 
 const MAX_BIASED_TOKENS: usize = 16_384;
 const MAX_STOP_TOKENS: usize = 256;
@@ -23,6 +23,7 @@ pub struct Options {
     pub ignore_eos: bool,
     pub min_tokens: usize,
     pub stream: bool,
+    pub steering: Steering,
     /// The routes differ in the fields from here on, and set them.
     pub max_tokens: Option<usize>,
     pub choices: usize,
@@ -60,6 +61,7 @@ impl Options {
             ignore_eos: fields.flag("ignore_eos")?,
             min_tokens: fields.count("min_tokens", 0..=usize::MAX)?.unwrap_or(0),
             stream: fields.flag("stream")?,
+            steering: Steering::read(fields)?,
             max_tokens: None,
             choices: 1,
             logprobs: None,

@@ -4,7 +4,8 @@ use std::sync::Arc;
 
 use kvlodge_backend::{Score, Token};
 use kvlodge_cache::MissReason;
-use kvlodge_text::Event;
+use kvlodge_text::{Event, Section};
+use serde_json::{Value, json};
 
 /// Some or all of one choice. An unstreamed answer is the sum of the outputs that a stream sends one by one.
 #[derive(Default)]
@@ -57,10 +58,29 @@ pub struct Usage {
     pub cached_tokens: usize,
     pub generated_tokens: usize,
     pub miss_reason: MissReason,
+    pub miss_at: Option<MissAt>,
 }
 
 impl Default for Usage {
     fn default() -> Self {
-        Self { prompt_tokens: 0, cached_tokens: 0, generated_tokens: 0, miss_reason: MissReason::None }
+        Self { prompt_tokens: 0, cached_tokens: 0, generated_tokens: 0, miss_reason: MissReason::None, miss_at: None }
+    }
+}
+
+/// Where a prompt departs from an earlier one that is still held.
+#[derive(Clone, Copy)]
+pub struct MissAt {
+    pub token: usize,
+    pub part: Section,
+}
+
+impl Usage {
+    /// Adds why and where the prompt missed to an object that counts the cached tokens.
+    pub fn with_miss(&self, mut counts: Value) -> Value {
+        counts["cache_miss_reason"] = self.miss_reason.as_str().into();
+        if let Some(MissAt { token, part }) = self.miss_at {
+            counts["cache_miss_at"] = json!({"token": token, "part": part.to_string()});
+        }
+        counts
     }
 }

@@ -158,6 +158,8 @@ impl Cache {
         fork.provenance = chain.provenance;
         fork.is_forgotten = chain.is_forgotten;
         fork.set_turn_starts(chain.turn_starts.clone());
+        fork.retentions.clone_from(&chain.retentions);
+        fork.key = chain.key;
         let names = chain.names.iter().take(chain.prompt_len / self.block_size).copied().collect();
         Chain { owner: chain.owner, epoch: chain.epoch, limit: chain.limit, names, is_fork: true, ..fork }
     }
@@ -182,6 +184,8 @@ impl Cache {
             is_fork: false,
             answer: Answer::default(),
             turn_starts: Vec::new(),
+            retentions: Vec::new(),
+            key: None,
         }
     }
 

@@ -9,6 +9,7 @@ use kvlodge_backend::{Digest, Token};
 use crate::Provenance;
 use crate::ledger::AccountId;
 use crate::transfer::Name;
+use crate::{Hints, Retention};
 
 /// In a block's words, these announce a digest that takes effect at the next token. No vocabulary is this large.
 const ADAPTER_MARK: u32 = u32::MAX;
@@ -135,6 +136,9 @@ pub struct Chain {
     pub(crate) is_fork: bool,
     pub(crate) answer: Answer,
     pub(crate) turn_starts: Vec<usize>,
+    pub(crate) retentions: Vec<Retention>,
+    /// The hash of [`Hints::key`].
+    pub(crate) key: Option<Digest>,
 }
 
 impl Chain {
@@ -163,6 +167,11 @@ impl Chain {
     /// Where each turn of the prompt begins, in order. Later requests are likely to resume there.
     pub fn set_turn_starts(&mut self, turn_starts: Vec<usize>) {
         self.turn_starts = turn_starts;
+    }
+
+    pub fn set_hints(&mut self, hints: &Hints) {
+        self.retentions.clone_from(&hints.retentions);
+        self.key = hints.key.as_ref().map(|key| blake3::hash(key.as_bytes()).into());
     }
 
     pub fn names(&self) -> &[Name] {

@@ -213,6 +213,7 @@ impl Cache {
             let node = &self.pool.tree[*id];
             node.leases == 0 && node.len == *tokens && !chain.is_forgotten
         });
+        let marked_until = taken_over.map(|(id, _)| self.pool.tree[id].mark.until).unwrap_or_default();
         let checkpoints = taken_over.map(|(id, _)| self.pool.discard(id));
         let computed = whole * self.block_size;
         let mut lease =
@@ -221,6 +222,7 @@ impl Cache {
         self.take_blocks(chain, &mut lease, found.tokens);
         if let Some(checkpoints) = checkpoints {
             self.pool.tree[lease.blocks[whole]].checkpoints = checkpoints;
+            self.pool.tree[lease.blocks[whole]].mark.until = marked_until;
         }
         let copy = found.partial.map(|(from, slots)| BlockCopy { from, to: lease.blocks[whole], slots });
         self.commit(chain, &mut lease, found.tokens);
@@ -384,6 +386,9 @@ impl Cache {
                         node.checkpoints.push(checkpoint);
                     }
                 }
+            }
+            for (index, id) in lease.blocks.iter().enumerate().skip(pinned) {
+                self.pool.mark(*id, chain, index * self.block_size);
             }
         }
         self.let_go(chain, lease, Place::AnswerEnd);

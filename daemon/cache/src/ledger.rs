@@ -7,6 +7,7 @@ use std::time::Duration;
 use kvlodge_backend::BlockId;
 use rustc_hash::FxHashMap;
 
+use crate::marks::{Mark, MarkedLeaves};
 use crate::{Alias, Tenant, Terms};
 
 /// Never given out twice.
@@ -45,6 +46,7 @@ pub(crate) struct Account {
     pub reserved: usize,
     /// The blocks that can be evicted now.
     pub leaves: BTreeSet<Leaf>,
+    pub marks: Option<MarkedLeaves>,
     pub departed: [u64; 4],
     pub breaches: u64,
     /// Its blocks that were evicted to the disk since its next victims were listed.
@@ -97,6 +99,23 @@ impl Account {
     /// How many blocks other tenants may evict.
     pub fn reclaimable(&self) -> usize {
         self.retained.min(self.held().saturating_sub(self.guaranteed()))
+    }
+
+    pub fn set_leaf(&mut self, leaf: Leaf, mark: &Mark, is_queued: bool) {
+        if is_queued {
+            self.leaves.insert(leaf);
+        } else {
+            self.leaves.remove(&leaf);
+        }
+        if let Some(marks) = &mut self.marks {
+            marks.set(leaf, mark, is_queued);
+        }
+    }
+
+    /// The leaves that it would lose first.
+    pub fn first_to_go(&self) -> &BTreeSet<Leaf> {
+        let unmarked = self.marks.as_ref().map(|marks| &marks.unmarked);
+        unmarked.filter(|unmarked| !unmarked.is_empty()).unwrap_or(&self.leaves)
     }
 
     fn offer(&self) -> Option<Leaf> {

@@ -2,11 +2,13 @@
 
 mod cache;
 mod chain;
+mod divergence;
 mod edit;
 mod erase;
 mod forgettings;
 mod lease;
 mod ledger;
+mod marks;
 mod order;
 mod policy;
 mod pool;
@@ -26,6 +28,7 @@ pub use forgettings::{
 };
 pub use lease::{BlockCopy, Lease, Match, Shortage};
 pub use ledger::AccountId;
+pub use marks::{Hints, Retention};
 pub use policy::{Policy, PolicyError, SharedPrefix, Tenant, Terms};
 pub use report::{CacheReport, CurvePoint, Departure, MissReason, TenantReport};
 pub use reuse::Eviction;

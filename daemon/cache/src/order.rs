@@ -36,7 +36,7 @@ impl Pool {
         }
     }
 
-    fn rank_by(&self, wait: Option<&Wait>, rank: Rank) -> Rank {
+    pub fn rank_by(&self, wait: Option<&Wait>, rank: Rank) -> Rank {
         wait.map_or(rank, |wait| Rank { worth: self.reuse.worth(wait), ..rank })
     }
 
@@ -63,8 +63,8 @@ impl Pool {
             let rank = self.current_rank(id);
             let node = &mut self.tree[id];
             self.ledger.update(node.account, |account| {
-                account.leaves.remove(&(node.rank, id));
-                account.leaves.insert((rank, id));
+                account.set_leaf((node.rank, id), &node.mark, false);
+                account.set_leaf((rank, id), &node.mark, true);
             });
             node.rank = rank;
         }

@@ -117,11 +117,13 @@ impl Pool {
     pub fn merge(&mut self, id: BlockId, survivor: BlockId) {
         let Node { wait, rank, last_used, .. } = self.tree[id];
         self.move_attachments(id, survivor);
+        let marked_until = self.tree[id].mark.until;
         let checkpoints = self.discard(id);
         self.set_queued(survivor, false);
         self.raise(survivor, wait, rank);
         let node = &mut self.tree[survivor];
         node.last_used = node.last_used.max(last_used);
+        node.mark.until = node.mark.until.max(marked_until);
         node.checkpoints.extend(checkpoints);
         node.checkpoints.sort_unstable();
         node.checkpoints.dedup();
@@ -142,12 +144,14 @@ impl Pool {
         node.checkpoints
     }
 
-    pub fn evict(&mut self, id: BlockId, why: Departure) {
+    /// Where room is wanted, a marked block may be spared for another of its account.
+    pub fn evict(&mut self, mut id: BlockId, why: Departure) {
         let account = self.tree[id].account;
-        let size = self.tree[id].size() as u64;
         if matches!(why, Departure::Evicted | Departure::Limit) {
+            id = self.spare_if_marked(id);
             self.queue_spill(id);
         }
+        let size = self.tree[id].size() as u64;
         let checkpoints = self.discard(id);
         self.ledger.update(account, |account| account.departed[why as usize] += size);
         self.reuse.note_departure(account, &checkpoints, why);
@@ -228,7 +232,7 @@ impl Pool {
         }
         set(&mut self.reranking.leaves, id, queued);
         let node = &self.tree[id];
-        self.ledger.update(node.account, |account| set(&mut account.leaves, (node.rank, id), queued));
+        self.ledger.update(node.account, |account| account.set_leaf((node.rank, id), &node.mark, queued));
         if let Some(expiry) = self.expiry(id) {
             set(&mut self.expiries, expiry, queued);
         }

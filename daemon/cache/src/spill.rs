@@ -70,7 +70,7 @@ impl Pool {
 
     /// The first `count` of an account's blocks, in the order in which they would be evicted if none were used.
     fn next_victims(&self, account: AccountId, count: usize) -> Vec<BlockId> {
-        let mut leaves: BTreeSet<_> = self.ledger[account].leaves.iter().take(count).copied().collect();
+        let mut leaves: BTreeSet<_> = self.ledger[account].first_to_go().iter().take(count).copied().collect();
         let mut children_left = FxHashMap::default();
         let mut victims = Vec::new();
         while victims.len() < count

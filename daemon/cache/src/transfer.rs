@@ -6,13 +6,15 @@ use std::time::Duration;
 use kvlodge_backend::{BlockId, Digest};
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use crate::chain::OwnerSource;
+use crate::chain::{OwnerSource, digest_words};
 use crate::pool::Pool;
 use crate::tree::{Node, ROOT};
 use crate::{Cache, Chain, Content, Refusal, Tenant, Timestamp};
 
 /// Each chain is listed with all its tokens, so this bounds the memory and the time that listing them takes.
 const MOST_HANDOVER_TOKENS: usize = 8 << 20;
+/// Keeps the names of keys apart from those of blocks.
+const BEFORE_KEY: Name = Name([u8::MAX; 16]);
 
 /// A keyed hash of a whole block and all before it. It is the same on every replica that has the tenant's salt, and
 /// tells nothing to anyone who has not.
@@ -81,6 +83,8 @@ pub struct PrefixLookup {
     pub is_pool_full: bool,
     /// When its owner was last forgotten, or zero.
     pub forgotten: Timestamp,
+    /// Stands for the request's key. Like a block's name, it is keyed by the owner.
+    pub key: Option<Name>,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -174,6 +178,7 @@ impl Cache {
             held_everywhere: self.shared_len(chain).min(last),
             is_pool_full: self.free_blocks() * self.block_size < chain.prompt_len,
             forgotten: self.forgettings.until(&chain.provenance),
+            key: chain.key.map(|key| Name::after(Some(&BEFORE_KEY), &chain.owner, &digest_words(&key))),
         }
     }
 

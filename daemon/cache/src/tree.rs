@@ -12,6 +12,7 @@ use kvlodge_backend::{BlockId, Digest};
 
 use crate::chain::{Content, common_len, count_tokens, digest_words};
 use crate::ledger::{AccountId, Rank};
+use crate::marks::Mark;
 use crate::reuse::Wait;
 use crate::siblings::Siblings;
 use crate::states::Attachment;
@@ -55,6 +56,7 @@ pub(crate) struct Node {
     pub owner_alias: Alias,
     /// Of the newest request that had all its tokens. A parent's is no earlier than its children's.
     pub arrived: Timestamp,
+    pub mark: Mark,
     /// The history entries to tell when this block leaves.
     pub checkpoints: Vec<u64>,
 }
@@ -132,6 +134,7 @@ impl Tree {
             last_used: Duration::ZERO,
             owner_alias: Provenance::NONE.owner,
             arrived: Provenance::NONE.arrived,
+            mark: Mark::default(),
             checkpoints: Vec::new(),
         });
         id
@@ -209,7 +212,7 @@ impl Tree {
         self[id].label = Some(Box::new(label));
     }
 
-    fn below(&self, parent: BlockId) -> &Siblings {
+    pub fn below(&self, parent: BlockId) -> &Siblings {
         if parent == ROOT { &self.first_blocks } else { &self[parent].matchable_children }
     }
 

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 pub use kvlodge_backend::Score;
 use kvlodge_backend::{Adapter, Constraint, Media, Token};
-use kvlodge_cache::{LargestRequest, MissReason, Tenant, Timestamp};
+use kvlodge_cache::{Hints, LargestRequest, MissReason, Tenant, Timestamp};
 
 pub struct Request {
     pub tenant: Tenant,
@@ -15,6 +15,7 @@ pub struct Request {
     pub prompt: Vec<Token>,
     /// Where each turn of a conversation begins, in order. The last is the answer's own. A raw prompt has none.
     pub turn_starts: Vec<usize>,
+    pub hints: Hints,
     pub adapter: Option<Arc<Adapter>>,
     /// In order of position.
     pub media: Vec<Media>,
@@ -103,6 +104,8 @@ pub struct Admission {
     pub prompt_tokens: usize,
     pub cached_tokens: usize,
     pub miss_reason: MissReason,
+    /// The token at which the prompt leaves blocks that its owner holds.
+    pub diverges_at: Option<usize>,
     pub queued: Duration,
 }
 

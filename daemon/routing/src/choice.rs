@@ -72,13 +72,15 @@ fn home(lookup: &PrefixLookup, replicas: &[Candidate]) -> Option<usize> {
 
 /// Once pools evict, the replica for a prompt that is mostly held nowhere. It goes by the first block that nobody
 /// holds, which is the same when the conversation starts and when it returns after its eviction. That replica can
-/// then tell that it came back, and learn to keep such conversations.
+/// then tell that it came back, and learn to keep such conversations. A request's key names it directly, also in
+/// pools with room. It decides only among equal holders, and weighs too little to take a replica far past its share.
 fn history_keeper(lookup: &PrefixLookup, replicas: &[Candidate]) -> Option<usize> {
     let most_blocks = most_blocks(lookup, replicas);
-    if !lookup.is_pool_full || is_mostly_held(lookup, most_blocks) {
+    if is_mostly_held(lookup, most_blocks) {
         return None;
     }
-    rendezvous(lookup.names.get(most_blocks)?, holders(lookup, replicas, most_blocks), replicas)
+    let first_missing = lookup.names.get(most_blocks).filter(|_| lookup.is_pool_full);
+    rendezvous(lookup.key.as_ref().or(first_missing)?, holders(lookup, replicas, most_blocks), replicas)
 }
 
 /// The last token is never reused, but a replica that holds all others has the block that it ends.

@@ -20,6 +20,7 @@ fn lookup(blocks: u64) -> PrefixLookup {
         held_everywhere: 0,
         is_pool_full: false,
         forgotten: 0,
+        key: None,
     }
 }
 
@@ -82,6 +83,36 @@ fn in_full_pools_a_conversation_returns_to_where_it_began_unless_that_replica_is
         }
     }
     assert_eq!(homes.len(), 3);
+}
+
+#[test]
+fn a_key_keeps_requests_together_but_yields_to_held_blocks() {
+    let mut homes = FxHashSet::default();
+    for key in 0..20 {
+        let choice = |blocks, receiver, holder| {
+            let held = |id| if holder == Some(id) { 32 } else { 0 };
+            let mut replicas = [0, 1, 2].map(|id| Candidate { id, held: held(id), load: Load::default() });
+            replicas.rotate_left(receiver);
+            replicas[choose(&PrefixLookup { key: Some(name(key)), ..lookup(blocks) }, &replicas)].id
+        };
+        let home = choice(10, 0, None);
+        homes.insert(home);
+        assert_eq!([choice(20, 1, None), choice(30, 2, None)], [home; 2]);
+        assert_eq!(choice(10, 0, Some(1)), 1);
+    }
+    assert_eq!(homes.len(), 3);
+}
+
+#[test]
+fn one_key_on_every_request_does_not_load_one_replica() {
+    let lookup = PrefixLookup { key: Some(name(7)), ..lookup(100) };
+    let mut replicas = [0, 1, 2, 3].map(|id| Candidate { id, held: 0, load: Load::default() });
+    for _ in 0..400 {
+        replicas.rotate_left(1);
+        replicas[choose(&lookup, &replicas)].load.recent_requests += 1.0;
+    }
+    let most = replicas.iter().map(|replica| replica.load.recent_requests).fold(0.0, f64::max);
+    assert!((110.0..130.0).contains(&most), "{most}");
 }
 
 #[test]

@@ -4,6 +4,7 @@ mod admin;
 mod check;
 mod drain;
 mod flags;
+mod frequent;
 mod host;
 mod http;
 mod hub;

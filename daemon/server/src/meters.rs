@@ -4,9 +4,12 @@ use std::collections::{BTreeMap, VecDeque};
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use kvlodge_engine::Admission;
+use kvlodge_text::Section;
 use parking_lot::Mutex;
 use prometheus::{Histogram, HistogramOpts, HistogramVec};
 use serde::Serialize;
+
+use crate::frequent::MostFrequent;
 
 const SECONDS: [f64; 18] =
     [0.001, 0.0025, 0.005, 0.01, 0.02, 0.04, 0.06, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 20.0, 40.0, 80.0, 160.0];
@@ -31,6 +34,8 @@ pub struct Tally {
     #[serde(flatten)]
     pub prompts: Tokens,
     pub generated_tokens: u64,
+    /// Of those that `cache_miss_at` has named.
+    pub main_miss_part: MostFrequent<Section>,
     /// By route and status.
     #[serde(skip)]
     pub requests: BTreeMap<(&'static str, u16), u64>,

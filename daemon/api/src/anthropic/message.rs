@@ -117,13 +117,12 @@ impl Writer {
 }
 
 fn usage_json(usage: Usage) -> Value {
-    json!({
+    usage.with_miss(json!({
         "input_tokens": usage.prompt_tokens - usage.cached_tokens,
         "output_tokens": usage.generated_tokens,
         "cache_read_input_tokens": usage.cached_tokens,
         "cache_creation_input_tokens": 0,
-        "cache_miss_reason": usage.miss_reason.as_str(),
-    })
+    }))
 }
 
 fn named(events: impl IntoIterator<Item = Value>) -> Vec<sse::Event> {

@@ -26,7 +26,7 @@ pub fn options(fields: &Fields, defaults: &Sampling) -> Result<Options> {
         (false, None | Some(0)) => None,
         (false, Some(_)) => return Err(ApiError::invalid("top_logprobs", "it needs `logprobs: true`")),
     };
-    let limit = |name| fields.count(name, 1..=usize::MAX);
+    let limit = |name| fields.count(name, 0..=usize::MAX);
     let max_tokens = limit("max_completion_tokens")?.or(limit("max_tokens")?);
     Ok(Options { max_tokens, logprobs, ..super::options(fields, defaults)? })
 }

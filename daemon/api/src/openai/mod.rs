@@ -73,12 +73,12 @@ impl<C: Choices> Envelope<C> {
     }
 
     fn body(&self, outputs: Vec<Output>, usage: Option<Usage>, is_chunk: bool) -> impl Serialize {
-        let usage = usage.map(|Usage { prompt_tokens, cached_tokens, generated_tokens, miss_reason }| {
+        let usage = usage.map(|usage @ Usage { prompt_tokens, cached_tokens, generated_tokens, .. }| {
             json!({
                 "prompt_tokens": prompt_tokens,
                 "completion_tokens": generated_tokens,
                 "total_tokens": prompt_tokens + generated_tokens,
-                "prompt_tokens_details": {"cached_tokens": cached_tokens, "cache_miss_reason": miss_reason.as_str()},
+                "prompt_tokens_details": usage.with_miss(json!({"cached_tokens": cached_tokens})),
             })
         });
         let choices = outputs.into_iter().map(|output| self.choices.choice(output, is_chunk)).collect();

@@ -1,6 +1,6 @@
 //! Puts a request's items together as the conversation that the same chat request gives, so both hit the same blocks.
 
-use kvlodge_text::{Conversation, Message, Part, ResponseFormat, Role};
+use kvlodge_text::{Conversation, Message, Part, Piece, ResponseFormat, Role, Section, Sections};
 use serde::Deserialize;
 use serde_json::Value;
 
@@ -30,22 +30,46 @@ pub fn read(fields: &Fields, earlier: &[Value], input: &[Value]) -> Result<Reque
     tools.add(fields.get("tools")?.unwrap_or_default(), "tools")?;
     let instructions = fields.get::<String>("instructions")?.filter(|text| !text.is_empty());
     let mut messages = Vec::from_iter(instructions.map(|text| Message::text(Role::System, text)));
+    let mut sections = Sections::default();
+    sections.set(0, Piece::FIRST, Section::Instructions);
 
-    let earlier = earlier.iter().map(|item| (item, "previous_response_id".to_owned()));
-    let input = input.iter().enumerate().map(|(index, item)| (item, format!("input[{index}]")));
+    let earlier = earlier.iter().map(|item| (item, Section::Prompt));
+    let input = input.iter().enumerate().map(|(index, item)| (item, Section::Input(index)));
     let mut follows_message = false;
-    for (item, field) in earlier.chain(input) {
+    for (item, section) in earlier.chain(input) {
+        let field = if section == Section::Prompt { "previous_response_id".to_owned() } else { section.to_string() };
         let item = read_item(item, &field)?;
         let is_message = matches!(item, Input::Message(_));
-        match item {
+        let piece = match item {
             Input::Message(message) if message.role == Role::Assistant && !follows_message => {
-                extend_text(&mut answer(&mut messages).content, message.content);
+                let content = &mut answer(&mut messages).content;
+                let piece = Piece::Content(content.len());
+                extend_text(content, message.content);
+                Some(piece)
             }
-            Input::Message(message) => messages.push(message),
+            Input::Message(message) => {
+                messages.push(message);
+                Some(Piece::FIRST)
+            }
             Input::Reasoning(text) if text.is_empty() => continue,
-            Input::Reasoning(text) => *answer(&mut messages).reasoning.get_or_insert_default() += &text,
-            Input::Call(call) => answer(&mut messages).tool_calls.push(call),
-            Input::Tools(more) => tools.add(more, &format!("{field}.tools"))?,
+            Input::Reasoning(text) => {
+                let answer = answer(&mut messages);
+                let is_first = answer.content.is_empty() && answer.reasoning.is_none();
+                *answer.reasoning.get_or_insert_default() += &text;
+                is_first.then_some(Piece::Reasoning)
+            }
+            Input::Call(call) => {
+                let calls = &mut answer(&mut messages).tool_calls;
+                calls.push(call);
+                Some(Piece::Call(calls.len() - 1))
+            }
+            Input::Tools(more) => {
+                tools.add(more, &format!("{field}.tools"))?;
+                None
+            }
+        };
+        if let Some(piece) = piece {
+            sections.set(messages.len() - 1, piece, section);
         }
         follows_message = is_message;
     }
@@ -63,6 +87,7 @@ pub fn read(fields: &Fields, earlier: &[Value], input: &[Value]) -> Result<Reque
         single_tool_call: fields.get("parallel_tool_calls")? == Some(false),
         response_format: response_format(fields)?,
         template_kwargs: template_kwargs(fields, effort)?,
+        sections,
         ..Conversation::default()
     };
     Ok(Request { conversation, callees })

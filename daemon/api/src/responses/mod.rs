@@ -55,5 +55,5 @@ pub fn format(
     spelling: Arc<dyn Spelling>,
 ) -> Result<Box<dyn Format>> {
     let echo = echo::echo(fields, options, &identity)?;
-    Ok(Box::new(Writer::new(identity, echo, request.callees.clone(), spelling, options.stream)))
+    Ok(Box::new(Writer::new(identity, echo, request.callees.clone(), spelling, options)))
 }

@@ -16,7 +16,7 @@ use super::events::{Events, Payload, Place};
 use super::item::{Body, Item, Status};
 use super::tools::{Callee, Callees};
 use crate::openai::chat::Chosen;
-use crate::{ApiError, Dialect, Ending, Format, Output, Scored, Spelling, Usage};
+use crate::{ApiError, Dialect, Ending, Format, Options, Output, Scored, Spelling, Usage};
 
 pub struct Writer {
     identity: Identity,
@@ -28,6 +28,8 @@ pub struct Writer {
     items: Vec<Item>,
     outcome: Outcome,
     is_cut_short: bool,
+    /// Such a response is complete with no output.
+    prewarms: bool,
     /// A token leaves no text until it is known to be no part of a tag or of a character.
     held_scores: Vec<Scored>,
     /// How many tokens had come by the latest text of any kind.
@@ -54,17 +56,24 @@ struct Outcome {
 }
 
 impl Writer {
-    pub fn new(identity: Identity, echo: Echo, callees: Callees, spelling: Arc<dyn Spelling>, is_stream: bool) -> Self {
+    pub fn new(
+        identity: Identity,
+        echo: Echo,
+        callees: Callees,
+        spelling: Arc<dyn Spelling>,
+        options: &Options,
+    ) -> Self {
         let status = Status::InProgress;
         Self {
             identity,
             echo,
             callees,
             spelling,
-            events: Events::new(is_stream),
+            events: Events::new(options.stream),
             items: Vec::new(),
             outcome: Outcome { status, completed_at: None, error: None, incomplete_details: None, usage: None },
             is_cut_short: false,
+            prewarms: options.steering.prewarms,
             held_scores: Vec::new(),
             placed_tokens: 0,
             reasoning_tokens: 0,
@@ -89,7 +98,7 @@ impl Writer {
 
     fn write(&mut self, output: Output, usage: Usage) {
         self.begin();
-        self.is_cut_short = matches!(output.ending, Some(Ending::Length));
+        self.is_cut_short = matches!(output.ending, Some(Ending::Length)) && !self.prewarms;
         self.held_scores.extend(output.scores);
         let Some(first) = output.events.first() else { return };
         if matches!(first, Event::Reasoning(_)) {
@@ -167,7 +176,7 @@ impl Writer {
             self.outcome.incomplete_details = Some(json!({"reason": "max_output_tokens"}));
         } else {
             // An empty answer is a turn too.
-            if self.items.is_empty() {
+            if self.items.is_empty() && !self.prewarms {
                 self.open(Body::message());
             }
             self.outcome.status = Status::Completed;
@@ -176,11 +185,7 @@ impl Writer {
         self.close(self.outcome.status);
         self.outcome.usage = Some(json!({
             "input_tokens": usage.prompt_tokens,
-            "input_tokens_details": {
-                "cached_tokens": usage.cached_tokens,
-                "cache_write_tokens": 0,
-                "cache_miss_reason": usage.miss_reason.as_str(),
-            },
+            "input_tokens_details": usage.with_miss(json!({"cached_tokens": usage.cached_tokens, "cache_write_tokens": 0})),
             "output_tokens": usage.generated_tokens,
             "output_tokens_details": {"reasoning_tokens": self.reasoning_tokens},
             "total_tokens": usage.prompt_tokens + usage.generated_tokens,

@@ -49,7 +49,7 @@ fn output(token: usize) -> Output {
 }
 
 fn usage(generated_tokens: usize) -> Usage {
-    Usage { prompt_tokens: 20, cached_tokens: 7, generated_tokens, miss_reason: MissReason::New }
+    Usage { prompt_tokens: 20, cached_tokens: 7, generated_tokens, miss_reason: MissReason::New, miss_at: None }
 }
 
 fn outputs(tokens: usize, ending: Ending) -> impl Iterator<Item = (Output, Usage)> {

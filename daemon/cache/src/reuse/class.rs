@@ -28,6 +28,8 @@ pub(super) enum Feature {
     AnswerTokens(u8),
     /// A template may write an answer differently once it is in the next prompt.
     IsAnswer(bool),
+    /// How many requests have had this one's key. A conversation keeps it when its prompt is rewritten.
+    KeyUses(u8),
     /// Zero unless a later request has turned off before the block. Then it tells how many have at that point: the
     /// first leave a branch behind, while the hundredth is only another user of a system prompt.
     Forks(u8),
@@ -42,6 +44,7 @@ pub(super) struct Turn {
     /// In doublings of a tick.
     pub gap: Option<f64>,
     pub answer: Answer,
+    pub key_uses: Option<u8>,
 }
 
 /// The default is a block that is likely to be wanted, and of which no more is known.
@@ -49,7 +52,7 @@ pub(super) struct Turn {
 pub(super) struct Class {
     pub kind: Kind,
     /// The first is [`Feature::Forks`].
-    features: [Option<Feature>; 7],
+    features: [Option<Feature>; 8],
 }
 
 /// The number of binary digits.
@@ -58,13 +61,13 @@ fn magnitude(count: usize) -> u8 {
 }
 
 impl Class {
-    pub const PARTIAL: Self = Self { kind: Kind::Partial, features: [None; 7] };
+    pub const PARTIAL: Self = Self { kind: Kind::Partial, features: [None; 8] };
 
     pub fn of_whole_block(uses: u8, is_answer: bool, turn: &Turn) -> Self {
         let no_fork = Some(Feature::Forks(0));
         if uses > turn.number.saturating_add(1) {
             let uses = Some(Feature::Uses(magnitude(uses.into())));
-            return Self { kind: Kind::Popular, features: [no_fork, uses, None, None, None, None, None] };
+            return Self { kind: Kind::Popular, features: [no_fork, uses, None, None, None, None, None, None] };
         }
         let features = [
             no_fork,
@@ -74,6 +77,7 @@ impl Class {
             Some(Feature::Ending(turn.answer.ending)),
             Some(Feature::AnswerTokens(magnitude(turn.answer.tokens).div_ceil(2))),
             Some(Feature::IsAnswer(is_answer)),
+            turn.key_uses.map(|uses| Feature::KeyUses(magnitude(uses.into()))),
         ];
         Self { kind: if turn.number == 0 { Kind::FirstTurn } else { Kind::LaterTurn }, features }
     }

@@ -2,6 +2,8 @@
 
 use std::ops::Range;
 
+use rustc_hash::FxHashSet;
+
 use super::ReuseTracker;
 use super::fingerprint::{Fingerprints, PHRASE};
 use super::history::History;
@@ -9,6 +11,9 @@ use crate::{Chain, Departure, MissReason};
 
 /// Phrases are stored at every fourth position and looked up at every one, so text is found however far it moved.
 const PHRASE_STRIDE: usize = 4;
+/// In tokens, and well over what a template writes between two turns. In a short prompt, half of the rest will do.
+const LONG_RUN: usize = 24;
+const SHORTEST_RUN: usize = 16;
 
 /// Notes what [`ReuseTracker::explain`] needs of one block.
 pub(super) fn add_hints(history: &mut History, chain: &Chain, prints: &Fingerprints, span: Range<usize>) {
@@ -53,12 +58,26 @@ impl ReuseTracker {
         if starts.any(|start| (cached..=cached + 1).contains(&start) && history.has_hint(prints.lead_in(start))) {
             return MissReason::Media;
         }
-        let mut seen = 0;
-        let mut seen_until = cached;
-        for end in (cached + PHRASE..=len).filter(|end| history.has_hint(prints.phrase(*end))) {
-            seen += PHRASE.min(end - seen_until);
-            seen_until = end;
-        }
-        if 2 * seen >= len - cached { MissReason::PrefixChanged } else { MissReason::New }
+        if has_moved_text(history, &prints, cached..len) { MissReason::PrefixChanged } else { MissReason::New }
     }
+}
+
+/// Whether the `missed` tokens have a long run that was seen before, and not in this prompt's own beginning. A
+/// conversation that repeats itself has lost nothing.
+fn has_moved_text(history: &History, prints: &Fingerprints, missed: Range<usize>) -> bool {
+    let long = (missed.len() / 2).clamp(SHORTEST_RUN, LONG_RUN);
+    let phrases = (missed.start + PHRASE..=missed.end).map(|end| (end, prints.phrase(end)));
+    let mut seen: Vec<_> = phrases.filter(|(_, phrase)| history.has_hint(*phrase)).collect();
+    if longest_run(&seen) < long {
+        return false;
+    }
+    let own: FxHashSet<u64> = (PHRASE..=missed.start).map(|end| prints.phrase(end)).collect();
+    seen.retain(|(_, phrase)| !own.contains(phrase));
+    longest_run(&seen) >= long
+}
+
+/// The most tokens that phrases cover without a gap, given where each ends.
+fn longest_run(phrases: &[(usize, u64)]) -> usize {
+    let runs = phrases.chunk_by(|(end, _), (next, _)| next - end <= PHRASE);
+    runs.map(|run| PHRASE + run[run.len() - 1].0 - run[0].0).max().unwrap_or(0)
 }

@@ -61,6 +61,11 @@ impl Fingerprints {
         self.symbols[end - PHRASE..end].iter().fold(!self.seed, |state, symbol| mix(state, *symbol))
     }
 
+    /// Of a request's key.
+    pub fn key(&self, key: &Digest) -> u64 {
+        mix(self.seed.rotate_left(32), first_word(key))
+    }
+
     /// Of the text before an image, less its last token, which can depend on the image's shape.
     pub fn lead_in(&self, image_start: usize) -> u64 {
         mix(self.prefix(image_start.saturating_sub(1)), u64::MAX)

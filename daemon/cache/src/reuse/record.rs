@@ -78,7 +78,8 @@ impl ReuseTracker {
 
         // First, while distances are as this request found them.
         let mut earlier = self.count_reuse(&finished);
-        let turn = self.turn(&finished, &earlier);
+        let key_uses = self.count_key(&finished);
+        let turn = self.turn(&finished, &earlier, key_uses);
         self.end_waits(&finished, &mut earlier);
         let rankings = self.rank_blocks(&finished, &earlier.entries, &turn);
         self.waits.learn();
@@ -129,7 +130,16 @@ impl ReuseTracker {
         earlier
     }
 
-    fn turn(&self, finished: &Finished, earlier: &Earlier) -> Turn {
+    /// How many requests have had the chain's key, if it has one.
+    fn count_key(&mut self, Finished { chain, prints, now, .. }: &Finished) -> Option<u8> {
+        let key = prints.key(chain.key.as_ref()?);
+        let history = &mut self.tenants.entry(chain.account).or_default().history;
+        let uses = history.get(key).map_or(0, |entry| entry.uses).saturating_add(u8::from(!chain.is_fork));
+        history.touch(chain.provenance.owner, key, Entry::new(uses, 0, 0, *now));
+        Some(uses)
+    }
+
+    fn turn(&self, finished: &Finished, earlier: &Earlier, key_uses: Option<u8>) -> Turn {
         let number = earlier.entries.last().map_or(0, Entry::next_turn);
         let previous = earlier.last_batch.filter(|_| number > 0).and_then(|id| self.waits.get(id));
         let gap = previous.and_then(|previous| {
@@ -138,7 +148,8 @@ impl ReuseTracker {
             let Some(latest) = waited.map(doublings) else { return previous.gap };
             Some(previous.gap.map_or(latest, |gap| gap + LATEST_GAP_WEIGHT * (latest - gap)))
         });
-        Turn { number, added_blocks: finished.spans.len() - earlier.entries.len(), gap, answer: finished.chain.answer }
+        let added_blocks = finished.spans.len() - earlier.entries.len();
+        Turn { number, added_blocks, gap, answer: finished.chain.answer, key_uses }
     }
 
     /// Counts the blocks that came back, and marks the branch that the request turned away from, if any.

@@ -61,6 +61,7 @@ impl Recorder {
                 stop_tokens: self.end_tokens.clone(),
                 logprobs: None,
                 turn_starts: Vec::new(),
+                hints: Default::default(),
                 prompt_logprobs: None,
                 choices: vec![None],
                 listener: Box::new(Counter { stream, record: record.clone(), done: done.clone() }),

@@ -230,6 +230,9 @@ impl Scheduler {
         queue.at_limit = false;
         // Judged before this request's own evictions change the history.
         let miss_reason = is_new.then(|| self.miss_reason(&sequence, found.tokens()));
+        // Under another adapter the state differs, and the prompt does not.
+        let is_placed = miss_reason.is_some_and(|reason| reason != MissReason::Adapter);
+        let diverges_at = if is_placed { self.cache.divergence(&sequence.chain, &found) } else { None };
         let (lease, copies) = self.cache.reserve(&sequence.chain, found).expect("there is room");
 
         let job = self.jobs.get_mut(&sequence.job).expect("a sequence has its job");
@@ -237,7 +240,8 @@ impl Scheduler {
             job.is_admitted = true;
             let prompt_tokens = sequence.chain.prompt_len();
             let queued = self.now - job.submitted;
-            job.unannounced = Some(Admission { prompt_tokens, cached_tokens: lease.computed(), miss_reason, queued });
+            let cached_tokens = lease.computed();
+            job.unannounced = Some(Admission { prompt_tokens, cached_tokens, miss_reason, diverges_at, queued });
         }
         let restore = Some(Restore::new(job.elsewhere.supplier.clone(), self.tier.clone()));
         self.running.insert(ticket, Running { sequence, lease, restore });

@@ -78,6 +78,7 @@ impl Scheduler {
         };
         let mut chain = self.cache.open(&request.tenant, request.cache_salt.as_deref(), content)?;
         self.cache.set_arrival(&mut chain, request.arrived);
+        chain.set_hints(&request.hints);
         Ok((chain, size))
     }
 

@@ -101,6 +101,7 @@ impl Scheduler {
         let Some(mut admission) = unannounced else { return };
         if cached > admission.cached_tokens {
             admission.cached_tokens = cached;
+            admission.diverges_at = admission.diverges_at.filter(|token| *token >= cached);
             admission.miss_reason = self.miss_reason(&self.running[&ticket].sequence, cached);
         }
         let job = &self.jobs[&id];

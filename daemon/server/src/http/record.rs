@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use axum::response::Response;
-use kvlodge_api::Usage;
+use kvlodge_api::{MissAt, Usage};
 use kvlodge_cache::MissReason;
 use kvlodge_engine::Admission;
 use opentelemetry::KeyValue;
@@ -62,12 +62,16 @@ impl Record {
         Dialect::of(self.route)
     }
 
-    pub fn admitted(&mut self, admission: &Admission) {
+    pub fn admitted(&mut self, admission: &Admission, miss_at: Option<MissAt>) {
         self.usage.prompt_tokens += admission.prompt_tokens;
         self.usage.cached_tokens += admission.cached_tokens;
         // A list of prompts reports the first one that missed.
         if self.usage.miss_reason == MissReason::None {
             self.usage.miss_reason = admission.miss_reason;
+            self.usage.miss_at = miss_at;
+        }
+        if let Some(MissAt { part, .. }) = miss_at {
+            self.count(|tally| tally.main_miss_part.count(part));
         }
         self.count(|tally| tally.prompts.add(admission));
         self.meters.admitted(admission);

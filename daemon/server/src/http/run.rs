@@ -3,10 +3,10 @@
 use std::sync::Arc;
 use std::time::Instant;
 
-use kvlodge_api::{Ending, Options, Output, Scored};
+use kvlodge_api::{Ending, MissAt, Options, Output, Scored};
 use kvlodge_backend::Token;
 use kvlodge_engine::{Admission, Failure, Finish, Flow, Listener, Score};
-use kvlodge_text::{Event, Prompt, Reader};
+use kvlodge_text::{Event, Outline, Prompt, Reader};
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
 
 use super::forward::Detour;
@@ -14,7 +14,7 @@ use super::{ApiError, Record, Result};
 use crate::meters::Meters;
 
 enum Update {
-    Admitted(Admission),
+    Admitted(Admission, Option<MissAt>),
     /// A generated token, with its output if it has any.
     Token(Option<Output>),
     Ended(Output),
@@ -50,6 +50,7 @@ impl Run {
                 first_index: number * options.choices,
                 choices: (0..options.choices).map(choice).collect(),
                 stop_tokens: options.stop_tokens.clone(),
+                outline: prompt.outline.clone(),
                 prompt_scores: Vec::new(),
                 opening: None,
                 meters: meters.clone(),
@@ -65,7 +66,7 @@ impl Run {
     pub async fn next(&mut self, record: &mut Record) -> Result<Option<Output>> {
         while self.open_prompts > 0 {
             match self.updates.recv().await.ok_or_else(|| ApiError::internal("the engine dropped the request"))? {
-                Update::Admitted(admission) => record.admitted(&admission),
+                Update::Admitted(admission, miss_at) => record.admitted(&admission, miss_at),
                 Update::Token(output) => {
                     record.generated();
                     if output.is_some() {
@@ -95,6 +96,7 @@ struct Relay {
     choices: Vec<Choice>,
     /// The request's own. Like the model's, they leave no text.
     stop_tokens: Vec<Token>,
+    outline: Outline,
     prompt_scores: Vec<Score>,
     /// `prompt_scores`, once they are complete.
     opening: Option<Arc<[Score]>>,
@@ -120,7 +122,8 @@ impl Relay {
 impl Listener for Relay {
     fn admitted(&mut self, admission: Admission) {
         self.awaits_first_token = Some(admission);
-        self.send(Update::Admitted(admission));
+        let miss_at = admission.diverges_at.map(|token| MissAt { token, part: self.outline.part_at(token) });
+        self.send(Update::Admitted(admission, miss_at));
     }
 
     fn prompt_score(&mut self, _: Token, score: Score) {

@@ -81,6 +81,18 @@ fn conversations_follow_their_blocks_and_replicas_share_the_requests() {
 }
 
 #[test]
+fn requests_with_one_key_meet_on_one_replica_though_they_share_no_block() {
+    let fleet = fleet(&manifests(60), 2);
+    let replicas = [0, 1].map(|entry| {
+        let (_, replica) = ask(&fleet[entry], "a", &prompt(entry as u32, 64), json!({"prompt_cache_key": "k"}));
+        until_heard(&fleet[0], &fleet[1]);
+        until_heard(&fleet[1], &fleet[0]);
+        replica
+    });
+    assert_eq!(replicas[0], replicas[1]);
+}
+
+#[test]
 fn streams_errors_and_hang_ups_pass_through_and_a_dead_peer_is_never_silent() {
     let fleet = fleet(&manifests(60), 2);
     let ([entry, holder], tokens) = ([&fleet[0], &fleet[1]], prompt(1, 96));

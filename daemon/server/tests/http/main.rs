@@ -40,6 +40,7 @@ mod simulate;
 mod soak;
 mod spill;
 mod standing;
+mod steering;
 mod stored;
 mod templates;
 mod traces;

@@ -118,6 +118,7 @@ fn an_adapter_misses_the_base_model_and_other_adapters_unless_it_is_activated_la
         [&base, &legal, &medical, &again].map(reuse),
         [(0, "new"), (0, "adapter"), (0, "adapter"), (19, "none")]
     );
+    assert!(!legal.to_string().contains("cache_miss_at"), "{legal}");
     assert_eq!((&legal["model"], &legal["choices"]), (&json!("legal"), &again["choices"]));
     assert!(base["choices"] != legal["choices"] && legal["choices"] != medical["choices"]);
 

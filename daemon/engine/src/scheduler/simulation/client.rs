@@ -4,9 +4,10 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::task::{Poll, Waker};
+use std::time::Duration;
 
 use kvlodge_backend::{Adapter, Constraint, Digest, Embedder, Mask, Media, Pick, Picked, Sampler, Token};
-use kvlodge_cache::Tenant;
+use kvlodge_cache::{Hints, Retention, Tenant};
 use parking_lot::Mutex;
 
 use super::model::{Slot, logits};
@@ -28,6 +29,7 @@ pub struct Ask {
     pub stop_tokens: Vec<Token>,
     pub scores_prompt: bool,
     pub choices: usize,
+    pub key: Option<String>,
 }
 
 #[derive(Default)]
@@ -62,6 +64,7 @@ impl Ask {
             stop_tokens: Vec::new(),
             scores_prompt: false,
             choices: 1,
+            key: None,
         }
     }
 
@@ -85,6 +88,7 @@ impl Ask {
             sampling: self.sampling.clone(),
             stop_tokens: self.stop_tokens.clone(),
             logprobs: Some(1),
+            hints: Hints { retentions: self.retentions(), key: self.key.clone() },
             turn_starts: self.turn_starts.clone(),
             prompt_logprobs: self.scores_prompt.then_some(1),
             choices: (0..self.choices).map(|_| self.constraint().map(|one| Box::new(one) as _)).collect(),
@@ -95,6 +99,19 @@ impl Ask {
 
     pub fn most_reused(&self) -> usize {
         if self.scores_prompt { 0 } else { self.prompt.len() - 1 }
+    }
+
+    /// A third of all seeds come with some: a short one for everything, or a long one for the beginning, or both.
+    pub fn retentions(&self) -> Vec<Retention> {
+        let seed = self.sampling.seed;
+        let short = Retention { tokens: usize::MAX, duration: Duration::from_secs(1 + seed % 13) };
+        let long = Retention { tokens: (seed % 11) as usize, duration: Duration::from_secs(60) };
+        match seed % 9 {
+            1 => vec![short],
+            2 => vec![long],
+            3 => vec![long, short],
+            _ => Vec::new(),
+        }
     }
 
     /// A quarter of all seeds come with one.

@@ -24,9 +24,9 @@ fn world(blocks: usize) -> World {
 }
 
 /// Returns the tokens that were reused.
-fn run(world: &mut World, prompt: Vec<Token>, finish: Finish) -> usize {
+fn run(world: &mut World, Turn { prompt, finish, key, .. }: Turn) -> usize {
     let stop_tokens = if finish == Finish::Length { Vec::new() } else { vec![0, 1, 2] };
-    let ear = world.submit(Ask { stop_tokens, ..Ask::plain("a", prompt, 1) });
+    let ear = world.submit(Ask { stop_tokens, key, ..Ask::plain("a", prompt, 1) });
     ear.lock().calls_tools = finish == Finish::ToolCalls;
     world.drain();
     ear.lock().admission.unwrap().cached_tokens
@@ -38,7 +38,7 @@ fn a_loop_that_is_a_little_too_large_is_mostly_reused() {
     let mut rounds = [0; 7];
     for reused in &mut rounds {
         for seed in 0..22 {
-            let cached = run(&mut world, text(seed, 1000), Finish::Length);
+            let cached = run(&mut world, Turn { finish: Finish::Length, ..Turn::first(text(seed, 1000)) });
             // A hit is quick, so the loop gathers pace as it is learned.
             world.wait(Duration::from_millis(1020 - cached as u64));
             *reused += cached;
@@ -52,6 +52,13 @@ struct Turn {
     second: u64,
     prompt: Vec<Token>,
     finish: Finish,
+    key: Option<String>,
+}
+
+impl Turn {
+    fn first(prompt: Vec<Token>) -> Self {
+        Self { second: 0, prompt, finish: Finish::Stop, key: None }
+    }
 }
 
 /// A conversation begins each second, with the turns that `opening` gives for its prompt and for whether it is marked.
@@ -68,7 +75,7 @@ fn hits(opening: &impl Fn(Vec<Token>, bool) -> Vec<Turn>, do_the_marked_return: 
         let returns = if do_the_marked_return { is_marked } else { rng.random_ratio(1, 8) };
         if returns && start + RETURN_AFTER < CONVERSATIONS {
             let is_counted = start >= 2 * RETURN_AFTER;
-            turns.push((Turn { second: start + RETURN_AFTER, prompt, finish: Finish::Stop }, is_counted));
+            turns.push((Turn { second: start + RETURN_AFTER, ..Turn::first(prompt) }, is_counted));
         }
     }
     turns.sort_by_key(|(turn, _)| turn.second);
@@ -77,7 +84,7 @@ fn hits(opening: &impl Fn(Vec<Token>, bool) -> Vec<Turn>, do_the_marked_return: 
     let mut outcomes = Vec::new();
     for (turn, is_counted) in turns {
         world.wait(Duration::from_secs(turn.second) - world.now);
-        let cached = run(&mut world, turn.prompt, turn.finish);
+        let cached = run(&mut world, turn);
         outcomes.extend(is_counted.then_some(cached == 63));
     }
     outcomes.iter().filter(|is_hit| **is_hit).count() as f64 / outcomes.len() as f64
@@ -96,7 +103,7 @@ fn the_cache_hears_how_an_answer_ended() {
         [(Finish::ToolCalls, Finish::Stop), (Finish::Length, Finish::Stop), (Finish::Length, Finish::ToolCalls)];
     for (marked, other) in pairs {
         assert_mark_is_learned(|prompt, is_marked| {
-            vec![Turn { second: 0, prompt, finish: if is_marked { marked } else { other } }]
+            vec![Turn { finish: if is_marked { marked } else { other }, ..Turn::first(prompt) }]
         });
     }
 }
@@ -104,7 +111,7 @@ fn the_cache_hears_how_an_answer_ended() {
 #[test]
 fn the_cache_hears_of_a_conversations_gaps() {
     assert_mark_is_learned(|prompt, is_marked| {
-        let first = Turn { second: 0, prompt, finish: Finish::Stop };
+        let first = Turn::first(prompt);
         vec![first.clone(), Turn { second: if is_marked { 1 } else { 3 }, ..first }]
     });
 }
@@ -112,8 +119,16 @@ fn the_cache_hears_of_a_conversations_gaps() {
 #[test]
 fn the_cache_hears_of_an_abandoned_branch() {
     assert_mark_is_learned(|prompt, is_marked| {
-        let branch = Turn { second: 1, prompt: prompt[..16].to_vec(), finish: Finish::Stop };
-        let first = Turn { second: 0, prompt, finish: Finish::Stop };
+        let branch = Turn { second: 1, ..Turn::first(prompt[..16].to_vec()) };
+        let first = Turn::first(prompt);
         if is_marked { vec![first] } else { vec![first, branch] }
+    });
+}
+
+#[test]
+fn the_cache_hears_of_a_key_that_comes_again() {
+    assert_mark_is_learned(|prompt, is_marked| {
+        let key = if is_marked { "a long session".into() } else { format!("{prompt:?}") };
+        vec![Turn { key: Some(key), ..Turn::first(prompt) }]
     });
 }

@@ -8,6 +8,7 @@ mod device;
 mod dice;
 mod disk;
 mod eviction;
+mod mark_checks;
 mod model;
 mod resume_checks;
 mod resuming;
@@ -89,7 +90,7 @@ fn simulate(seed: u64, states: impl Fn(&mut Dice) -> States) -> BTreeMap<&'stati
 
 #[test]
 fn the_promises_hold_after_every_step() {
-    simulate_all("0..400", |_| States::default(), 31);
+    simulate_all("0..400", |_| States::default(), 33);
 }
 
 #[test]

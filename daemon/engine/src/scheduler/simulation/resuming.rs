@@ -181,3 +181,21 @@ fn a_snapshot_in_use_outlives_the_conversation_that_made_it() {
     world.wait(Duration::from_secs(10));
     assert_eq!(world.scheduler.cache.free_blocks(), 600);
 }
+
+#[test]
+fn a_mark_keeps_what_its_conversation_resumes_from() {
+    for states in [RECURRENT, WINDOWED] {
+        // The first of these seeds marks a whole conversation.
+        let [marked, unmarked] = [1, 0].map(|seed| {
+            let mut world = world_of(states, 150);
+            let sampling = crate::Sampling { seed, ..Default::default() };
+            let answered = run(&mut world, Ask { sampling, ..chat(&[1, 2]) });
+            for other in 10..40 {
+                run(&mut world, chat(&[other, 2]));
+            }
+            let all = answered.prompt.len() - 1;
+            all - answer(&mut world, with_turn(answered, 9)).0
+        });
+        assert!(marked == 0 && unmarked > 0, "{marked} and {unmarked} tokens were lost");
+    }
+}

@@ -26,6 +26,8 @@ pub struct Stamp {
     pub owner: Option<Owner>,
     pub is_forgotten: bool,
     pub last_leased: Duration,
+    /// Its mark lasts at least until then.
+    pub marked_until: Duration,
 }
 
 pub struct Shadow {

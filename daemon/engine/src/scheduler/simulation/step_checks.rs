@@ -6,6 +6,7 @@ use std::ops::RangeInclusive;
 use kvlodge_backend::BlockId;
 use kvlodge_cache::{AttachedHolding, CacheReport, Departure, Holding, Tenant, TenantReport};
 
+use super::mark_checks::Retained;
 use super::shadow::Holdings;
 use super::world::World;
 use crate::scheduler::job::{JobId, Ticket};
@@ -24,6 +25,7 @@ pub struct Observation {
     spare: isize,
     holdings: Holdings,
     pinned_attachments: Vec<AttachedHolding>,
+    retained: Retained,
     report: CacheReport,
     /// For each request that has not been admitted.
     longest_matches: BTreeMap<JobId, usize>,
@@ -85,6 +87,7 @@ impl World {
             spare: self.spare_blocks(),
             longest_matches: longest_matches.collect(),
             resumable: resumable.collect(),
+            retained: self.retained_by_mark(&holdings),
             holdings,
             pinned_attachments: self.attached().into_iter().filter(|one| one.payer.is_none()).collect(),
             report: self.scheduler.cache.report(),
@@ -117,6 +120,10 @@ impl World {
         }
         if before.is_calm {
             self.check_evictions(before, &after);
+        }
+        let only_evicts = before.is_calm && after.preemptions == before.preemptions && !self.is_pinning(before, &after);
+        if only_evicts && self.rules.is_plain() {
+            self.check_marks(&before.retained);
         }
         if before.is_calm && !before.has_old_request {
             self.check_guarantees(before, &after);

@@ -10,6 +10,7 @@ use kvlodge_cache::{Policy, Tenant};
 use super::chooser::choose;
 use super::client::{Ask, Ear};
 use super::device::{Device, SMALL_CPU};
+use super::mark_checks::PossibleMarks;
 use super::model::Model;
 use super::rules::Rules;
 use super::shadow::{Holdings, Owner, Shadow, Stamp};
@@ -52,6 +53,7 @@ pub struct World {
     pub scheduling: Scheduling,
     pub turns: Turns,
     pub shadow: Shadow,
+    pub possible_marks: PossibleMarks,
     pub clients: BTreeMap<JobId, Client>,
     pub batch: Batch,
     pub spills: Option<Spills>,
@@ -80,6 +82,7 @@ impl World {
             scheduling: Scheduling::default(),
             turns: Turns::default(),
             shadow: Shadow::new(shape.blocks),
+            possible_marks: PossibleMarks::new(),
             clients: BTreeMap::new(),
             batch: Batch::default(),
             spills: None,
@@ -168,6 +171,7 @@ impl World {
 
     /// The first half of a step. Requests and edits can arrive before [`Self::compute`].
     pub fn plan(&mut self) {
+        self.pending_marks();
         let before = self.observe();
         self.outputs.deliver(self.scheduler.take_events());
         self.scheduler.cancel(self.outputs.cancelled());
@@ -193,7 +197,9 @@ impl World {
             let delay = if self.scheduler.steps.is_multiple_of(37) { 50 } else { 1 };
             self.scheduler.measure(&self.batch.runs, delay * self.device.time(&self.batch.runs));
         }
+        let marks = self.pending_marks();
         self.scheduler.complete(&mut self.batch);
+        self.note_marks(marks);
         self.outputs.deliver(self.scheduler.take_events());
         self.shadow.forget(&self.holdings(), &self.model, &self.rules);
         self.collect_ended();

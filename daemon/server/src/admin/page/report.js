@@ -3,7 +3,7 @@
 /**
  * @typedef {{prompt_tokens: number, cached_tokens: number, missed_tokens: Record<string, number>}} Tokens
  * @typedef {Tokens & {name: string, active: number, locked_out: boolean, guaranteed_bytes: number, limit_bytes: number,
- *   running_bytes: number, retained_bytes: number, pressure: number}} Tenant
+ *   running_bytes: number, retained_bytes: number, pressure: number, main_miss_part: string | null}} Tenant
  * @typedef {{cache: string, prefix: string, requests: number, median_seconds: number, p95_seconds: number}} FirstToken
  * @typedef {{model: string, time: number, not_ready: string | null, policy_error: string | null,
  *   needs_restart: string[], gateway_locked_out: boolean, adapters: {name: string, error?: string}[],

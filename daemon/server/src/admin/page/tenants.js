@@ -31,6 +31,7 @@ const COLUMNS = [
   { name: "Reuse", cell: (entry) => percent(entry.cached_tokens, entry.prompt_tokens), key: reuse },
   { name: "Missed tokens", cell: missedCell, key: (entry) => entry.missed },
   { name: "Main miss", cell: mainMissCell, key: (entry) => entry.mainMiss, isText: true },
+  { name: "Departs in", cell: (entry) => entry.main_miss_part ?? "–", key: (entry) => entry.main_miss_part ?? "", isText: true },
 ];
 
 const filter = /** @type {HTMLInputElement} */ (byId("filter"));
@@ -78,7 +79,7 @@ function header(column) {
 /** @type {(entry: Entry) => boolean} */
 function matchesFilter(entry) {
   const wanted = filter.value.trim().toLowerCase();
-  const texts = [entry.name, entry.mainMiss, entry.locked_out ? LOCKED_OUT : ""];
+  const texts = [entry.name, entry.mainMiss, entry.main_miss_part ?? "", entry.locked_out ? LOCKED_OUT : ""];
   return texts.some((text) => text.toLowerCase().includes(wanted));
 }
 
