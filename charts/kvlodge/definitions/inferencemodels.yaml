@@ -2468,10 +2468,11 @@ spec:
                 type: string
               quantization:
                 default: none
-                description: How the weights are held in memory. `int8` is for `cpu` only.
+                description: How the weights are held in memory. `int8` and `int4` are for `cpu` only.
                 enum:
                 - none
                 - int8
+                - int4
                 type: string
               replicas:
                 default: 1
@@ -2572,8 +2573,8 @@ spec:
             x-kubernetes-validations:
             - message: "autoscaling cannot be used with placement: PerNode"
               rule: "!has(self.autoscaling) || self.placement != 'PerNode'"
-            - message: "quantization: int8 cannot be used with device: cuda"
-              rule: self.device != 'cuda' || self.quantization != 'int8'
+            - message: "quantization: int8 and int4 cannot be used with device: cuda"
+              rule: self.device != 'cuda' || self.quantization == 'none'
             - message: "kvCache.dtype: int8 cannot be used with device: cuda"
               rule: self.device != 'cuda' || !has(self.kvCache) || self.kvCache.dtype != 'int8'
             - message: an adapter cannot have one of the model's servedNames

@@ -29,8 +29,8 @@ pub(super) fn settings(
     let name = resource.name_any();
     let spec = &resource.spec;
     require(NAME.is_match(&name), "metadata.name", MODEL_NAME_RULE)?;
-    let has_kernels = spec.device != Device::Cuda || spec.quantization != Quantization::Int8;
-    require(has_kernels, "spec.quantization", "int8 cannot be used with device: cuda")?;
+    let has_kernels = spec.device != Device::Cuda || spec.quantization == Quantization::None;
+    require(has_kernels, "spec.quantization", "int8 and int4 cannot be used with device: cuda")?;
     if let Some(autoscaling) = &spec.autoscaling {
         let field = "spec.autoscaling";
         require(spec.placement != Placement::PerNode, field, "autoscaling cannot be used with placement: PerNode")?;

@@ -46,8 +46,8 @@ the name of its Service (port 8000).")]
         "message": "autoscaling cannot be used with placement: PerNode"
     },
     {
-        "rule": "self.device != 'cuda' || self.quantization != 'int8'",
-        "message": "quantization: int8 cannot be used with device: cuda"
+        "rule": "self.device != 'cuda' || self.quantization == 'none'",
+        "message": "quantization: int8 and int4 cannot be used with device: cuda"
     },
     {
         "rule": "self.device != 'cuda' || !has(self.kvCache) || self.kvCache.dtype != 'int8'",
@@ -68,7 +68,7 @@ pub struct InferenceModelSpec {
     /// What computes. With `cuda`, each pod asks for one `nvidia.com/gpu`, and needs an image built for CUDA.
     #[serde(default)]
     pub device: Device,
-    /// How the weights are held in memory. `int8` is for `cpu` only.
+    /// How the weights are held in memory. `int8` and `int4` are for `cpu` only.
     #[serde(default)]
     pub quantization: Quantization,
     /// The most tokens in one request, prompt and answer together. Default: the model's own, or what the pool holds if
@@ -155,6 +155,7 @@ pub enum Quantization {
     #[default]
     None,
     Int8,
+    Int4,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]

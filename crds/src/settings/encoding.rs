@@ -9,7 +9,7 @@ use flate2::write::GzEncoder;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use super::{LaterField, Settings};
+use super::{LaterField, Settings, quantization};
 
 /// A daemon refuses a higher version than its own, and then applies no revocation. So this stays, and new fields
 /// follow the rule of [`LATER_FIELDS`](super::LATER_FIELDS).
@@ -107,6 +107,7 @@ impl Settings {
     /// These settings for a person to read: no salts or tokens, and keys only counted.
     pub fn redacted(&self) -> Value {
         let mut value = json!(self);
+        quantization::show_as_stated(&mut value["model"]);
         redact(&mut value);
         value
     }

@@ -11,6 +11,7 @@ use super::Settings;
 /// settings, hashes and pod templates are as before where it is not set.
 pub const LATER_FIELDS: &[LaterField] = &[
     LaterField { path: "spec.kvCache.dtype", key: "model.kvDtype" },
+    LaterField { path: "spec.quantization", key: "model.laterQuantization" },
     LaterField { path: "spec.scheduling.interTokenTarget", key: "interTokenTarget" },
     LaterField { path: "spec.tenants[].weight", key: "policy.tenants.terms.weight" },
     LaterField { path: "spec.unlistedTenants.weight", key: "policy.unlisted.weight" },

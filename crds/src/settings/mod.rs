@@ -6,6 +6,7 @@ mod encoding;
 mod later_fields;
 mod origins;
 mod policy;
+mod quantization;
 mod warnings;
 
 use std::path::{Path, PathBuf};
@@ -58,6 +59,7 @@ pub struct Model {
     pub name: String,
     pub source: Location,
     pub device: Device,
+    #[serde(flatten, with = "quantization")]
     pub quantization: Quantization,
     pub max_context: Option<usize>,
     /// With none, [`DEFAULT_POOL_BYTES`] or what the container's limit leaves; on CUDA, what is free.

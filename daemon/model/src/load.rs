@@ -7,7 +7,7 @@ use std::sync::Arc;
 use kvlodge_backend::{Adapter, Backend, BlockId, Digest, Run, RunStates, Shape, States, Token};
 use kvlodge_checkpoint::{Checkpoint, Generated, QuantizedFiles, Safetensors};
 use kvlodge_cuda::{Gpu, Kernel, Verdict};
-use kvlodge_kernels::{Cpu, Format, KvDtype, Packing};
+use kvlodge_kernels::{Cpu, KvDtype, Packing};
 
 use crate::config::Config;
 use crate::cpu::{CpuAdapter, CpuBackend, Entry, PackedCache};
@@ -163,13 +163,8 @@ pub(crate) fn cpu_backend(
             AdapterLoader::new(config, Form::Reference),
         ));
     };
-    let format = match quantization {
-        Quantization::None => Format::Bf16,
-        Quantization::Int8 => Format::Int8,
-        Quantization::Int4 => Format::Int4,
-    };
     let start = if kernels == Kernels::Arrays { Cpu::emulated } else { Cpu::new };
-    let cpu = start(set, format, threads).map_err(|error| {
+    let cpu = start(set, quantization.format(), threads).map_err(|error| {
         Error::Options(format!("cannot run the {kernels} kernels: {error}; {KERNELS_VARIABLE} chooses others"))
     })?;
     let adapters = AdapterLoader::new(config, Form::Cpu(cpu.packing()));

@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use kvlodge_kernels::{KvDtype, Set};
+use kvlodge_kernels::{Format, KvDtype, Set};
 
 use crate::error::{Error, Result};
 
@@ -52,6 +52,25 @@ pub enum Quantization {
     Int8,
     /// Also for a checkpoint in 4 bits, which keeps its codes.
     Int4,
+}
+
+impl Quantization {
+    pub(crate) fn format(self) -> Format {
+        match self {
+            Self::None => Format::Bf16,
+            Self::Int8 => Format::Int8,
+            Self::Int4 => Format::Int4,
+        }
+    }
+
+    /// On the CPU's kernels, with the scales.
+    pub fn bits_per_weight(self) -> f64 {
+        match self {
+            Self::None => 16.0,
+            Self::Int8 => 8.5,
+            Self::Int4 => 4.5,
+        }
+    }
 }
 
 impl fmt::Display for Quantization {

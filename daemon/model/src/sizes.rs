@@ -3,13 +3,13 @@
 use std::path::Path;
 
 use kvlodge_checkpoint::Safetensors;
-use kvlodge_kernels::{Cpu, Format};
+use kvlodge_kernels::Cpu;
 
 use crate::config::Config;
 use crate::cpu::Packer;
 use crate::error::{Error, Result};
 use crate::load::with_checkpoint;
-use crate::options::Kernels;
+use crate::options::{Kernels, Quantization};
 use crate::weights::StoredWeights;
 
 /// Of the decoder's matrices, without its routers.
@@ -17,20 +17,20 @@ use crate::weights::StoredWeights;
 pub struct MatrixBytes {
     /// In the files.
     pub stored: u64,
-    /// Once they are loaded with [`crate::Quantization::None`].
     pub loaded: u64,
 }
 
 impl MatrixBytes {
     /// Reads none of the weights.
-    pub fn read(folder: &Path, config: &Config, kernels: Kernels) -> Result<Self> {
+    pub fn read(folder: &Path, config: &Config, kernels: Kernels, quantization: Quantization) -> Result<Self> {
         with_checkpoint(&Safetensors::of_model(folder)?, config, |checkpoint| {
             let weights = StoredWeights::find(&config.decoder, checkpoint)?;
             let stored: usize =
                 weights.matrices_and_experts().flat_map(|matrix| matrix.weights).map(|weight| weight.bytes()).sum();
             let loaded = match kernels.set() {
                 Some(set) => {
-                    let cpu = Cpu::emulated(set, Format::Bf16, 1).map_err(|error| Error::Options(error.to_string()))?;
+                    let cpu = Cpu::emulated(set, quantization.format(), 1)
+                        .map_err(|error| Error::Options(error.to_string()))?;
                     Packer::bytes(cpu.packing(), &weights)? as u64
                 }
                 None => weights

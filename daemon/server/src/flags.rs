@@ -17,8 +17,8 @@ pub struct ModelFlags {
     /// What computes [default: cpu]
     #[arg(long, value_parser = one_of([("cpu", Device::Cpu), ("cuda", Device::Cuda)]))]
     device: Option<Device>,
-    /// How the weights are held in memory [default: none]
-    #[arg(long, value_parser = one_of([("none", Quantization::None), ("int8", Quantization::Int8)]))]
+    /// How the weights are held in memory. int8 and int4 are for the CPU [default: none]
+    #[arg(long, value_parser = one_of([("none", Quantization::None), ("int8", Quantization::Int8), ("int4", Quantization::Int4)]))]
     quantization: Option<Quantization>,
     /// The KV cache's pool, as in 512Mi or 4Gi [default: the context, where memory allows, and at least 1Gi]
     #[arg(long, value_name = "SIZE", value_parser = size)]
@@ -87,7 +87,9 @@ pub fn warn_of_unused_key() {
     }
 }
 
-fn one_of<T: Copy + Send + Sync + 'static>(choices: [(&'static str, T); 2]) -> impl TypedValueParser<Value = T> {
+fn one_of<T: Copy + Send + Sync + 'static, const N: usize>(
+    choices: [(&'static str, T); N],
+) -> impl TypedValueParser<Value = T> {
     PossibleValuesParser::new(choices.map(|(name, _)| name)).try_map(move |given| {
         let chosen = choices.iter().find(|(name, _)| *name == given);
         chosen.map(|(_, value)| *value).ok_or("it is none of the choices")

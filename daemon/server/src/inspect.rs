@@ -6,7 +6,7 @@ use anyhow::Result;
 use indicatif::BinaryBytes;
 use kvlodge_backend::{States, Window};
 use kvlodge_crds::settings::{DEFAULT_BLOCK_SIZE, Location};
-use kvlodge_model::{Config, KvDtype};
+use kvlodge_model::{Config, KvDtype, Quantization};
 
 use crate::model_files::ModelFiles;
 use crate::replica::CPU_STEP_TOKENS;
@@ -39,7 +39,7 @@ pub async fn run(args: Args) -> Result<()> {
         ("weights", BinaryBytes(files.weight_bytes()).to_string()),
     ];
     if let Ok(config) = &config {
-        rows.extend(quantization(config));
+        rows.push(quantization(config));
         rows.extend(describe(config));
         if config.has_unloaded_tower() {
             rows.push(("towers", "not implemented, so it is served as text only".to_owned()));
@@ -56,9 +56,16 @@ pub async fn run(args: Args) -> Result<()> {
     Ok(())
 }
 
-fn quantization(config: &Config) -> Option<(&'static str, String)> {
-    let widened = BinaryBytes(config.parameters().saturating_mul(2));
-    Some(("quantized", format!("{}; a GPU or the portable kernels widen it to {widened}", config.scheme()?)))
+fn quantization(config: &Config) -> (&'static str, String) {
+    let size = |form: Quantization| BinaryBytes((config.parameters() as f64 * form.bits_per_weight() / 8.0) as u64);
+    match config.scheme() {
+        Some(scheme) => {
+            ("quantized", format!("{scheme}; a GPU or the portable kernels widen it to {}", size(Quantization::None)))
+        }
+        None => {
+            ("quantization", format!("int8 takes {}, and int4 {}", size(Quantization::Int8), size(Quantization::Int4)))
+        }
+    }
 }
 
 fn describe(config: &Config) -> Vec<(&'static str, String)> {

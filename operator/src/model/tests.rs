@@ -414,6 +414,8 @@ fn a_replica_that_is_too_old_for_a_field_degrades_its_model_and_enforces_the_res
     assert_eq!(verdict(&plain, plain.hash()), json!(["Serving", "", 2, 0]));
     let int8 = resolved(json!({"kvCache": {"dtype": "int8"}}), 1);
     assert_eq!(verdict(&int8, plain.hash()), json!(["Serving", names("spec.kvCache.dtype"), 2, 0]));
+    let int4 = resolved(json!({"quantization": "int4"}), 1);
+    assert_eq!(verdict(&int4, plain.hash()), json!(["Serving", names("spec.quantization"), 2, 0]));
     let paced = resolved(json!({"scheduling": {"interTokenTarget": "50ms"}}), 1);
     assert_eq!(verdict(&paced, plain.hash()), json!(["Serving", names("spec.scheduling.interTokenTarget"), 2, 0]));
     let heavy = resolved(json!({}), 3);

@@ -50,11 +50,11 @@ fn old_daemons_keep_serving_and_revoking_and_what_they_ignore_is_named() {
     assert_eq!((site.incarnations(), site.events("Restarting")), (incarnations, vec![]));
 
     // A new pod of the old image starts with every field set.
-    site.patch("kvm/smol", json!({"spec": {"kvCache": {"dtype": "int8"}}}));
+    site.patch("kvm/smol", json!({"spec": {"quantization": "int4", "kvCache": {"dtype": "int8"}}}));
     site.wait(MODEL, "Ready");
     let message = site.wait(MODEL, "Degraded")["message"].to_string();
     println!("{message}\n{}", readiness()["message"]);
-    for words in ["spec.kvCache.dtype", "interTokenTarget", "weight", "kvlodge:released"] {
+    for words in ["spec.kvCache.dtype", "spec.quantization", "interTokenTarget", "weight", "kvlodge:released"] {
         assert!(message.contains(words), "{message}");
     }
     let pod = site.pod(&site.serving_pods()[0], 8000);

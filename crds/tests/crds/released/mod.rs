@@ -6,7 +6,7 @@ use std::io::{Read, Write};
 use flate2::Compression;
 use flate2::read::GzDecoder;
 use flate2::write::GzEncoder;
-use kvlodge_crds::settings::{KvDtype, LATER_FIELDS};
+use kvlodge_crds::settings::{KvDtype, LATER_FIELDS, Quantization};
 use kvlodge_crds::{Settings, definitions};
 use serde_json::{Value, json};
 
@@ -23,8 +23,10 @@ const FIELDS: &str = include_str!("fields.txt");
 /// Later fields that never reach the settings.
 const ONLY_FOR_THE_OPERATOR: &[&str] = &[];
 /// For each later field: a line of the manifests to set it before, the text that does, its default and another value.
+/// For a later choice, the line is that of the field itself, and the text takes its place.
 const EDITS: &[(&str, &str, &str, &str)] = &[
     ("    blockSize: 32", "    dtype: VALUE", "bf16", "int8"),
+    ("  quantization: int8", "  quantization: VALUE", "int8", "int4"),
     ("  replicas: 0", "  scheduling: {interTokenTarget: VALUE}", "null", "50ms"),
     ("  trustedHeader:", "      weight: VALUE", "1", "3"),
     ("    ttl: 1500ms", "    weight: VALUE", "1", "2"),
@@ -35,8 +37,9 @@ const EDITS: &[(&str, &str, &str, &str)] = &[
 fn stating(set: &[usize]) -> Settings {
     let mut manifests = MANIFESTS.to_owned();
     for (index, (line, text, default, other)) in EDITS.iter().enumerate() {
+        let is_choice = text.replace("VALUE", default) == *line;
         let text = text.replace("VALUE", if set.contains(&index) { other } else { default });
-        manifests = manifests.replace(line, &format!("{text}\n{line}"));
+        manifests = manifests.replace(line, &if is_choice { text } else { format!("{text}\n{line}") });
     }
     resolved(&manifests)
 }
@@ -125,14 +128,16 @@ fn later_fields_resolve_and_survive_encoding() {
     let settings = with_every_field();
     assert_eq!(Settings::decode(&settings.encode().unwrap()).unwrap(), settings);
     assert_eq!(settings.model.kv_dtype, KvDtype::Int8);
+    assert_eq!(settings.model.quantization, Quantization::Int4);
     let shown = settings.redacted();
+    assert_eq!((&shown["model"]["quantization"], shown["model"].get("laterQuantization")), (&json!("int4"), None));
     let policy = &shown["policy"];
     let values =
         json!([shown["interTokenTarget"], policy["tenants"][1]["terms"]["weight"], policy["unlisted"]["weight"]]);
     assert_eq!(values, json!(["50ms", 3, 2]));
 }
 
-/// A new choice of an old field fails here too, since an older daemon could not decode it.
+/// A new choice of an old field counts too, since it needs a key of its own.
 #[test]
 fn every_field_that_it_lacks_is_listed_as_later() {
     let mut lines = Vec::new();

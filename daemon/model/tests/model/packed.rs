@@ -71,8 +71,11 @@ fn flip_a_bit(path: &Path, offset: u64) {
 
 #[test]
 fn every_family_has_the_same_bits_from_the_cache_and_leaves_it_as_it_is() {
-    for (name, case) in &REFERENCES.models {
+    let quantizations = [Quantization::Int8, Quantization::Int4];
+    let cases = REFERENCES.models.iter().flat_map(|case| quantizations.map(|quantization| (case, quantization)));
+    for ((name, case), quantization) in cases {
         let mut site = Site::of(case);
+        site.options.quantization = quantization;
         let expected = site.without_the_cache();
         assert!(site.start() == expected, "{name} differs at the first start");
         // A matrix that was not read makes a new file, and this one's inode is not free for it.
@@ -117,7 +120,7 @@ fn a_damaged_file_changes_no_bit_and_is_made_again() {
 }
 
 #[test]
-fn other_weights_or_kernels_get_a_file_of_their_own_and_a_copy_does_not() {
+fn other_weights_quantizations_or_kernels_get_a_file_of_their_own_and_a_copy_does_not() {
     let mut site = Site::new();
     let first = site.start();
     let first_file = site.only("packed");
@@ -140,10 +143,13 @@ fn other_weights_or_kernels_get_a_file_of_their_own_and_a_copy_does_not() {
     fs::copy(&first_file, &second_file).unwrap();
     assert!(site.start() == edited && fs::read(&second_file).unwrap() == second_bytes);
 
+    site.options.quantization = Quantization::Int4;
+    assert!(site.start() == site.without_the_cache());
+    assert_eq!(site.files("packed").len(), 3);
     if site.options.kernels != Kernels::Arrays {
         site.options.kernels = Kernels::Arrays;
         assert!(site.start() == site.without_the_cache());
-        assert_eq!(site.files("packed").len(), 3);
+        assert_eq!(site.files("packed").len(), 4);
     }
 }
 

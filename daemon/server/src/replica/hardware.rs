@@ -37,8 +37,9 @@ impl Hardware {
         }
         ensure!(
             model.quantization == settings::Quantization::None,
-            "{}: int8 cannot be used on cuda",
-            names.quantization
+            "{}: {} cannot be used on cuda",
+            names.quantization,
+            quantization(model)
         );
         ensure!(model.kv_dtype == settings::KvDtype::Bf16, "{}: int8 cannot be used on cuda", names.kv_dtype);
         let gpu = Gpu::open().map_err(|error| anyhow!("{}: {error}", names.device))?;
@@ -63,10 +64,16 @@ impl Hardware {
     }
 
     /// What the weights in files of `file_bytes` take of the machine's memory, at most.
-    pub fn weight_bytes(&self, folder: &Path, config: &Config, file_bytes: u64) -> Result<u64> {
+    pub fn weight_bytes(
+        &self,
+        folder: &Path,
+        config: &Config,
+        file_bytes: u64,
+        quantization: Quantization,
+    ) -> Result<u64> {
         match *self {
-            Self::Cpu { kernels, .. } if config.scheme().is_some() => {
-                let matrices = MatrixBytes::read(folder, config, kernels)?;
+            Self::Cpu { kernels, .. } if config.scheme().is_some() || quantization != Quantization::None => {
+                let matrices = MatrixBytes::read(folder, config, kernels, quantization)?;
                 Ok(file_bytes.saturating_sub(matrices.stored) + matrices.loaded)
             }
             _ => Ok(file_bytes),
@@ -133,6 +140,7 @@ pub fn quantization(settings: &settings::Model) -> Quantization {
     match settings.quantization {
         settings::Quantization::None => Quantization::None,
         settings::Quantization::Int8 => Quantization::Int8,
+        settings::Quantization::Int4 => Quantization::Int4,
     }
 }
 

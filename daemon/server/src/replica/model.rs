@@ -48,7 +48,7 @@ impl Model {
         let config = files.config()?;
         check_sizes(origin, &config)?;
         ensure!(
-            settings.model.quantization == settings::Quantization::None || config.scheme().is_none(),
+            settings.model.quantization != settings::Quantization::Int8 || config.scheme().is_none(),
             "{}: int8 cannot be used on a checkpoint that has a `quantization_config`",
             origin.names().quantization
         );
@@ -70,7 +70,7 @@ impl Model {
         let (layout, step_tokens) = (layout(config, settings), hardware.step_tokens());
         let block_bytes = layout.block_bytes() as u64;
         let context_bytes = block_bytes.saturating_mul(layout.blocks_for(context, step_tokens) as u64);
-        let weight_bytes = hardware.weight_bytes(folder, config, files.weight_bytes())?;
+        let weight_bytes = hardware.weight_bytes(folder, config, files.weight_bytes(), quantization(settings))?;
 
         let mut sized = settings.clone();
         if origin.is_flags() && settings.device == Device::Cpu && settings.pool_bytes.is_none() {

@@ -77,6 +77,7 @@ fn a_fault_names_the_flag() {
     for (flags, words) in [
         ("--device cuda", "--device: "),
         ("--device cuda --quantization int8", "--quantization: int8"),
+        ("--device cuda --quantization int4", "--quantization: int4 cannot be used on cuda"),
         ("--device cuda --kv-dtype int8", "--kv-dtype: int8 cannot be used on cuda"),
         ("--kv-memory 4", "--kv-memory is 4 bytes"),
         #[cfg(target_os = "linux")]
@@ -94,7 +95,7 @@ fn a_fault_names_the_flag() {
     };
     for flags in [
         "--device tpu",
-        "--quantization int4",
+        "--quantization int2",
         "--kv-memory 4GB",
         "--kv-dtype fp8",
         "--max-context 1",

@@ -2,14 +2,14 @@
 
 use std::path::Path;
 
-use kvlodge_model::{Config, Kernels, MatrixBytes, Options};
+use kvlodge_model::{Config, Kernels, MatrixBytes, Options, Quantization};
 
 use super::{CASES, Quantized};
 use crate::common::{kernel_sets, load, options, whole};
 use crate::generated::REFERENCES;
 
 fn matrix_bytes(folder: &Path, kernels: Kernels) -> MatrixBytes {
-    MatrixBytes::read(folder, &Config::read(folder).unwrap(), kernels).unwrap()
+    MatrixBytes::read(folder, &Config::read(folder).unwrap(), kernels, Quantization::None).unwrap()
 }
 
 /// The loader takes one arena of the counted size, and cannot go past its end.
@@ -51,5 +51,17 @@ fn loading_holds_less_than_one_matrix_in_bf16_and_a_step_allocates_nothing() {
         let (mut model, runs) = (model.unwrap(), [whole(&REFERENCES.tokens[..20])]);
         let counted = allocation_counter::measure(|| model.backend.forward(&runs, &mut |_, _, _| ()).unwrap());
         assert_eq!(counted.count_total, 0);
+    }
+}
+
+#[test]
+fn what_is_quantized_at_load_takes_its_bits_per_weight() {
+    let folder = tempfile::tempdir().unwrap();
+    kvlodge_tests::write_small_model(folder.path());
+    let config = Config::read(folder.path()).unwrap();
+    for quantization in [Quantization::None, Quantization::Int8, Quantization::Int4] {
+        let bytes = MatrixBytes::read(folder.path(), &config, Kernels::Arrays, quantization).unwrap();
+        let weights = bytes.stored / size_of::<f32>() as u64;
+        assert_eq!((8 * bytes.loaded) as f64, weights as f64 * quantization.bits_per_weight());
     }
 }

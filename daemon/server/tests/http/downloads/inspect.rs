@@ -42,6 +42,7 @@ fn inspect_describes_a_repository_or_a_folder_from_its_small_files() {
         assert!(output.status.success(), "{output:?}");
         assert_eq!(row(&output, "supported"), "yes");
         assert_eq!(row(&output, "weights"), BinaryBytes(FILES[WEIGHTS].len() as u64).to_string());
+        assert_eq!(row(&output, "quantization"), "int8 takes 4.03 MiB, and int4 2.14 MiB");
         // Four layers, each with a key and a value of 32 halves.
         assert_eq!(row(&output, "KV per token"), "512 B (512 bytes)");
         assert_eq!(row(&output, "KV in int8"), "272 B (272 bytes)");
@@ -71,6 +72,7 @@ fn a_quantized_checkpoint_is_described_and_not_quantized_again() {
 
     let output = site.command().args(SERVE).args(["--model", REPO, "--quantization", "int8"]).output().unwrap();
     fails(output, &["--quantization", "int8", "quantization_config"]);
+    assert!(site.hub.starts(WEIGHTS).is_empty());
 
     let site = Site::new();
     config["quantization_config"]["bits"] = json!(3);

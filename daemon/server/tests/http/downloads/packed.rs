@@ -16,7 +16,7 @@ const KEPT: &str = "kept the packed weights";
 const READ: &str = "read the packed weights";
 
 fn serve(command: &mut Command, model: impl AsRef<Path>) -> Daemon {
-    let flags = ["serve", "--quantization", "int8", "--kv-memory", "1Mi", "--served-name", "small", "--model"];
+    let flags = ["serve", "--quantization", "int4", "--kv-memory", "1Mi", "--served-name", "small", "--model"];
     Daemon::spawn(command.args(flags).arg(model.as_ref())).ready()
 }
 
@@ -36,6 +36,7 @@ fn named(daemon: &Daemon, message: &str) -> String {
 fn a_restart_reads_the_packed_weights_and_not_the_checkpoint() {
     let site = Site::new();
     let first = serve(&mut site.command(), REPO);
+    assert_eq!(first.logged("loaded")[0]["quantization"], "int4");
     let file = named(&first, KEPT);
     assert!(Path::new(&file).starts_with(site.repo().join(".kvlodge.packed")), "{file}");
 
