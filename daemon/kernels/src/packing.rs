@@ -8,7 +8,7 @@ pub(crate) const GROUP: usize = 32;
 /// The words of a group in bf16, and in bytes.
 pub(crate) const PAIRS: usize = GROUP / 2;
 pub(crate) const QUADS: usize = GROUP / 4;
-/// What is added to a weight's byte, since the instructions need one side unsigned.
+/// What is added to a weight's byte, since the x86 instructions need one side unsigned.
 pub(crate) const WEIGHT_OFFSET: i32 = 128;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -46,7 +46,8 @@ impl Format {
         match self {
             Self::Int8 | Self::Int4 => {
                 let Quantized { quads, scale, sums } = quantize(s, values);
-                let [low, high] = sums.map(|sum| (-WEIGHT_OFFSET * sum) as u32);
+                let offset = if S::REMOVES_OFFSET { 0 } else { WEIGHT_OFFSET };
+                let [low, high] = sums.map(|sum| (-offset * sum) as u32);
                 words[..QUADS].copy_from_slice(&quads);
                 words[QUADS] = scale.to_bits();
                 words[QUADS + 1] = if S::DOTS { low.wrapping_add(high) } else { high << 16 | low & 0xffff };

@@ -1,5 +1,7 @@
 //! Which instructions the kernels run on.
 
+#[cfg(target_arch = "aarch64")]
+use crate::vector::Neon;
 use crate::vector::{Arrays, MOST_TILE_ROWS};
 #[cfg(target_arch = "x86_64")]
 use crate::vector::{Avx2, Avx512};
@@ -12,11 +14,13 @@ pub enum Set {
     Avx512,
     /// AVX2 with FMA and F16C.
     Avx2,
+    /// 64-bit Arm with the dot-product instructions.
+    Neon,
 }
 
 impl Set {
     /// The fastest first.
-    pub const ALL: [Self; 3] = [Self::Avx512Vnni, Self::Avx512, Self::Avx2];
+    pub const ALL: [Self; 4] = [Self::Avx512Vnni, Self::Avx512, Self::Avx2, Self::Neon];
 
     /// Whether this processor has the set.
     pub fn is_available(self) -> bool {
@@ -33,24 +37,27 @@ pub(crate) enum Vectors {
     Avx512(Avx512<false>),
     #[cfg(target_arch = "x86_64")]
     Avx2(Avx2),
+    #[cfg(target_arch = "aarch64")]
+    Neon(Neon),
     LikeAvx512Vnni(Arrays<16, MOST_TILE_ROWS, true>),
     LikeAvx512(Arrays<16, MOST_TILE_ROWS, false>),
     LikeAvx2(Arrays<8, 6, false>),
+    LikeNeon(Arrays<4, MOST_TILE_ROWS, true>),
 }
 
 impl Vectors {
-    #[cfg(target_arch = "x86_64")]
     pub fn native(set: Set) -> Option<Self> {
         match set {
+            #[cfg(target_arch = "x86_64")]
             Set::Avx512Vnni => Avx512::detect().map(Self::Avx512Vnni),
+            #[cfg(target_arch = "x86_64")]
             Set::Avx512 => Avx512::detect().map(Self::Avx512),
+            #[cfg(target_arch = "x86_64")]
             Set::Avx2 => Avx2::detect().map(Self::Avx2),
+            #[cfg(target_arch = "aarch64")]
+            Set::Neon => Neon::detect().map(Self::Neon),
+            _ => None,
         }
-    }
-
-    #[cfg(not(target_arch = "x86_64"))]
-    pub fn native(_: Set) -> Option<Self> {
-        None
     }
 
     pub fn emulated(set: Set) -> Self {
@@ -58,6 +65,7 @@ impl Vectors {
             Set::Avx512Vnni => Self::LikeAvx512Vnni(Arrays),
             Set::Avx512 => Self::LikeAvx512(Arrays),
             Set::Avx2 => Self::LikeAvx2(Arrays),
+            Set::Neon => Self::LikeNeon(Arrays),
         }
     }
 }
@@ -72,9 +80,12 @@ macro_rules! with_vectors {
             $crate::set::Vectors::Avx512($s) => $body,
             #[cfg(target_arch = "x86_64")]
             $crate::set::Vectors::Avx2($s) => $body,
+            #[cfg(target_arch = "aarch64")]
+            $crate::set::Vectors::Neon($s) => $body,
             $crate::set::Vectors::LikeAvx512Vnni($s) => $body,
             $crate::set::Vectors::LikeAvx512($s) => $body,
             $crate::set::Vectors::LikeAvx2($s) => $body,
+            $crate::set::Vectors::LikeNeon($s) => $body,
         }
     };
 }

@@ -93,6 +93,8 @@ pub enum Kernels {
     Avx512,
     /// AVX2 with FMA.
     Avx2,
+    /// 64-bit Arm with the dot-product instructions.
+    Neon,
     /// Plain candle operations.
     Portable,
     /// The logic of [`Self::Avx512Vnni`] on plain arrays, which tests it on any processor. Very slow.
@@ -102,7 +104,7 @@ pub enum Kernels {
 impl Kernels {
     /// The sets that this processor runs, the default first.
     pub fn available() -> Vec<Self> {
-        let all = [Self::Avx512Vnni, Self::Avx512, Self::Avx2, Self::Portable];
+        let all = [Self::Avx512Vnni, Self::Avx512, Self::Avx2, Self::Neon, Self::Portable];
         all.into_iter().filter(|kernels| kernels.set().is_none_or(Set::is_available)).collect()
     }
 
@@ -117,6 +119,7 @@ impl Kernels {
             Self::Avx512Vnni | Self::Arrays => Some(Set::Avx512Vnni),
             Self::Avx512 => Some(Set::Avx512),
             Self::Avx2 => Some(Set::Avx2),
+            Self::Neon => Some(Set::Neon),
             Self::Portable => None,
         }
     }
@@ -140,6 +143,7 @@ impl fmt::Display for Kernels {
             Self::Avx512Vnni => "avx512-vnni",
             Self::Avx512 => "avx512",
             Self::Avx2 => "avx2",
+            Self::Neon => "neon",
             Self::Portable => "portable",
             Self::Arrays => "arrays",
         })

@@ -1,11 +1,17 @@
 //! The few vector operations that all kernels are written in.
 
 mod arrays;
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
+mod native;
+#[cfg(target_arch = "aarch64")]
+mod neon;
 #[cfg(target_arch = "x86_64")]
 mod x86;
 
 pub(crate) use arrays::Arrays;
 use bytemuck::Pod;
+#[cfg(target_arch = "aarch64")]
+pub(crate) use neon::Neon;
 #[cfg(target_arch = "x86_64")]
 pub(crate) use x86::{Avx2, Avx512};
 
@@ -25,6 +31,8 @@ pub(crate) trait Vector: Copy + Sync {
     /// Whether one instruction multiplies byte quads and adds them up in 32 bits.
     const DOTS: bool;
 
+    /// Whether [`Self::dot_quads`] first takes 128 from each unsigned byte, since its instruction needs both sides signed.
+    const REMOVES_OFFSET: bool = false;
     /// Whether a multiply-add can itself read one value for all lanes.
     const FOLDS_SPLATS: bool = false;
     /// Whether loops over a tile's rows are worth unrolling.
@@ -150,9 +158,9 @@ pub(crate) fn widen_half(bits: u16) -> f32 {
 
 /// The same pointer, of which the compiler knows nothing, so that it leaves a loop as it is written.
 #[inline(always)]
-#[cfg_attr(not(target_arch = "x86_64"), expect(unused_mut))]
+#[cfg_attr(not(any(target_arch = "x86_64", target_arch = "aarch64")), expect(unused_mut))]
 pub(crate) fn opaque(mut pointer: *const u32) -> *const u32 {
-    #[cfg(target_arch = "x86_64")]
+    #[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
     // SAFETY: the assembly is only a comment.
     unsafe {
         std::arch::asm!("/* {0} */", inout(reg) pointer, options(pure, readonly, nostack, preserves_flags));
@@ -168,6 +176,11 @@ pub(crate) fn prefetch(address: *const u8) {
     unsafe {
         std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T1 }>(address.cast());
     }
-    #[cfg(not(target_arch = "x86_64"))]
+    #[cfg(target_arch = "aarch64")]
+    // SAFETY: a prefetch never faults, and every 64-bit Arm processor has it.
+    unsafe {
+        std::arch::asm!("prfm pldl2keep, [{}]", in(reg) address, options(readonly, nostack, preserves_flags));
+    }
+    #[cfg(not(any(target_arch = "x86_64", target_arch = "aarch64")))]
     let _ = address;
 }

@@ -60,3 +60,10 @@ fn check_every_set_within(format: Format, expected: &Table, tolerance: f32, comp
         }
     }
 }
+
+/// Without it, the other tests would pass on its emulation alone.
+#[test]
+#[ignore = "needs Arm's dot-product instructions"]
+fn this_processor_has_neon() {
+    assert!(Set::Neon.is_available());
+}

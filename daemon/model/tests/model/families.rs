@@ -23,7 +23,13 @@ impl Way {
         let plain = Kernels::available().into_iter().chain([Kernels::Arrays]).map(options);
         let int8_kv = plain.clone().map(|options| Options { kv_dtype: KvDtype::Int8, ..options });
         let on_cpu = plain.chain(int8).chain(int8_kv);
-        on_cpu.map(Self::Cpu).chain([true, false].map(|fuses| Self::Gpu { fuses }))
+        on_cpu.map(Self::Cpu).chain([true, false].map(|fuses| Self::Gpu { fuses })).filter(Self::is_wanted)
+    }
+
+    /// `KVLODGE_KERNELS` leaves only its set, for an emulated processor on which the others take too long.
+    fn is_wanted(&self) -> bool {
+        let is_chosen = matches!(self, Self::Cpu(options) if options.kernels == Kernels::chosen().unwrap());
+        is_chosen || std::env::var_os("KVLODGE_KERNELS").is_none()
     }
 
     /// Those that can run this model.
