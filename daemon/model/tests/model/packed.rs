@@ -10,7 +10,7 @@ use kvlodge_model::{Config, Kernels, Model, Options, PackedCache, Quantization};
 use serde_json::json;
 use tempfile::TempDir;
 
-use crate::common::{load, log_probabilities, options, whole};
+use crate::common::{kernel_sets, load, log_probabilities, options, whole, with_states};
 use crate::generated::{Case, REFERENCES};
 
 /// A model's answer, its digest and its numerics.
@@ -25,7 +25,7 @@ struct Site {
 
 impl Site {
     fn of(case: &Case) -> Self {
-        let kernels = crate::common::kernel_sets().next().unwrap_or(Kernels::Arrays);
+        let kernels = kernel_sets().next().unwrap_or(Kernels::Arrays);
         let options = Options { quantization: Quantization::Int8, ..options(kernels) };
         Self { model: case.as_model(), cache: TempDir::new().unwrap(), options }
     }
@@ -60,7 +60,8 @@ impl Site {
 }
 
 fn bits(mut model: Model) -> Bits {
-    (log_probabilities(&mut model, whole(&REFERENCES.tokens[..9])), model.digest, model.numerics)
+    let run = with_states(&model, whole(&REFERENCES.tokens[..9]));
+    (log_probabilities(&mut model, run), model.digest, model.numerics)
 }
 
 fn flip_a_bit(path: &Path, offset: u64) {
