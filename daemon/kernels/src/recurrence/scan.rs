@@ -199,8 +199,8 @@ fn advance<S: Vector>(
         let (values, decay, weight) =
             (padded(&inputs[places.values.clone()]), inputs[places.decay], inputs[places.weight]);
         let mut change = [0.0; GROUP];
-        for (change, (value, recalled)) in change.iter_mut().zip(values.iter().zip(&recalled)) {
-            *change = weight * (value - decay * recalled);
+        for (column, change) in change.iter_mut().enumerate() {
+            *change = weight * (values[column] - decay * recalled[column]);
         }
         let query = &inputs[places.query.clone()];
         match update {
@@ -212,8 +212,8 @@ fn advance<S: Vector>(
             }
             StateUpdate::Mamba { skip } => {
                 let [mut result] = sweep(s, strip, decay, key_of(row), &change, [query]);
-                for (result, value) in result.iter_mut().zip(&values) {
-                    *result += skip[places.head] * value;
+                for (column, result) in result.iter_mut().enumerate() {
+                    *result += skip[places.head] * values[column];
                 }
                 take(row, &result);
             }
@@ -225,9 +225,10 @@ fn advance<S: Vector>(
 #[inline(always)]
 fn recall<S: Vector>(s: S, strip: &Strip, key: &[f32]) -> [f32; GROUP] {
     let mut sums = [s.splat(0.0); MOST_VECTORS];
-    for (row, &key) in strip.iter().zip(key) {
+    for (index, row) in strip.iter().enumerate() {
+        let key = s.splat(key[index]);
         for (vector, sum) in sums[..GROUP / S::LANES].iter_mut().enumerate() {
-            *sum = s.mul_add(s.splat(key), s.load(&row[vector * S::LANES..]), *sum);
+            *sum = s.mul_add(key, s.load(&row[vector * S::LANES..]), *sum);
         }
     }
     stored(s, &sums)
@@ -243,7 +244,7 @@ fn sweep<S: Vector, const N: usize>(
     change: &[f32; GROUP],
     probes: [&[f32]; N],
 ) -> [[f32; GROUP]; N] {
-    assert!(key.len() == strip.len() && probes.iter().all(|probe| probe.len() == strip.len()));
+    assert!(key.len() == strip.len() && probes[0].len() == strip.len() && probes[N - 1].len() == strip.len());
     let decay = s.splat(decay);
     let mut sums = [[s.splat(0.0); MOST_VECTORS]; N];
     for (index, row) in strip.iter_mut().enumerate() {
@@ -252,14 +253,15 @@ fn sweep<S: Vector, const N: usize>(
             let at = vector * S::LANES;
             let updated = s.mul_add(key, s.load(&change[at..]), s.mul(decay, s.load(&row[at..])));
             s.store(&mut row[at..], updated);
-            for (sums, probe) in sums.iter_mut().zip(probes) {
-                sums[vector] = s.mul_add(s.splat(probe[index]), updated, sums[vector]);
+            // With `zip`, the sums would not stay in registers.
+            for (probe, sums) in sums.iter_mut().enumerate() {
+                sums[vector] = s.mul_add(s.splat(probes[probe][index]), updated, sums[vector]);
             }
         }
     }
     let mut products = [[0.0; GROUP]; N];
-    for (product, sums) in products.iter_mut().zip(&sums) {
-        *product = stored(s, sums);
+    for (probe, product) in products.iter_mut().enumerate() {
+        *product = stored(s, &sums[probe]);
     }
     products
 }
