@@ -45,15 +45,19 @@ const std::map<std::string, Kernel> KERNELS = {
     {"attend_wide_128", describe(WIDE_THREADS, attend_wide_128)},
     {"attend_wide_64", describe(WIDE_THREADS, attend_wide_64)},
     {"choose_experts", describe(ROUTE_THREADS, choose_experts)},
+    {"convolve", describe(RECURRENCE_THREADS, convolve)},
     {"copy_blocks", describe(COPY_THREADS, copy_blocks)},
     {"experts_down", describe(EXPERT_THREADS, experts_down)},
     {"experts_gated", describe(EXPERT_THREADS, experts_gated)},
+    {"gate_scanned", describe(RECURRENCE_THREADS, gate_scanned)},
     {"group_choices", describe(GROUP_THREADS, group_choices)},
     {"merge_partials", describe(ATTENTION_THREADS, merge_partials)},
     {"mix_experts", describe(ROUTE_THREADS, mix_experts)},
     {"normalize", describe(ROW_THREADS, normalize)},
     {"pick_tokens", describe(PICK_THREADS, pick_tokens)},
     {"rotate_and_store", describe(ROTARY_THREADS, rotate_and_store)},
+    {"save_inputs", describe(RECURRENCE_THREADS, save_inputs)},
+    {"scan", describe(RECURRENCE_THREADS, scan)},
 };
 
 }  // namespace

@@ -24,8 +24,6 @@ struct Group {
     int expert, first, count;
 };
 
-INLINE float sigmoid(float logit) { return 1.0f / (1.0f + expf(-logit)); }
-
 // A warp for each row, whose lane n makes the nth choice. Of equal ones, the first expert wins. `biases` and `scales`
 // have a value for each expert, or are empty.
 KERNEL(ROUTE_THREADS)
@@ -207,19 +205,20 @@ INLINE float2 biased(float2 products, Span<float> biases, int row) {
     return biases.bytes == 0 ? products : float2{products.x + biases[row], products.y + biases[row + 1]};
 }
 
-// A block for each group and 64 outputs. An expert has `width` gates, and then as many values. The rows of `out` are in
-// the order of the choices.
+// A block for each group and 64 outputs. An expert has `width` gates, and as many values from `first_up` on, which is
+// 0 if they are the same. The rows of `out` are in the order of the choices.
 KERNEL(EXPERT_THREADS)
 experts_gated(Span<bf16> input, Span<bf16> weights, Span<float> biases, Span<int> order, Span<Group> groups,
-              Span<bf16> out, int hidden, int width, int top_k, float linear, float cubic, float limit, float shift) {
+              Span<bf16> out, int hidden, int width, int top_k, int first_up, float linear, float cubic, float limit,
+              float shift) {
     await_earlier_kernels();
     const int blocks = (width + 63) / 64, first = blockIdx.x % blocks * 64;
     const Group group = groups[blockIdx.x / blocks];
     if (group.count == 0) return;
     GroupProducts products = {input, weights, hidden, group.count, {}, {}, {}};
     products.find_inputs(group, order, top_k);
-    const int gates = 2 * group.expert * width, values = gates + width;
-    products.find_weights(0, gates + first, values);
+    const int gates = group.expert * (first_up + width), values = gates + first_up;
+    products.find_weights(0, gates + first, gates + width);
     products.find_weights(1, values + first, values + width);
     products.multiply();
     const Activation gated = {linear, cubic, limit, shift};

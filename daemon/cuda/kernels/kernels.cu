@@ -9,6 +9,7 @@
 #include "copy.cuh"
 #include "experts.cuh"
 #include "pick.cuh"
+#include "recurrence.cuh"
 #include "rotary.cuh"
 #include "rows.cuh"
 #include "wide_attention.cuh"

@@ -12,13 +12,17 @@ mod gpu;
 mod ops;
 mod plan;
 mod pool;
+mod recurrence;
+mod states;
 
 pub use batch::{Batch, Stretch};
 pub use compare::{Comparison, Verdict};
 pub use gpu::{Facts, Gpu};
 pub use kvlodge_kernels::Heads;
 pub use ops::{
-    Adapted, AdaptedProduct, Columns, Experts, ExpertsScratch, ExpertsShape, Kernel, LowRank, Ops, Picks, Rotation,
-    Routed, Rule, Scratch, Write,
+    Adapted, AdaptedProduct, Columns, Experts, ExpertsScratch, ExpertsShape, Kernel, LARGEST_FUSED_KEY, LowRank, Ops,
+    Picks, RecurrenceScratch, Rotation, Routed, Rule, Scratch, Write,
 };
 pub use pool::{LayerPlace, Pool};
+pub use recurrence::{Recurrence, Scan};
+pub use states::{Sequence, StateBatch};

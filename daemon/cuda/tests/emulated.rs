@@ -50,6 +50,7 @@ fn wrong_arithmetic_is_found() {
         (Kernel::Activation, "expf(-gate *", "exp2f(-gate *", "differs"),
         (Kernel::Adapters, "values[i] = scale * products", "values[i] = scale * scale * products", "differs"),
         (Kernel::Experts, "score(own) / total *", "score(own) / total / total *", "differs"),
+        (Kernel::Recurrence, "matrix.dot(key) * decay * key_scale", "matrix.dot(key) * key_scale", "differs"),
         (Kernel::Copy, "i < copy.slots * line_width", "i < block_size * line_width", "differs"),
         (
             Kernel::Sampling,
@@ -71,6 +72,7 @@ fn bad_accesses_and_missing_barriers_are_found() {
         ),
         (Kernel::Rotary, "    __syncthreads();\n\n    const size_t line", "const size_t line", "differs"),
         (Kernel::Attention, "finish_copies<1>();", "finish_copies<2>();", "differs by NaN"),
+        (Kernel::Recurrence, "if (key(nth) < key_size) {", "{", "out of bounds"),
         (Kernel::Activation, "out.vector(row * width + column)", "out.vector(row * width + column + 1)", "misaligned"),
         (
             Kernel::Sampling,
@@ -101,6 +103,7 @@ fn results_that_are_used_before_they_have_come_are_found() {
 #[test]
 fn a_stage_that_is_filled_too_early_and_rows_of_another_group_are_found() {
     assert_found(&[
+        (Kernel::Recurrence, "int nth = sequence.first_save;", "int nth = sequence.last_save;", "differs"),
         (Kernel::Wide, "constexpr int WIDE_STAGES = 3;", "constexpr int WIDE_STAGES = 2;", "differs by NaN"),
         (Kernel::Adapters, "if (row >= own.count || output >= outputs)", "if (output >= outputs)", "out of bounds"),
         (Kernel::Experts, "left -= GROUP_CHOICES, first += GROUP_CHOICES", "left -= GROUP_CHOICES", "differs"),
@@ -113,6 +116,7 @@ fn leaving_out_what_only_some_models_have_is_found() {
         (Kernel::Norm, "rows[first + i] = 0.0f;", "", "differs"),
         (Kernel::Rotary, "place.position / growth_period", "0 / growth_period", "differs"),
         (Kernel::Attention, "total += sink_weight(", "total += 0.0f * sink_weight(", "differs"),
+        (Kernel::Recurrence, "gates_first ? gate(place) :", "gates_first ? 1.0f :", "differs"),
         (Kernel::Activation, "gate = gate > limit ? limit : gate;", "", "differs"),
         (Kernel::Experts, "sigmoid(logit(expert)) + biases[expert]", "sigmoid(logit(expert))", "differs"),
     ]);

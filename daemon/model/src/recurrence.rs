@@ -5,10 +5,11 @@
 
 use std::ops::Range;
 
+use candle_core::Tensor;
 use kvlodge_backend::{BlockId, Run};
 pub(crate) use kvlodge_kernels::StateHeads;
 
-use crate::decoder::{LinearId, NormId, VectorId};
+use crate::decoder::{Decoder, LinearId, NormId, VectorId};
 use crate::step::Row;
 
 /// A causal convolution of each channel, and then a scan or nothing more. All of a decoder's have one shape.
@@ -81,6 +82,29 @@ impl Recurrence {
     pub fn state(&self) -> Range<usize> {
         let matrices = self.scan.map_or(0, |scan| scan.heads.key_size * scan.heads.value_width());
         self.state_start..self.state_start + self.convolution.history() + matrices
+    }
+
+    /// Takes the decoder's gains and vectors, in float32 on any device.
+    pub fn with_tensors<'a>(
+        &self,
+        decoder: &Decoder,
+        norms: &'a [Tensor],
+        vectors: &'a [Tensor],
+    ) -> kvlodge_cuda::Recurrence<'a> {
+        let Convolution { channels, taps, weights, bias } = self.convolution;
+        let scan = self.scan.map(|scan| kvlodge_cuda::Scan {
+            heads: scan.heads,
+            log_rates: &vectors[scan.log_rates.0],
+            step_bias: &vectors[scan.step_bias.0],
+            skip: match scan.update {
+                Update::Delta => None,
+                Update::Mamba { skip } => Some(&vectors[skip.0]),
+            },
+            gain: &norms[scan.norm.0],
+            epsilon: decoder.norms[scan.norm.0].epsilon,
+        });
+        let (weights, bias) = (&vectors[weights.0], bias.map(|bias| &vectors[bias.0]));
+        kvlodge_cuda::Recurrence { channels, taps, weights, bias, scan, state_start: self.state_start }
     }
 }
 

@@ -46,6 +46,7 @@ pub(super) fn mixed(ops: &Ops) -> Result<Vec<Tensor>> {
         down_biases: Some(values(7, &[count, hidden], DType::F32)?),
         ..plain.clone()
     };
+    let ungated = Experts { gate_up: plain.gate_up.narrow(1, 0, width)?.contiguous()?, ..plain.clone() };
     let favour = (0..count).map(|expert| if expert == 33 { 2.0 } else { -((expert % 4) as f32) });
     let logits = values(3, &[ROWS, count], DType::F32)?.broadcast_add(&Tensor::from_iter(favour, ops.gpu.device())?)?;
     let input = values(4, &[ROWS, hidden], DType::BF16)?;
@@ -56,6 +57,7 @@ pub(super) fn mixed(ops: &Ops) -> Result<Vec<Tensor>> {
         (ROWS, &plain, softmax),
         (2, &plain, Rule { is_normalized: false, scales: Some(&of_each), ..softmax }),
         (3, &biased, Rule { by_sigmoid: true, selection_biases: Some(&of_each), ..softmax }),
+        (1, &ungated, softmax),
     ];
 
     let scratch = ExpertsScratch::new(ops, shape, ROWS)?;

@@ -2,6 +2,7 @@
 
 mod mixtures;
 mod paged;
+mod recurrent;
 mod sampling;
 
 use candle_core::{DType, Result, Tensor};
@@ -13,8 +14,8 @@ use crate::{Columns, Gpu, Heads, Kernel, Ops, Write};
 
 /// The two forms round to bf16 at different points, and one step of bf16 is up to 0.008 of a value.
 const TOLERANCE: f32 = 0.02;
-const ACTIVATIONS: [Activation; 3] =
-    [Activation::Silu, Activation::Gelu, Activation::Clamped { alpha: 1.7, limit: 3.0 }];
+const ACTIVATIONS: [Activation; 4] =
+    [Activation::Silu, Activation::Gelu, Activation::Clamped { alpha: 1.7, limit: 3.0 }, Activation::SquaredRelu];
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Verdict {
@@ -110,6 +111,7 @@ impl Comparison {
             Kernel::Attention | Kernel::Wide => [self.paged(ops, kernel, 1024)?, self.paged(ops, kernel, 1)?].concat(),
             Kernel::Adapters => self.adapted(ops)?,
             Kernel::Experts => mixed(ops)?,
+            Kernel::Recurrence => self.recurrent(ops)?,
             Kernel::Sampling => return sampled(ops),
         };
         let read = |tensor: &Tensor| tensor.to_dtype(DType::F32)?.flatten_all()?.to_vec1::<f32>();

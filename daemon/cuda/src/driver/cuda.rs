@@ -17,7 +17,7 @@ use super::{Argument, Driver, Launch, Product};
 use crate::{Facts, Gpu};
 
 const FATBIN: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/kernels.fatbin"));
-const KERNELS: [&str; 22] = [
+const KERNELS: [&str; 26] = [
     "activate",
     "adapt_down",
     "adapt_up_bf16",
@@ -31,15 +31,19 @@ const KERNELS: [&str; 22] = [
     "attend_wide_128",
     "attend_wide_64",
     "choose_experts",
+    "convolve",
     "copy_blocks",
     "experts_down",
     "experts_gated",
+    "gate_scanned",
     "group_choices",
     "merge_partials",
     "mix_experts",
     "normalize",
     "pick_tokens",
     "rotate_and_store",
+    "save_inputs",
+    "scan",
 ];
 
 struct Cuda {

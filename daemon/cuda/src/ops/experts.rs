@@ -19,7 +19,7 @@ const MOST_EXPERTS: usize = 4096;
 /// `gate_up` and `down` have a matrix in bf16 for each expert.
 #[derive(Clone)]
 pub struct Experts {
-    /// The gates' rows, and then as many for the values.
+    /// The gates' rows, and then as many for the values if the activation has its own.
     pub gate_up: Tensor,
     pub down: Tensor,
     /// In f32, with a row for each expert.
@@ -128,12 +128,13 @@ impl Ops {
         let top_k = rule.top_k;
         let (count, hidden, width) = experts.down.dims3()?;
         let rows = input.dim(0)?;
-        expect(&experts.gate_up, DType::BF16, &[count, 2 * width, hidden])?;
+        let first_up = if activation.has_own_ups() { width } else { 0 };
+        expect(&experts.gate_up, DType::BF16, &[count, first_up + width, hidden])?;
         expect(&experts.down, DType::BF16, &[count, hidden, width])?;
         expect(input, DType::BF16, &[rows, hidden])?;
         expect(logits, DType::F32, &[rows, count])?;
         expect(residual, DType::F32, &[rows, hidden])?;
-        let gate_up_biases = self.optional(experts.gate_up_biases.as_ref(), &[count, 2 * width])?;
+        let gate_up_biases = self.optional(experts.gate_up_biases.as_ref(), &[count, first_up + width])?;
         let down_biases = self.optional(experts.down_biases.as_ref(), &[count, hidden])?;
         let selection_biases = self.optional(rule.selection_biases, &[count])?;
         let scales = self.optional(rule.scales, &[count])?;
@@ -176,7 +177,7 @@ impl Ops {
         unsafe {
             self.gpu.launch(choose, &[logits, selection_biases, scales, choices], &choose_ints, &[])?;
             self.gpu.launch(group, &[choices, order, groups], &[count], &[])?;
-            self.gpu.launch(first, &first_spans, &[hidden, width, top_k], &coefficients(activation))?;
+            self.gpu.launch(first, &first_spans, &[hidden, width, top_k, first_up], &coefficients(activation))?;
             self.gpu.launch(
                 second,
                 &[middle, &experts.down, down_biases, order, groups, results],
@@ -208,7 +209,8 @@ impl Ops {
             };
             let rows = Tensor::from_iter(choices.iter().map(|choice| choice / rule.top_k as u32), device)?;
             let gate_up = product(&input.index_select(&rows, 0)?, &experts.gate_up, &experts.gate_up_biases)?;
-            let middle = gated(activation, &gate_up.narrow(1, 0, width)?, &gate_up.narrow(1, width, width)?)?;
+            let ups = gate_up.narrow(1, gate_up.dim(1)? - width, width)?;
+            let middle = gated(activation, &gate_up.narrow(1, 0, width)?, &ups)?;
             let results = product(&middle.to_dtype(DType::BF16)?, &experts.down, &experts.down_biases)?;
             let own_weights = (weights.index_select(&Tensor::new(&choices[..], device)?, 0)? * f64::from(scale))?;
             sum = sum.index_add(&rows, &results.broadcast_mul(&own_weights.unsqueeze(1)?)?, 0)?;

@@ -6,6 +6,7 @@ mod copy;
 mod experts;
 mod multiply;
 mod pick;
+mod recurrence;
 mod rotary;
 mod rows;
 
@@ -18,6 +19,7 @@ pub(crate) use self::attention::AttentionKernel;
 pub use self::experts::{Experts, ExpertsScratch, ExpertsShape, Routed, Rule};
 pub use self::multiply::Write;
 pub use self::pick::Picks;
+pub use self::recurrence::{LARGEST_FUSED_KEY, RecurrenceScratch};
 pub use self::rotary::Rotation;
 pub use self::rows::Columns;
 use crate::pool::line_width;
@@ -42,6 +44,7 @@ pub enum Kernel {
     Sampling,
     Adapters,
     Experts,
+    Recurrence,
 }
 
 impl Kernel {
@@ -56,6 +59,7 @@ impl Kernel {
         Self::Sampling,
         Self::Adapters,
         Self::Experts,
+        Self::Recurrence,
     ];
 
     /// Whether the fused form exists on this GPU for these heads.
@@ -75,11 +79,13 @@ impl fmt::Display for Kernel {
     }
 }
 
-/// Runs a model's operations. Nothing here waits for the GPU but [`Picks::wait`], and portable sampling and experts.
+/// Runs a model's operations. Nothing here waits for the GPU but [`Picks::wait`], and portable sampling, experts and
+/// recurrences.
 #[derive(Clone)]
 pub struct Ops {
     pub(crate) gpu: Gpu,
     fused: Vec<Kernel>,
+    widens_products: bool,
     /// What a kernel gets in the place of a list of floats that a model does not have.
     nothing: Tensor,
 }
@@ -88,7 +94,13 @@ impl Ops {
     /// Those of `fused` run fused wherever they suit the shape, and all else in portable form.
     pub fn new(gpu: &Gpu, fused: &[Kernel]) -> Result<Self> {
         let nothing = Tensor::zeros(1, DType::F32, gpu.device())?.narrow(0, 0, 0)?;
-        Ok(Self { gpu: gpu.clone(), fused: fused.to_vec(), nothing })
+        Ok(Self { gpu: gpu.clone(), fused: fused.to_vec(), widens_products: false, nothing })
+    }
+
+    /// Has portable products made in f32. That is slow, but candle rounds one in bf16 to bf16, which cuBLAS need not.
+    #[must_use]
+    pub fn widening_products(self, widens_products: bool) -> Self {
+        Self { widens_products, ..self }
     }
 
     pub fn gpu(&self) -> &Gpu {

@@ -34,7 +34,8 @@ impl Ops {
         let alpha = write.scale();
         let adds = matches!(write, Write::Add(_));
         if !self.is_fused(Kernel::Multiply) {
-            let product = (input.matmul(&weight.t()?)?.to_dtype(out.dtype())? * f64::from(alpha))?;
+            let product = if self.widens_products { widened(input, weight)? } else { input.matmul(&weight.t()?)? };
+            let product = (product.to_dtype(out.dtype())? * f64::from(alpha))?;
             return store(out, &if adds { (out + product)? } else { product });
         }
         // To cuBLAS, a matrix in rows is its transpose in columns.
@@ -48,4 +49,13 @@ impl Ops {
         // SAFETY: the sizes and types are checked above.
         unsafe { self.gpu.driver.multiply(&product) }
     }
+}
+
+/// Takes the weights a band at a time, so that no copy of a whole matrix is made.
+fn widened(input: &Tensor, weight: &Tensor) -> Result<Tensor> {
+    const BAND_ROWS: usize = 4096;
+    let input = input.to_dtype(DType::F32)?;
+    let bands = weight.chunk(weight.dim(0)?.div_ceil(BAND_ROWS), 0)?;
+    let products = bands.iter().map(|band| input.matmul(&band.to_dtype(DType::F32)?.t()?));
+    Tensor::cat(&products.collect::<Result<Vec<_>>>()?, 1)
 }

@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use kvlodge_cuda::{Gpu, LowRank};
 
-use super::weights::upload;
+use super::weights::{in_order, upload};
 use crate::decoder::Decoder;
 use crate::error::{Error, Result};
 use crate::lora::{self, FusedUpdate, Target, Update};
@@ -53,10 +53,11 @@ impl GpuAdapter {
         })?;
         let share = Share { budget: budget.clone(), bytes };
         let device = budget.gpu.device();
-        let send = |FusedUpdate { ranks, down, up }| {
-            Ok::<_, Error>([upload(&down, down.len() / ranks, device)?, upload(&up, ranks, device)?])
+        let send = |linear, FusedUpdate { ranks, down, up }| {
+            Ok::<_, Error>([upload(&down, down.len() / ranks, device)?, in_order(linear, upload(&up, ranks, device)?)?])
         };
-        let factors = lora::fuse(decoder, updates, RANK_STEP).map(|fused| fused.map(send).transpose());
+        let all_fused = decoder.linears.iter().zip(lora::fuse(decoder, updates, RANK_STEP));
+        let factors = all_fused.map(|(linear, fused)| fused.map(|fused| send(linear, fused)).transpose());
         Ok(Self { share, matrices: LowRank::new(&budget.gpu, factors.collect::<Result<_>>()?)? })
     }
 

@@ -11,7 +11,7 @@ use std::sync::Arc;
 
 use candle_core::Tensor;
 use kvlodge_backend::{Backend, BackendError, BlockId, Chooser, LogitSink, Run, Sampler, Shape, States};
-use kvlodge_cuda::{Adapted, Comparison, Gpu, Kernel, Ops, Picks, Stretch, Verdict};
+use kvlodge_cuda::{Adapted, Comparison, Gpu, Kernel, LARGEST_FUSED_KEY, Ops, Picks, Stretch, Verdict};
 
 pub(crate) use self::adapter::{AdapterBudget, GpuAdapter};
 use self::pass::{Pass, TakeLogits};
@@ -54,6 +54,10 @@ pub(crate) struct GpuBackend {
 
 /// On each shape of heads. A fault outweighs a shape that does not suit, and that outweighs agreement.
 fn compare(gpu: &Gpu, decoder: &Decoder, block_size: usize, kernel: Kernel) -> Result<Verdict> {
+    let mut scans = decoder.recurrences().filter_map(|recurrence| recurrence.scan);
+    if kernel == Kernel::Recurrence && scans.any(|scan| scan.heads.key_size > LARGEST_FUSED_KEY) {
+        return Ok(Verdict::Unsuited);
+    }
     let intermediate = decoder.widest_mlp().max(decoder.widest_expert());
     let mut worst = Verdict::Agrees(0.0);
     for pool in &decoder.pools {
@@ -85,23 +89,20 @@ impl GpuBackend {
         options: &GpuOptions,
         fused: &[Kernel],
     ) -> Result<Self> {
-        let is_gated = decoder.attentions().any(|attention| attention.is_gated);
-        if decoder.state_bytes() > 0 || is_gated || !decoder.activation.has_own_ups() {
-            return Err(Error::Options("the families with recurrent layers do not run on a GPU".into()));
-        }
         let block_size = options.block_size;
         let blocks = budget::pool_blocks(&decoder, &layout, stored, options, gpu.free_bytes()?)?;
 
         let mut verdicts = Vec::new();
         let mut proven = Vec::new();
-        for &kernel in fused {
+        for &kernel in fused.iter().filter(|&&kernel| kernel != Kernel::Recurrence || decoder.state_bytes() > 0) {
             let verdict = compare(gpu, &decoder, block_size, kernel)?;
             if !verdict.is_fault() {
                 proven.push(kernel);
             }
             verdicts.push((kernel, verdict));
         }
-        let ops = Ops::new(gpu, &proven)?;
+        // A state carries a rounding on to all later tokens.
+        let ops = Ops::new(gpu, &proven)?.widening_products(decoder.state_bytes() > 0);
         // A GPU cannot allocate nothing, and a rotary may have no frequencies.
         let upload = |values: &[f32]| Tensor::new([values, &[0.0]].concat(), gpu.device())?.narrow(0, 0, values.len());
         let frequencies = decoder.rotaries.iter().map(|rotary| upload(&rotary.frequencies));
@@ -133,9 +134,10 @@ impl GpuBackend {
             };
             let stretches: Vec<_> = rows.chunk_by(|a, b| a.run == b.run).map(stretch).collect();
             let batches = &self.pools.batches(&self.ops, &self.workspace.scratch, &stretches)?;
+            let states = self.pools.states(&self.ops, rows, runs)?;
             let adapted = step::adapted::<GpuAdapter>(rows, runs).map(|(rows, adapter)| (rows, &adapter.matrices));
             let adapted = Adapted::new(&self.ops, adapted)?;
-            forward(&self.decoder, &mut Pass { model: self, batches, runs, rows, adapted, take })
+            forward(&self.decoder, &mut Pass { model: self, batches, states, runs, rows, adapted, take })
         });
         outcome.map_err(failed::<Error>)
     }

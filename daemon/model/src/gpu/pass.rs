@@ -3,15 +3,17 @@
 use std::f64::consts::FRAC_1_SQRT_2;
 
 use candle_core::{DType, Tensor};
-use candle_nn::ops::rms_norm;
+use candle_nn::ops::{rms_norm, sigmoid};
 use kvlodge_backend::Run;
-use kvlodge_cuda::{Adapted, AdaptedProduct, Batch, Columns, Rotation, Routed, Rule, Write};
+use kvlodge_cuda::{
+    Adapted, AdaptedProduct, Batch, Columns, RecurrenceScratch, Rotation, Routed, Rule, StateBatch, Write,
+};
 
 use super::GpuBackend;
 use super::weights::Matrix;
 use super::workspace::{Buffer, LOGIT_ROWS};
 use crate::decoder::{Attention, ExpertsId, LayerInputs, LinearId, NormId, Scores, VectorId};
-use crate::error::{Error, Result};
+use crate::error::Result;
 use crate::forward::{Input, Ops, Output, Stream};
 use crate::recurrence::Recurrence;
 use crate::step::{Origin, Row};
@@ -23,6 +25,8 @@ pub(super) struct Pass<'a, 't> {
     pub model: &'a GpuBackend,
     /// One for each pool.
     pub batches: &'a [Batch<'a>],
+    /// If the model has a recurrent state.
+    pub states: Option<StateBatch<'a>>,
     pub runs: &'a [Run],
     pub rows: &'a [Row],
     pub adapted: Adapted<'a>,
@@ -56,6 +60,11 @@ impl Pass<'_, '_> {
     fn heads(&self, buffer: Buffer, attention: &Attention) -> candle_core::Result<Tensor> {
         let heads = self.model.decoder.heads(attention);
         self.buffer(buffer, heads.queries * heads.size)
+    }
+
+    /// What [`Output::Qkv`] or [`Output::Kept`] gave.
+    fn product(&self, linear: LinearId) -> candle_core::Result<Tensor> {
+        self.buffer(Buffer::Qkv, self.model.decoder.linears[linear.0].outputs())
     }
 
     fn layer_inputs(&self, buffer: Buffer) -> candle_core::Result<Tensor> {
@@ -139,6 +148,9 @@ impl Ops for Pass<'_, '_> {
         self.model.ops.adapt(&self.adapted, &product)?;
 
         let (ups, width) = match output {
+            Output::Gated if !self.model.decoder.activation.has_own_ups() => {
+                (Columns { matrix: &to, first: 0 }, outputs)
+            }
             Output::Gated => (Columns { matrix: &to, first: outputs / 2 }, outputs / 2),
             Output::InputGate(layer) => {
                 (Columns { matrix: &self.layer_inputs(Buffer::LayerInputs)?, first: layer * outputs }, outputs)
@@ -185,7 +197,10 @@ impl Ops for Pass<'_, '_> {
             growth_rate: rotary.query_growth.map_or(0.0, |growth| growth.rate),
             growth_period: rotary.query_growth.map_or(1, |growth| growth.period),
         };
-        let qkv = self.buffer(Buffer::Qkv, decoder.linears[attention.qkv.0].outputs())?;
+        let mut qkv = self.product(attention.qkv)?;
+        if attention.is_gated {
+            qkv = qkv.narrow(1, 0, decoder.heads(attention).width())?.contiguous()?;
+        }
         let queries = self.heads(Buffer::Queries, attention)?;
         Ok(ops.rotate_and_store(&self.batches[attention.pool.0], attention.pool_layer, &qkv, &rotation, &queries)?)
     }
@@ -194,15 +209,31 @@ impl Ops for Pass<'_, '_> {
         let Attention { pool, pool_layer, window, sinks, .. } = *attention;
         let queries = self.heads(Buffer::Queries, attention)?;
         let attended = self.heads(Buffer::Attended, attention)?;
-        Ok(self.model.ops.attend(&self.batches[pool.0], pool_layer, window, self.vector(sinks), &queries, &attended)?)
+        self.model.ops.attend(&self.batches[pool.0], pool_layer, window, self.vector(sinks), &queries, &attended)?;
+        if attention.is_gated {
+            let first_gate = self.model.decoder.heads(attention).width();
+            let gates = self.product(attention.qkv)?.narrow(1, first_gate, attended.dim(1)?)?.contiguous()?;
+            attended.slice_set(&(attended.to_dtype(DType::F32)? * sigmoid(&gates)?)?.to_dtype(DType::BF16)?, 0, 0)?;
+        }
+        Ok(())
     }
 
-    fn recur(&mut self, _: &Recurrence) -> Result<()> {
-        Err(Error::Options("recurrent layers do not run on a GPU".into()))
+    fn recur(&mut self, recurrence: &Recurrence) -> Result<()> {
+        let GpuBackend { decoder, ops, weights, workspace, .. } = self.model;
+        let states = self.states.as_ref().expect("they are planned for a decoder with such layers");
+        let layer = recurrence.with_tensors(decoder, &weights.norms, &weights.vectors);
+        let scratch = RecurrenceScratch {
+            convolved: workspace.whole(Buffer::Convolved),
+            scanned: workspace.whole(Buffer::Scanned),
+        };
+        let out = self.buffer(Buffer::Attended, recurrence.width())?;
+        Ok(ops.recur(states, &layer, &self.product(recurrence.input)?, &scratch, &out)?)
     }
 
-    fn add_gated(&mut self, _: Stream, _: Stream) -> Result<()> {
-        Err(Error::Options("gated shared experts do not run on a GPU".into()))
+    fn add_gated(&mut self, from: Stream, to: Stream) -> Result<()> {
+        let (from, to, gates) = (self.stream(from)?, self.stream(to)?, self.buffer(Buffer::Qkv, 1)?);
+        to.slice_set(&(&to + from.broadcast_mul(&sigmoid(&gates)?)?)?, 0, 0)?;
+        Ok(from.slice_set(&from.zeros_like()?, 0, 0)?)
     }
 
     /// Only the logits: the choice is made with the products.

@@ -2,11 +2,13 @@
 
 use candle_core::{DType, Device, Result, Tensor, bail};
 use half::bf16;
-use kvlodge_backend::BlockId;
-use kvlodge_cuda::{Batch, LayerPlace, Ops, Pool, Scratch, Stretch};
+use kvlodge_backend::{BlockId, Run};
+use kvlodge_cuda::{Batch, LayerPlace, Ops, Pool, Scratch, Sequence, StateBatch, Stretch};
 
 use crate::decoder::Decoder;
 use crate::layout::{Layout, Place};
+use crate::recurrence;
+use crate::step::Row;
 
 /// A block has the same slots in all.
 pub(super) struct Pools {
@@ -16,18 +18,19 @@ pub(super) struct Pools {
     /// Unless the layout is plain, the pools share their memory, whose blocks are plain bytes here.
     whole: Option<Pool>,
     block_size: usize,
+    has_state: bool,
 }
 
 impl Pools {
     pub fn new(device: &Device, decoder: &Decoder, layout: &Layout, blocks: usize) -> Result<Self> {
-        let block_size = layout.block_size;
+        let (block_size, has_state) = (layout.block_size, layout.states().state_blocks > 0);
         let mut windows = vec![Vec::new(); decoder.pools.len()];
         for attention in decoder.attentions() {
             windows[attention.pool.0].push((attention.pool_layer, attention.window));
         }
         if layout.is_plain() {
             let pools = decoder.pools.iter().map(|pool| Pool::new(device, pool.heads, pool.layers, blocks, block_size));
-            return Ok(Self { pools: pools.collect::<Result<_>>()?, windows, whole: None, block_size });
+            return Ok(Self { pools: pools.collect::<Result<_>>()?, windows, whole: None, block_size, has_state });
         }
         let memory = Tensor::zeros((blocks, layout.block_bytes() / size_of::<bf16>()), DType::BF16, device)?;
         let in_lines = |place: &Place| LayerPlace {
@@ -39,7 +42,7 @@ impl Pools {
             let layers = layout.places_of(index).iter().map(in_lines).collect();
             pools.push(Pool::within(&memory, pool.heads, layers, block_size)?);
         }
-        Ok(Self { pools, windows, whole: Some(Pool::whole(&memory, decoder.pools[0].heads)?), block_size })
+        Ok(Self { pools, windows, whole: Some(Pool::whole(&memory, decoder.pools[0].heads)?), block_size, has_state })
     }
 
     /// Those that have all of a block's bytes between them.
@@ -51,6 +54,14 @@ impl Pools {
     pub fn batches<'a>(&'a self, ops: &Ops, scratch: &'a Scratch, stretches: &'a [Stretch]) -> Result<Vec<Batch<'a>>> {
         let pools = self.pools.iter().zip(&self.windows);
         pools.map(|(pool, windows)| Batch::new(ops, pool, scratch, stretches, windows)).collect()
+    }
+
+    /// None for a model without a recurrent state.
+    pub fn states<'a>(&'a self, ops: &Ops, rows: &'a [Row], runs: &'a [Run]) -> Result<Option<StateBatch<'a>>> {
+        let Some(whole) = self.whole.as_ref().filter(|_| self.has_state) else { return Ok(None) };
+        let sequences = recurrence::Stretch::all(rows, runs)
+            .map(|stretch| Sequence { is_new: stretch.begins_sequence(), saves: stretch.saves().collect() });
+        StateBatch::new(ops, whole, sequences.collect()).map(Some)
     }
 
     pub fn copy(&self, ops: &Ops, copies: &[(BlockId, BlockId, usize)]) -> Result<()> {

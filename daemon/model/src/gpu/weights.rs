@@ -4,6 +4,7 @@ use candle_core::{DType, Device, Tensor};
 use half::bf16;
 use half::slice::HalfFloatSliceExt;
 
+use crate::decoder::Linear;
 use crate::error::Result;
 use crate::weights::{Loader, StoredExperts, StoredLinear};
 
@@ -31,7 +32,8 @@ impl Loader for Uploader {
         let weight = Tensor::zeros((linear.outputs(), linear.inputs), DType::BF16, &self.0)?;
         fill(&weight, stored)?;
         let bias = if linear.has_bias { Some(upload(&stored.bias()?, 1, &self.0)?) } else { None };
-        Ok(Matrix { weight, bias })
+        let bias = bias.map(|bias| in_order(linear, bias)).transpose()?;
+        Ok(Matrix { weight: in_order(linear, weight)?, bias })
     }
 
     fn gain(&self, values: Vec<f32>) -> Result<Tensor> {
@@ -57,6 +59,12 @@ impl Uploader {
         let biases = matrices.iter().map(StoredLinear::bias).collect::<Result<Vec<_>>>()?;
         Ok((stack, linear.has_bias.then(|| Tensor::new(biases, &self.0)).transpose()?))
     }
+}
+
+/// Puts a row for each of the modules' outputs in the order in which the product gives them.
+pub(super) fn in_order(linear: &Linear, rows: Tensor) -> candle_core::Result<Tensor> {
+    let Some(outputs) = linear.reordered_outputs() else { return Ok(rows) };
+    rows.index_select(&Tensor::new(outputs, rows.device())?, 0)
 }
 
 /// Goes a band at a time, so that the host never holds a whole matrix.

@@ -24,6 +24,9 @@ pub(super) enum Buffer {
     Qkv,
     Queries,
     Attended,
+    /// A recurrent layer's channels, and its result before the norm.
+    Convolved,
+    Scanned,
     GateUp,
     Gated,
     /// What an adapter reduces a product's input to.
@@ -43,11 +46,12 @@ pub(super) struct Workspace {
 
 impl Workspace {
     /// In the order of [`Buffer`].
-    fn lengths(decoder: &Decoder) -> [(usize, DType); 15] {
+    fn lengths(decoder: &Decoder) -> [(usize, DType); 17] {
         let Decoder { hidden, vocabulary, .. } = *decoder;
         let heads = largest_heads(decoder);
         let intermediate = decoder.widest_mlp();
         let layer_inputs = decoder.layers.len() * decoder.layer_input_width();
+        let scan = decoder.recurrences().find_map(|recurrence| recurrence.scan);
         // A GPU cannot allocate nothing.
         let rows = |width: usize| GPU_STEP_TOKENS * width.max(1);
         [
@@ -57,9 +61,11 @@ impl Workspace {
             (rows(layer_inputs), DType::F32),
             (rows(layer_inputs), DType::BF16),
             (rows(hidden), DType::BF16),
-            (rows((heads.queries + 2 * heads.kv) * heads.size), DType::F32),
+            (rows(decoder.widest_mixer_input()), DType::F32),
             (rows(heads.queries * heads.size), DType::BF16),
-            (rows(heads.queries * heads.size), DType::BF16),
+            (rows(decoder.widest_mixer_result()), DType::BF16),
+            (rows(scan.map_or(0, |scan| scan.heads.channels())), DType::F32),
+            (rows(scan.map_or(0, |scan| scan.heads.value_width())), DType::F32),
             (rows(2 * intermediate), DType::BF16),
             (rows(intermediate), DType::BF16),
             (rows(most_fused_ranks(decoder)), DType::BF16),
@@ -74,7 +80,8 @@ impl Workspace {
         let scratch = Scratch::bytes(largest_heads(decoder), PARTIALS, LOGIT_ROWS, decoder.vocabulary);
         let experts = ExpertsScratch::bytes(largest_experts(decoder), GPU_STEP_TOKENS);
         // Portable operations make copies of the widest rows in f32.
-        let widest = decoder.hidden.max(decoder.widest_mlp()).max(decoder.widest_expert());
+        let widest =
+            decoder.hidden.max(decoder.widest_mlp()).max(decoder.widest_expert()).max(decoder.widest_mixer_input());
         let copies = 5 * GPU_STEP_TOKENS * widest * size_of::<f32>();
         (buffers.iter().sum::<usize>() + scratch + experts + copies) as u64
     }

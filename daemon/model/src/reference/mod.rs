@@ -7,7 +7,6 @@ mod experts;
 mod int8;
 mod pass;
 mod pool;
-mod recurrence;
 mod weights;
 
 use std::sync::Arc;

@@ -8,7 +8,6 @@ use kvlodge_backend::{LogitSink, Run};
 use kvlodge_kernels::KvDtype;
 
 use super::experts::mix;
-use super::recurrence::Recurrent;
 use super::{DEVICE, ReferenceAdapter, ReferenceBackend, TILE_ROWS, int8};
 use crate::decoder::{Activation, Attention, ExpertsId, Heads, LayerInputs, LinearId, NormId, Projected, VectorId};
 use crate::error::Result;
@@ -231,7 +230,7 @@ impl Ops for Pass<'_, '_> {
 
     fn recur(&mut self, recurrence: &Recurrence) -> Result<()> {
         let ReferenceBackend { decoder, weights, pool, .. } = self.model;
-        let layer = Recurrent { decoder, norms: &weights.norms, vectors: &weights.vectors, recurrence };
+        let layer = recurrence.with_tensors(decoder, &weights.norms, &weights.vectors);
         let (floats, mut results) = (recurrence.state(), Vec::new());
         for stretch in Stretch::all(self.rows, self.runs) {
             let mut state = if stretch.begins_sequence() {

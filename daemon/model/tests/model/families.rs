@@ -32,12 +32,6 @@ impl Way {
         is_chosen || std::env::var_os("KVLODGE_KERNELS").is_none()
     }
 
-    /// Those that can run this model.
-    fn all_for(folder: &Path) -> impl Iterator<Item = Self> + use<> {
-        let has_state = Config::read(folder).unwrap().layout(BLOCK_SIZE, KvDtype::Bf16).states().state_blocks > 0;
-        Self::all().filter(move |way| !has_state || matches!(way, Self::Cpu(_)))
-    }
-
     fn load(self, folder: &Path) -> Model {
         match self {
             Self::Cpu(options) => load(folder, &options).unwrap(),
@@ -72,7 +66,7 @@ fn models_agree_with_transformers() {
         let hidden = Config::read(folder.path()).unwrap().hidden_size();
         let image = case.image.map(|[start, rows]| Embedded { start, rows: seeded("image", rows * hidden).into() });
         let run = Run { embedded: image.into_iter().collect(), ..whole(&REFERENCES.tokens) };
-        for way in Way::all_for(folder.path()) {
+        for way in Way::all() {
             assert_agrees(&mut way.load(folder.path()), way, run.clone(), name, case);
         }
     }
@@ -97,7 +91,7 @@ fn adapters_agree_with_peft() {
 fn adapters_agree_with_peft_on_every_family() {
     for (name, (changes, case)) in &REFERENCES.family_adapters {
         let (base, adapter) = (REFERENCES.models[name].with(changes.clone()).as_model(), case.as_adapter());
-        for way in Way::all_for(base.path()) {
+        for way in Way::all() {
             let mut model = way.load(base.path());
             let run = adapted(whole(&REFERENCES.tokens), model.adapters.load(adapter.path()).unwrap());
             assert_agrees(&mut model, way, run, name, case);

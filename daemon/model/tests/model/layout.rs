@@ -1,16 +1,19 @@
 //! Pools whose blocks have several uses.
 
 use std::collections::BTreeMap;
+use std::ops::Range;
 use std::path::Path;
 
-use kvlodge_backend::{BlockId, Run, RunStates, States, Token, Window};
+use kvlodge_backend::{BlockId, Run, RunStates, Snapshot, States, Token, Window};
 use kvlodge_model::{Config, GpuOptions, Kernels, KvDtype, Model, Options};
 use rand::rngs::StdRng;
 use rand::seq::SliceRandom;
 use rand::{RngExt, SeedableRng};
 use serde_json::{Value, json};
 
-use crate::common::{distance, emulator, gpu_options, kernel_sets, log_probabilities, options, whole, with_states};
+use crate::common::{
+    distance, emulator, gpu_options, kernel_sets, log_probabilities, log_probabilities_of, options, whole, with_states,
+};
 use crate::generated::{Case, REFERENCES};
 
 #[derive(Clone, Copy, Debug)]
@@ -26,7 +29,7 @@ impl Way {
     }
 
     fn load(self, folder: &Path, config: &Config, blocks: usize, block_size: usize) -> Model {
-        match self {
+        let loaded = match self {
             Self::Cpu(kernels, kv_dtype) => {
                 kvlodge_model::load(folder, config, &Options { blocks, block_size, kv_dtype, ..options(kernels) })
             }
@@ -35,8 +38,11 @@ impl Way {
                 let options = GpuOptions { fuses, pool_bytes, ..gpu_options(folder, blocks, block_size) };
                 kvlodge_model::load_on_gpu(folder, config, &emulator(), &options)
             }
-        }
-        .unwrap()
+        };
+        let model = loaded.unwrap();
+        // A wrong kernel would be replaced by its portable form, and so pass unseen.
+        assert!(!model.verdicts.iter().any(|(_, verdict)| verdict.is_fault()), "{:?}", model.verdicts);
+        model
     }
 }
 
@@ -109,6 +115,8 @@ impl Driver {
     /// Shares a run's whole blocks of tokens. Its last one is copied, and its window leaves the pool and comes back.
     fn fork(&mut self, run: &Run) -> Run {
         let (mut fork, end) = (run.clone(), run.start + run.tokens.len());
+        // Plans sort sequences by their blocks. This puts the fork after its parent, even once it has fallen behind.
+        self.free.sort_unstable();
         let backend = &mut self.model.backend;
         for block in &mut fork.blocks[end / self.block_size..] {
             let copy = self.free.pop().unwrap();
@@ -146,7 +154,7 @@ fn in_pieces(model: Model, sequences: &[Vec<Token>], common: usize) -> Answers {
     answers
 }
 
-/// Mistral with seven layers, which do not divide evenly among blocks, and Gemma 4 with its two shapes of heads. Both
+/// Qwen2 with two layers in full and three with a window, which leave a block half empty, and Gemma 4 with its two shapes of heads. Both
 /// have heads that the GPU's fused kernels take, and windows of more than one of the CPU's chunks.
 fn windowed_models() -> [Case; 2] {
     let widened = |name: &str, changes: Value, from: usize| {
@@ -159,15 +167,16 @@ fn windowed_models() -> [Case; 2] {
         }
         case
     };
-    let mut mistral = widened("mistral", json!({"sliding_window": 70, "head_dim": 64, "num_hidden_layers": 7}), 12);
-    for (name, shape) in mistral.tensors.clone().iter().filter(|(name, _)| name.contains("layers.0.")) {
-        mistral.tensors.extend((2..7).map(|layer| (name.replace(".0.", &format!(".{layer}.")), shape.clone())));
+    let changes = json!({"sliding_window": 70, "head_dim": 64, "num_hidden_layers": 5, "max_window_layers": 2});
+    let mut qwen = widened("qwen2-sliding", changes, 12);
+    for (name, shape) in qwen.tensors.clone().iter().filter(|(name, _)| name.contains("layers.0.")) {
+        qwen.tensors.extend((2..5).map(|layer| (name.replace(".0.", &format!(".{layer}.")), shape.clone())));
     }
-    [mistral, widened("gemma4", json!({"sliding_window": 70, "head_dim": 64, "global_head_dim": 128}), 16)]
+    [qwen, widened("gemma4", json!({"sliding_window": 70, "head_dim": 64, "global_head_dim": 128}), 16)]
 }
 
 fn assert_windows_move_on(ways: impl Iterator<Item = (Way, usize)> + Clone) {
-    const COMMON: usize = 137;
+    const COMMON: usize = 143;
     let mut random = StdRng::seed_from_u64(1);
     let mut sequences = vec![(0..COMMON).map(|_| random.random_range(0..100)).collect::<Vec<Token>>(); 3];
     sequences.iter_mut().for_each(|tokens| tokens.resize_with(COMMON + 45, || random.random_range(0..100)));
@@ -182,7 +191,7 @@ fn assert_windows_move_on(ways: impl Iterator<Item = (Way, usize)> + Clone) {
                 plain.backend.forward(&[whole(tokens)], &mut keep).unwrap();
             }
 
-            let blocks = 7 * (500 / block_size + 9);
+            let blocks = 3 * (500 / block_size + 9);
             let got = in_pieces(way.load(folder.path(), &apart(folder.path()), blocks, block_size), &sequences, COMMON);
             assert!(got.len() > COMMON + 60);
             for (place, logits) in got {
@@ -208,6 +217,46 @@ fn a_window_moves_on_through_used_blocks_and_no_bit_changes() {
 #[test]
 fn so_it_does_on_a_gpu() {
     assert_windows_move_on([(Way::Gpu { fuses: true }, 16), (Way::Gpu { fuses: false }, 7)].into_iter());
+}
+
+#[test]
+fn blocks_that_held_states_hold_keys_and_values_next_and_the_other_way_round() {
+    const SAVED: usize = 37;
+    let tokens = &REFERENCES.tokens[..SAVED + 6];
+    for (family, block_size) in [("qwen3_5", 16), ("nemotron_h", 7), ("lfm2", 16)] {
+        let folder = REFERENCES.models[family].as_model();
+        for way in Way::all() {
+            let config = Config::read(folder.path()).unwrap();
+            let state_blocks = config.layout(block_size, KvDtype::Int8).states().state_blocks;
+            let part_len = state_blocks.max(tokens.len().div_ceil(block_size));
+            let mut model = way.load(folder.path(), &config, 5 * part_len, block_size);
+            let state_blocks = model.backend.states().state_blocks;
+            let blocks =
+                |part: usize, count: usize| (part * part_len..).take(count).map(|block| block as BlockId).collect();
+            let run = |own: usize, state: usize, positions: Range<usize>| Run {
+                start: positions.start,
+                blocks: blocks(own, part_len),
+                states: RunStates { state: blocks(state, state_blocks), ..RunStates::default() },
+                ..whole(&tokens[positions])
+            };
+
+            let mut cold = run(0, 1, 0..tokens.len());
+            cold.states.snapshots.push(Snapshot { position: SAVED, blocks: blocks(2, state_blocks) });
+            let expected = log_probabilities(&mut model, cold.clone());
+            let leaving = [&cold.blocks[..], &cold.states.snapshots[0].blocks].concat();
+            let resumed = run(3, 4, SAVED..tokens.len());
+            let exported = model.backend.export_all(&leaving).unwrap();
+            for (bytes, &block) in exported.iter().zip(resumed.blocks.iter().chain(&resumed.states.state)) {
+                model.backend.import(block, bytes).unwrap();
+            }
+
+            let got = log_probabilities_of(&mut model, &[run(1, 0, 0..3), resumed]);
+            let expected = [&expected[..3], &expected[SAVED..]].concat();
+            let tolerance = if let Way::Gpu { .. } = way { REFERENCES.models[family].bf16_error } else { 0.0 };
+            let error = distance(&got.concat(), &expected.concat());
+            assert!(error <= tolerance, "{family} is off by {error} with {way:?}");
+        }
+    }
 }
 
 #[test]

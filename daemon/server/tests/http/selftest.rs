@@ -35,11 +35,11 @@ fn one_run_tells_of_every_kernel_whatever_the_others_do() {
         "{output:?}"
     );
     let mut passed = subjects(&output, "ok");
-    assert_eq!(passed.len(), 6 * 4 + 8 + 1 + 14, "{output:?}");
+    assert_eq!(passed.len(), 7 * 4 + 8 + 1 + 14, "{output:?}");
     passed.dedup();
     assert_eq!(
         passed,
-        ["multiply", "activation", "copy", "sampling", "adapters", "experts", "model", "vision", "speed"]
+        ["multiply", "activation", "copy", "sampling", "adapters", "experts", "recurrence", "model", "vision", "speed"]
     );
     assert_eq!(String::from_utf8_lossy(&output.stdout).matches("without the fused attention").count(), 14);
 }
