@@ -155,30 +155,6 @@ impl Layout {
         self.states.window.map_or(0, |window| window.blocks)
     }
 
-    /// The least pool that runs a sequence of so many tokens, `step_tokens` at a time.
-    pub fn blocks_for(&self, tokens: usize, step_tokens: usize) -> usize {
-        let own = tokens.div_ceil(self.block_size);
-        let windowed = self.states.window.map_or(0, |window| {
-            let spanned = (window.tokens + step_tokens).div_ceil(self.block_size) + 1;
-            own.min(spanned).saturating_mul(window.blocks)
-        });
-        own.saturating_add(windowed).saturating_add(self.states.state_blocks)
-    }
-
-    /// The most tokens for which [`Self::blocks_for`] is at most `blocks`.
-    pub fn longest_sequence(&self, blocks: usize, step_tokens: usize) -> usize {
-        let (mut fits, mut too_many) = (0, blocks + 1);
-        while fits + 1 < too_many {
-            let middle = fits.midpoint(too_many);
-            if self.blocks_for(middle * self.block_size, step_tokens) <= blocks {
-                fits = middle;
-            } else {
-                too_many = middle;
-            }
-        }
-        fits * self.block_size
-    }
-
     /// Of one of the decoder's pools.
     pub(crate) fn places_of(&self, pool: usize) -> &[Place] {
         let end = self.first_layers.get(pool + 1).copied().unwrap_or(self.places.len());

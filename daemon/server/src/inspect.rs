@@ -5,6 +5,7 @@ use std::io::Write;
 use anyhow::Result;
 use indicatif::BinaryBytes;
 use kvlodge_backend::{States, Window};
+use kvlodge_cache::Sizes;
 use kvlodge_crds::settings::{DEFAULT_BLOCK_SIZE, Location};
 use kvlodge_model::{Config, KvDtype, Quantization};
 
@@ -78,7 +79,7 @@ fn describe(config: &Config) -> Vec<(&'static str, String)> {
     ];
 
     let context = config.max_context();
-    let layout = config.layout(DEFAULT_BLOCK_SIZE, KvDtype::Bf16);
+    let layout = config.with_windows_apart(context).layout(DEFAULT_BLOCK_SIZE, KvDtype::Bf16);
     let bytes = |blocks: usize| blocks.saturating_mul(layout.block_bytes()) as u64;
     let States { state_blocks, window } = layout.states();
     if state_blocks > 0 {
@@ -89,7 +90,8 @@ fn describe(config: &Config) -> Vec<(&'static str, String)> {
         let behind = BinaryBytes(bytes(1) / DEFAULT_BLOCK_SIZE as u64);
         rows.push(("window", format!("{tokens} tokens, behind which a token takes {behind}")));
     }
-    let context_bytes = BinaryBytes(bytes(layout.blocks_for(context, CPU_STEP_TOKENS)));
+    let sizes = Sizes::new(DEFAULT_BLOCK_SIZE, layout.states(), CPU_STEP_TOKENS);
+    let context_bytes = BinaryBytes(bytes(sizes.blocks_for(context)));
     let kinds = if state_blocks > 0 { "KV and state" } else { "KV" };
     rows.push(("context", format!("{context} tokens, which take {context_bytes} of {kinds}")));
     rows

@@ -18,4 +18,4 @@ pub(crate) use self::attachment::Attachment;
 pub(crate) use self::places::Place;
 pub(crate) use self::points::Points;
 pub(crate) use self::runs::LeasedStates;
-pub(crate) use self::sizes::Sizes;
+pub use self::sizes::Sizes;

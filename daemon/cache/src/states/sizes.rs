@@ -5,7 +5,7 @@ use std::ops::Range;
 use kvlodge_backend::States;
 
 #[derive(Clone, Copy)]
-pub(crate) struct Sizes {
+pub struct Sizes {
     pub block_size: usize,
     /// The blocks of a recurrent state.
     pub state: usize,

@@ -4,6 +4,7 @@ use std::path::Path;
 
 use anyhow::{Context, Result, anyhow, ensure};
 use kvlodge_backend::ImageOpener;
+use kvlodge_cache::Sizes;
 use kvlodge_crds::settings::{self, Device};
 use kvlodge_cuda::{Gpu, Kernel, Verdict};
 use kvlodge_model::{
@@ -53,6 +54,10 @@ impl Hardware {
         }
     }
 
+    pub fn sizes(&self, config: &Config, settings: &settings::Model) -> Sizes {
+        Sizes::new(settings.block_size, layout(config, settings).states(), self.step_tokens())
+    }
+
     /// The name of the code that does the arithmetic.
     pub fn kernels(&self) -> String {
         match self {
@@ -89,7 +94,7 @@ impl Hardware {
         weight_bytes: u64,
     ) -> Result<(kvlodge_model::Model, Processor)> {
         let (folder, block_size) = (&files.folder, settings.block_size);
-        let longest_sequence = |blocks| layout(config, settings).longest_sequence(blocks, self.step_tokens());
+        let longest_sequence = |blocks| self.sizes(config, settings).tokens_in(blocks);
         match *self {
             Self::Cpu { kernels, threads } => {
                 let pool = pool_bytes(settings.pool_bytes, weight_bytes, host::memory_limit())?;
@@ -156,7 +161,7 @@ pub fn pool_blocks(name: &str, pool: u64, config: &Config, settings: &settings::
     let layout = layout(config, settings);
     if !layout.is_plain() {
         let blocks = pool as usize / layout.block_bytes();
-        let least = layout.blocks_for(1, 1);
+        let least = Sizes::new(settings.block_size, layout.states(), 1).blocks_for(1);
         ensure!(
             blocks >= least,
             "{name} is {pool} bytes, less than one block with the model's state and window, which needs {}",

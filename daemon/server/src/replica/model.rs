@@ -52,7 +52,8 @@ impl Model {
             "{}: int8 cannot be used on a checkpoint that has a `quantization_config`",
             origin.names().quantization
         );
-        let config = config.for_context(settings.model.max_context.unwrap_or(config.max_context()));
+        let context = settings.model.max_context.unwrap_or(config.max_context());
+        let config = config.for_context(context).with_windows_apart(context);
         // A start that has its weights reads the tokenizer and the templates only once.
         if files.lacks_weights() {
             files.tool_syntax()?;
@@ -67,9 +68,9 @@ impl Model {
         let settings = &origin.settings.model;
         let block_size = settings.block_size;
         let context = settings.max_context.unwrap_or(config.max_context());
-        let (layout, step_tokens) = (layout(config, settings), hardware.step_tokens());
-        let block_bytes = layout.block_bytes() as u64;
-        let context_bytes = block_bytes.saturating_mul(layout.blocks_for(context, step_tokens) as u64);
+        let (sizes, step_tokens) = (hardware.sizes(config, settings), hardware.step_tokens());
+        let block_bytes = layout(config, settings).block_bytes() as u64;
+        let context_bytes = block_bytes.saturating_mul(sizes.blocks_for(context) as u64);
         let weight_bytes = hardware.weight_bytes(folder, config, files.weight_bytes(), quantization(settings))?;
 
         let mut sized = settings.clone();
@@ -79,7 +80,7 @@ impl Model {
         }
         let (weights, processor) = hardware.load(files, config, &sized, weight_bytes)?;
         let blocks = weights.backend.shape().blocks;
-        let max_context = context.min(layout.longest_sequence(blocks, step_tokens));
+        let max_context = context.min(sizes.tokens_in(blocks));
         let engine = kvlodge_engine::Config { max_context, step_tokens, pressure_window: settings.pressure_window };
         tracing::info!(
             model = settings.name,

@@ -10,7 +10,7 @@ use tempfile::TempDir;
 
 use crate::{CHAT, PROGRAM, chat};
 
-fn small_model_with(change: impl FnOnce(Value) -> Value) -> TempDir {
+pub fn small_model_with(change: impl FnOnce(Value) -> Value) -> TempDir {
     let folder = tempfile::tempdir().unwrap();
     write_small_model(folder.path());
     edit_config(folder.path(), change);

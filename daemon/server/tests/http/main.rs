@@ -36,6 +36,7 @@ mod scheduling;
 mod selftest;
 mod shared;
 mod simulate;
+mod sizes;
 #[cfg(target_os = "linux")]
 mod soak;
 mod spill;
