@@ -185,13 +185,13 @@ fn a_snapshot_in_use_outlives_the_conversation_that_made_it() {
 #[test]
 fn a_mark_keeps_what_its_conversation_resumes_from() {
     for states in [RECURRENT, WINDOWED] {
-        // The first of these seeds marks a whole conversation.
+        // Seed 1 marks a whole conversation, and seed 0 nothing. The others are marked when the first is not.
         let [marked, unmarked] = [1, 0].map(|seed| {
             let mut world = world_of(states, 150);
-            let sampling = crate::Sampling { seed, ..Default::default() };
-            let answered = run(&mut world, Ask { sampling, ..chat(&[1, 2]) });
-            for other in 10..40 {
-                run(&mut world, chat(&[other, 2]));
+            let seeded = |seed, ask| Ask { sampling: crate::Sampling { seed, ..Default::default() }, ..ask };
+            let answered = run(&mut world, seeded(seed, chat(&[1, 2])));
+            for other in 10..22 {
+                run(&mut world, seeded(1 - seed, chat(&[other, 2])));
             }
             let all = answered.prompt.len() - 1;
             all - answer(&mut world, with_turn(answered, 9)).0
