@@ -44,9 +44,10 @@ impl Dice {
         format!("t{}", self.up_to(self.tenants - 1))
     }
 
-    /// Tenants often have equal salts, which must not join them.
+    /// Tenants often have equal salts, which must not join them. None is zeros: as an adapter's, the history's
+    /// fingerprints would take that for the token 0.
     fn digest(&mut self) -> Digest {
-        [self.up_to(3) as u8; 32]
+        [2 + self.up_to(3) as u8; 32]
     }
 
     fn terms(&mut self, pool: usize) -> Terms {

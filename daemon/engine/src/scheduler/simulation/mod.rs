@@ -8,6 +8,8 @@ mod device;
 mod dice;
 mod disk;
 mod eviction;
+mod forget_checks;
+mod forget_scenarios;
 mod mark_checks;
 mod model;
 mod resume_checks;
@@ -32,6 +34,7 @@ use kvlodge_backend::{Shape, States, Window};
 
 use self::dice::Dice;
 use self::disk::Disk;
+use self::forget_checks::Whom;
 use self::world::World;
 
 const STEPS: usize = 300;
@@ -51,6 +54,11 @@ fn disturb(world: &mut World, dice: &mut Dice, edit_odds: usize, arrival_odds: u
     }
     if dice.one_in(edit_odds) {
         world.edit(dice.edit(&world.rules));
+    }
+    if dice.one_in(4 * edit_odds.min(20)) {
+        let ask = dice.ask(&world.rules);
+        let whom = Whom { tenant: ask.tenant, cache_salt: (!dice.one_in(4)).then_some(ask.cache_salt) };
+        if dice.one_in(3) { world.hear_late(&whom) } else { world.forget(&whom) }
     }
     if dice.one_in(100) {
         world.reschedule(dice.scheduling());
@@ -90,20 +98,20 @@ fn simulate(seed: u64, states: impl Fn(&mut Dice) -> States) -> BTreeMap<&'stati
 
 #[test]
 fn the_promises_hold_after_every_step() {
-    simulate_all("0..400", |_| States::default(), 33);
+    simulate_all("0..400", |_| States::default(), 38);
 }
 
 #[test]
 #[ignore]
 fn the_promises_hold_with_a_recurrent_state() {
-    simulate_all("0..100", |dice| States { state_blocks: 1 + dice.up_to(3), window: None }, 26);
+    simulate_all("0..100", |dice| States { state_blocks: 1 + dice.up_to(3), window: None }, 30);
 }
 
 #[test]
 #[ignore]
 fn the_promises_hold_with_a_window() {
     let window = |dice: &mut Dice| Window { tokens: 1 + dice.up_to(8), blocks: 1 + dice.up_to(2) };
-    simulate_all("0..100", |dice| States { state_blocks: 0, window: Some(window(dice)) }, 26);
+    simulate_all("0..100", |dice| States { state_blocks: 0, window: Some(window(dice)) }, 30);
 }
 
 fn simulate_all(seeds: &str, states: impl Fn(&mut Dice) -> States + RefUnwindSafe, situations: usize) {

@@ -100,6 +100,9 @@ impl World {
             let is_stored = stored.iter().any(|stored| stored.name == meta.name);
             let stays = holdings.get(block).is_some_and(|holding| holding.leases == 0)
                 && self.scheduler.cache.block_named(&meta.name) == Some(*block);
+            if !stays && disk.refuses(meta) {
+                continue;
+            }
             if stays {
                 assert!(queued_before + exports.len() <= disk.queue_limit, "Spill: a write ahead displaces another");
                 assert!(disk.capacity >= 4, "Spill: blocks that the pool still has fill the disk");

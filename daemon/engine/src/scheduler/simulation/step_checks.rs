@@ -48,6 +48,13 @@ impl Observation {
         listed.flat_map(|entry| entry.departed).chain(self.report.unlisted_departed).sum()
     }
 
+    /// The blocks that tenants with a guarantee have lost to eviction since `before`.
+    fn evicted_with_a_guarantee(&self, before: &Self) -> usize {
+        let evicted = |entry: &TenantReport| entry.departed[Departure::Evicted as usize] as usize;
+        let guaranteed = self.report.tenants.iter().filter(|entry| entry.guaranteed > 0);
+        guaranteed.map(|entry| evicted(entry) - before.of(&entry.tenant).map_or(0, evicted)).sum()
+    }
+
     /// The sequences that have blocks which they did not have `before`, with how many.
     fn gains(&self, before: &Self) -> Vec<(Ticket, &Tenant, usize)> {
         let gain = |ticket| self.capacities[ticket].saturating_sub(*before.capacities.get(ticket).unwrap_or(&0));
@@ -227,8 +234,12 @@ impl World {
             let at_limit = entry.running + entry.retained + leaf > entry.limit;
             // A tenant that must make room out of its own guarantee does so on admission.
             let is_full = is_pool_full || (entry.guaranteed > 0 && after.spare < (leaf + overshoot) as isize);
+            // What that frees can come after another admission's copy has met a full pool.
+            let was_full_for_a_copy = before.report.free < after.gains(before).len()
+                && after.spare == 0
+                && after.report.free <= after.evicted_with_a_guarantee(before);
             assert!(
-                !lost(Departure::Evicted) || is_full || before.has_old_request,
+                !lost(Departure::Evicted) || is_full || was_full_for_a_copy || before.has_old_request,
                 "a needless eviction from {entry:?}, as spare blocks go from {} to {} for {:?}",
                 before.spare,
                 after.spare,

@@ -206,7 +206,7 @@ pub fn hand_over(world: &mut World, chain: &HandoverChain, wire: Arc<dyn Supplie
 }
 
 /// The one chain of a replica that has answered `ask`, and where its blocks come from.
-fn stopping(policy: Policy, ask: Ask) -> (HandoverChain, Arc<Disk>) {
+pub fn stopping(policy: Policy, ask: Ask) -> (HandoverChain, Arc<Disk>) {
     let mut old = spilling(policy);
     answer(&mut old, ask);
     let wire = Arc::new(Disk::reliable());

@@ -10,6 +10,7 @@ use kvlodge_cache::{Policy, Tenant};
 use super::chooser::choose;
 use super::client::{Ask, Ear};
 use super::device::{Device, SMALL_CPU};
+use super::forget_checks::Sent;
 use super::mark_checks::PossibleMarks;
 use super::model::Model;
 use super::rules::Rules;
@@ -34,7 +35,9 @@ pub struct Admitted {
     pub largest: usize,
     /// The highest since then.
     pub limit: usize,
+    /// Or was forgotten by a call.
     pub lost_salt: bool,
+    pub shared_len: usize,
     pub saw_edit: bool,
 }
 
@@ -57,6 +60,7 @@ pub struct World {
     pub clients: BTreeMap<JobId, Client>,
     pub batch: Batch,
     pub spills: Option<Spills>,
+    pub sent: Sent,
     /// Goes with each request.
     pub elsewhere: Elsewhere,
     pub now: Duration,
@@ -86,6 +90,7 @@ impl World {
             clients: BTreeMap::new(),
             batch: Batch::default(),
             spills: None,
+            sent: Sent::default(),
             elsewhere: Elsewhere::default(),
             now: Duration::ZERO,
             answered: Vec::new(),
@@ -127,7 +132,8 @@ impl World {
             self.rules.largest(&ask.tenant),
             "Largest request"
         );
-        let (request, ear) = ask.request();
+        let (mut request, ear) = ask.request();
+        request.arrived = self.sent.add(&ask, &ear);
         let outcome = self.scheduler.submit(request, self.elsewhere.clone());
         assert_eq!(outcome.is_ok(), self.fits(&ask), "Largest request: {outcome:?} for {ask:?}");
         if outcome.is_ok() {
@@ -232,8 +238,10 @@ impl World {
             let ask = &self.clients[id].ask;
             assert!(self.fits(ask), "Live edits: a request is admitted under the policy in force");
             let (largest, limit) = (self.rules.largest(&ask.tenant).unwrap(), self.rules.limit(&ask.tenant));
-            let admitted =
-                Admitted { owner: self.owner(ask).unwrap(), largest, limit, lost_salt: false, saw_edit: false };
+            let lost_salt = self.sent.is_forgotten(&self.clients[id].ear);
+            let shared_len = self.rules.shared_len(&ask.tenant, &ask.prompt);
+            let owner = self.owner(ask).unwrap();
+            let admitted = Admitted { owner, largest, limit, lost_salt, shared_len, saw_edit: lost_salt };
             self.clients.get_mut(id).unwrap().admitted = Some(admitted);
         }
         new
@@ -287,6 +295,7 @@ impl World {
             match (heard.outcome.as_ref().unwrap(), admitted) {
                 (Ok(()), Some(admitted)) => {
                     ask.assert_same_answer(&heard, admitted.largest);
+                    self.check_nothing_came_back(&ask, &ear, heard.admission.unwrap(), admitted.shared_len);
                     self.see("an answer across an edit", admitted.saw_edit);
                     ask.prompt.extend(heard.choices[0].tokens.iter().map(|(token, _)| token));
                     self.answered.push(ask);
