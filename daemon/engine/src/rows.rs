@@ -4,33 +4,83 @@
 
 use std::time::{Duration, Instant};
 
-use kvlodge_backend::{Chooser, Pick, Picked};
+use kvlodge_backend::{Chooser, Constraint, Mask, Pick, Picked, Run};
 use kvlodge_cache::AccountId;
 use rustc_hash::FxHashMap;
 
 use crate::draw::{Place, without_ends};
 use crate::outputs::Outputs;
-use crate::scheduler::Planned;
+use crate::scheduler::{Batch, Planned};
 use crate::{Failure, Finish};
 
 /// Lasts for one step.
 pub(crate) struct Rows<'a> {
     pub outputs: &'a mut Outputs,
     planned: &'a mut [Planned],
+    masks: Masks,
+}
+
+/// Makes one step's masks.
+struct Masks {
     vocabulary: usize,
     /// Once a tenant's masks have taken this long, its other constrained rows wait for the next step.
-    mask_time: Duration,
+    time: Duration,
     spent: FxHashMap<AccountId, Duration>,
+}
+
+impl Masks {
+    /// `None` if the tenant is out of time.
+    fn make(&mut self, account: AccountId, constraint: &mut dyn Constraint) -> Option<Result<Mask, String>> {
+        if self.spent.get(&account).is_some_and(|spent| *spent >= self.time) {
+            return None;
+        }
+        let started = Instant::now();
+        let mask = constraint.mask(self.vocabulary);
+        *self.spent.entry(account).or_default() += started.elapsed();
+        Some(mask)
+    }
+}
+
+/// A recurrent state cannot compute a row twice. So its masks are made before the step, and a row that gets none is left
+/// out of its run. Returns the time that they took.
+pub(crate) fn mask_ahead(outputs: &mut Outputs, batch: &mut Batch, vocabulary: usize, mask_time: Duration) -> Duration {
+    let mut rows = Rows::new(outputs, &mut batch.planned, vocabulary, mask_time);
+    for (index, run) in batch.runs.iter_mut().enumerate() {
+        rows.mask_last_row(index, run);
+    }
+    let spent = rows.time_on_masks();
+    for index in (0..batch.runs.len()).rev() {
+        if batch.runs[index].tokens.is_empty() {
+            batch.runs.remove(index);
+            batch.planned[index..].rotate_left(1);
+        }
+    }
+    spent
 }
 
 impl<'a> Rows<'a> {
     pub fn new(outputs: &'a mut Outputs, planned: &'a mut [Planned], vocabulary: usize, mask_time: Duration) -> Self {
-        Self { outputs, planned, vocabulary, mask_time, spent: FxHashMap::default() }
+        Self { outputs, planned, masks: Masks { vocabulary, time: mask_time, spent: FxHashMap::default() } }
     }
 
     /// Over all tenants.
     pub fn time_on_masks(&self) -> Duration {
-        self.spent.values().sum()
+        self.masks.spent.values().sum()
+    }
+
+    fn mask_last_row(&mut self, index: usize, run: &mut Run) {
+        let planned = &mut self.planned[index];
+        let Some(target) = planned.target.filter(|_| !run.states.state.is_empty()) else { return };
+        let output = self.outputs.of(target.job);
+        let generates = run.logit_rows > 0 && (output.prompt_len..target.size).contains(&planned.known_end);
+        let Some(constraint) = output.constraint(target.choice).filter(|_| generates) else { return };
+        planned.mask = self.masks.make(target.account, constraint.as_mut());
+        if planned.mask.is_none() {
+            planned.computed -= 1;
+            run.tokens.pop();
+            run.logit_rows -= 1;
+            run.states.snapshots.retain(|snapshot| snapshot.position <= planned.computed);
+        }
     }
 }
 
@@ -59,15 +109,12 @@ impl Chooser for Rows<'_> {
             if !unchecked_guesses.is_empty() {
                 return None;
             }
-            let is_out_of_time = self.spent.get(&target.account).is_some_and(|spent| *spent >= self.mask_time);
-            if is_out_of_time && planned.can_repeat_rows {
+            let mask = planned.mask.take().or_else(|| self.masks.make(target.account, constraint.as_mut()));
+            let Some(mask) = mask else {
                 // The next step computes this row again.
                 planned.computed = position;
                 return None;
-            }
-            let started = Instant::now();
-            let mask = constraint.mask(self.vocabulary);
-            *self.spent.entry(target.account).or_default() += started.elapsed();
+            };
             match mask {
                 Ok(mask) => allowed = Some(mask),
                 Err(problem) => {
@@ -78,7 +125,7 @@ impl Chooser for Rows<'_> {
         }
         let early_ends = output.early_ends(next);
         if !early_ends.is_empty() {
-            allowed = without_ends(allowed, early_ends, self.vocabulary);
+            allowed = without_ends(allowed, early_ends, self.masks.vocabulary);
         }
         let mut draw = output.draw(Place { choice: target.choice, position: next }, unchecked_guesses);
         draw.allowed = allowed;

@@ -11,7 +11,7 @@ use kvlodge_cache::Name;
 
 use crate::fatal::{Mutex, MutexGuard};
 use crate::outputs::Outputs;
-use crate::rows::Rows;
+use crate::rows::{Rows, mask_ahead};
 use crate::scheduler::{Batch, Scheduler};
 use crate::spill::spill;
 use crate::{Rejection, Tier};
@@ -145,12 +145,13 @@ impl Worker {
     /// Returns the time that went into masks.
     fn compute(&mut self, state: &Mutex<State>) -> Result<Duration, BackendError> {
         let vocabulary = self.backend.shape().vocabulary;
+        let ahead = mask_ahead(&mut self.outputs, &mut self.batch, vocabulary, MASK_TIME);
         let mut rows = Rows::new(&mut self.outputs, &mut self.batch.planned, vocabulary, MASK_TIME);
         self.backend.submit(&self.batch.runs, &mut rows, &mut self.sampler)?;
         // While a device computes, the requests that have arrived meanwhile are made ready.
         unlock_and_deliver(state.lock(), rows.outputs);
         self.backend.collect(&mut rows)?;
-        Ok(rows.time_on_masks())
+        Ok(ahead + rows.time_on_masks())
     }
 
     fn complete(&mut self, state: &Mutex<State>, took: Duration, on_masks: Duration) {

@@ -139,8 +139,9 @@ impl Scheduler {
         let is_decoding = end == known.len() && end > sequence.chain.prompt_len();
         // Guesses stay within the blocks at hand, so that a wrong one never evicts anything.
         let room = (lease.reach() * self.shape.block_size).min(job.size - 1).saturating_sub(end);
-        let can_repeat_rows = self.states.state_blocks == 0;
-        let guesses = draft::guess(known, if is_decoding && can_repeat_rows { room.min(*spare_rows) } else { 0 });
+        // A recurrent state cannot go back to before a wrong guess.
+        let may_guess = self.states.state_blocks == 0;
+        let guesses = draft::guess(known, if is_decoding && may_guess { room.min(*spare_rows) } else { 0 });
         *spare_rows -= guesses.len();
 
         run.start = start;
@@ -154,12 +155,7 @@ impl Scheduler {
         let first_logit = job.first_logit(&sequence.chain).max(start);
         run.logit_rows = end.saturating_sub(first_logit) + guesses.len();
         let target = Target { job: sequence.job, choice: sequence.choice, account: job.account, size: job.size };
-        Some(Planned {
-            target: Some(target),
-            guesses: guesses.to_vec(),
-            can_repeat_rows,
-            ..Planned::new(Source::Sequence(ticket), end)
-        })
+        Some(Planned { target: Some(target), guesses: guesses.to_vec(), ..Planned::new(Source::Sequence(ticket), end) })
     }
 }
 
@@ -172,7 +168,7 @@ impl Planned {
             guesses: Vec::new(),
             computed: known_end,
             scored: 0,
-            can_repeat_rows: false,
+            mask: None,
             generated: Vec::new(),
             ending: None,
         }

@@ -26,7 +26,7 @@ use std::sync::Arc;
 use std::task::Waker;
 use std::time::Duration;
 
-use kvlodge_backend::{BlockId, Run, Shape, States, Token};
+use kvlodge_backend::{BlockId, Mask, Run, Shape, States, Token};
 use kvlodge_cache::{AccountId, BlockCopy, Cache, CacheConfig, Eviction, Export, Policy, PolicyError};
 use kvlodge_routing::{Load, RecentRequests};
 
@@ -61,7 +61,7 @@ pub(crate) struct Batch {
     /// What the runs evict, and likely victims. They can be among the imports.
     pub late_exports: Vec<Export>,
     pub runs: Vec<Run>,
-    /// One for each run.
+    /// One for each run, and then those whose only row was left out.
     pub planned: Vec<Planned>,
     /// Whether a run was left out until an image is encoded or a block arrives.
     pub awaits_input: bool,
@@ -85,8 +85,8 @@ pub(crate) struct Planned {
     pub computed: usize,
     /// The last prompt position that got its score in this step, or zero.
     pub scored: usize,
-    /// False with a recurrent state, which cannot go back to before a row.
-    pub can_repeat_rows: bool,
+    /// For the last row, if it was made before the step.
+    pub mask: Option<Result<Mask, String>>,
     pub generated: Vec<Token>,
     pub ending: Option<Result<Finish, Failure>>,
 }

@@ -9,11 +9,15 @@ use crate::outputs::Outputs;
 use crate::rows::Rows;
 use crate::scheduler::Batch;
 
-/// Odd steps ask for every pick before the first result, as a GPU does. In every third, a tenant has time for one mask.
+/// In every third step, a tenant has time for one mask.
+pub fn mask_time(step: usize) -> Duration {
+    if step.is_multiple_of(3) { Duration::ZERO } else { Duration::MAX }
+}
+
+/// Odd steps ask for every pick before the first result, as a GPU does.
 pub fn choose(step: usize, outputs: &mut Outputs, batch: &mut Batch, rows: &[(usize, usize, Vec<f32>)]) {
     let together = if step % 2 == 1 { usize::MAX } else { 1 };
-    let mask_time = if step.is_multiple_of(3) { Duration::ZERO } else { Duration::MAX };
-    let mut chooser = Rows::new(outputs, &mut batch.planned, VOCABULARY, mask_time);
+    let mut chooser = Rows::new(outputs, &mut batch.planned, VOCABULARY, mask_time(step));
     for rows in rows.chunks(together) {
         let picks: Vec<_> = rows.iter().map(|(run, position, _)| chooser.pick(*run, *position)).collect();
         for ((run, position, logits), pick) in rows.iter().zip(picks) {

@@ -121,7 +121,6 @@ fn a_raw_prompt_reuses_most_of_a_common_beginning_and_the_third_all() {
 }
 
 #[test]
-#[ignore]
 fn a_common_beginning_is_computed_once_for_requests_and_choices_that_come_together() {
     for states in [RECURRENT, WINDOWED] {
         let mut world = world_of(states, 600);
@@ -168,7 +167,6 @@ fn a_preempted_request_goes_on_from_where_it_stopped() {
 }
 
 #[test]
-#[ignore]
 fn a_snapshot_in_use_outlives_the_conversation_that_made_it() {
     let mut world = world_of(RECURRENT, 600);
     let ttl = Some(Duration::from_secs(10));

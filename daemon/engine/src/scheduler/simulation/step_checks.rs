@@ -143,7 +143,11 @@ impl World {
         let (tenant, cached) = (&client.ask.tenant, client.ear.lock().admission.unwrap().cached_tokens);
         let longest = before.longest_matches[&id];
         assert!(cached <= longest, "Isolation, Forgetting: {cached} tokens reused of {longest} in {:?}", client.ask);
-        let resumable = before.resumable.get(&id).cloned().unwrap_or(longest..=longest);
+        let mut resumable = before.resumable.get(&id).cloned().unwrap_or(longest..=longest);
+        // A sequence that hung up or was preempted in this step has left its state as a snapshot.
+        if before.leases.keys().any(|ticket| !after.leases.contains_key(ticket)) {
+            resumable = *resumable.start()..=longest;
+        }
         let reason = client.ear.lock().admission.unwrap().miss_reason;
 
         let size = self.rules.shape.block_size;

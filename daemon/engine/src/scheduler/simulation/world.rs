@@ -7,18 +7,19 @@ use std::time::Duration;
 use kvlodge_backend::{Shape, States};
 use kvlodge_cache::{Policy, Tenant};
 
-use super::chooser::choose;
+use super::chooser::{choose, mask_time};
 use super::client::{Ask, Ear};
 use super::device::{Device, SMALL_CPU};
 use super::forget_checks::Sent;
 use super::mark_checks::PossibleMarks;
-use super::model::Model;
+use super::model::{Model, VOCABULARY};
 use super::rules::Rules;
 use super::shadow::{Holdings, Owner, Shadow, Stamp};
 use super::spill_checks::Spills;
 use super::step_checks::Observation;
 use super::turn_checks::Turns;
 use crate::outputs::Outputs;
+use crate::rows::mask_ahead;
 use crate::scheduler::job::JobId;
 use crate::scheduler::{Batch, Queue, Scheduler};
 use crate::{Config, Elsewhere, Failure, Rejection, Scheduling};
@@ -195,6 +196,8 @@ impl World {
 
     pub fn compute(&mut self) {
         self.check_reads();
+        mask_ahead(&mut self.outputs, &mut self.batch, VOCABULARY, mask_time(self.scheduler.steps));
+        self.see("a row that a recurrent state leaves for later", self.batch.planned.len() - self.batch.runs.len());
         let mut rows = Vec::new();
         self.model.forward(&self.batch.runs, &mut |run, position, logits| rows.push((run, position, logits.to_vec())));
         choose(self.scheduler.steps, &mut self.outputs, &mut self.batch, &rows);
