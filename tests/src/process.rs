@@ -7,7 +7,9 @@ use std::os::unix::net::UnixStream;
 use std::process::Command;
 use std::time::Duration;
 
-use rustix::process::{Pid, Resource, Rlimit, Signal, getrlimit, kill_process, setrlimit};
+use rustix::process::{
+    Pid, Resource, Rlimit, Signal, WaitId, WaitIdOptions, getrlimit, kill_process, setrlimit, waitid,
+};
 
 use crate::{Daemon, eventually};
 
@@ -39,6 +41,10 @@ pub fn assert_fails_without_stderr(command: &mut Command) {
 impl Daemon {
     pub fn signal(&self, signal: Signal) {
         kill_process(self.pid(), signal).unwrap();
+        // On a busy machine, its other threads can answer a request before one of them has taken the signal.
+        if signal == Signal::STOP {
+            waitid(WaitId::Pid(self.pid()), WaitIdOptions::STOPPED | WaitIdOptions::NOWAIT).unwrap();
+        }
     }
 
     /// From now on, an allocation fails once the daemon has mapped this much more, whether or not it is touched.
