@@ -6,6 +6,8 @@ use std::path::{Path, PathBuf};
 
 use serde_json::Value;
 
+use super::plain::Plain;
+
 const MOST_BYTES: usize = 4 << 20;
 
 /// A file itself, or the manifests directly in a folder.
@@ -34,16 +36,17 @@ pub(super) fn read_text(file: &Path) -> Result<String, String> {
 
 /// The objects in `text`, and the first syntax error. One broken document does not hide the others.
 pub(super) fn objects(text: &str) -> (Vec<Value>, Option<String>) {
-    let json: Result<Vec<Value>, _> = serde_json::Deserializer::from_str(text).into_iter().collect();
+    let json: Result<Vec<Plain>, _> = serde_json::Deserializer::from_str(text).into_iter().collect();
     let (documents, error) = match json {
         Ok(documents) => (documents, None),
         Err(_) => yaml_documents(text),
     };
-    let objects = documents.into_iter().flat_map(list_items).filter(|object| !object.is_null());
+    let objects =
+        documents.into_iter().flat_map(|Plain(document)| list_items(document)).filter(|object| !object.is_null());
     (objects.collect(), error)
 }
 
-fn yaml_documents(text: &str) -> (Vec<Value>, Option<String>) {
+fn yaml_documents(text: &str) -> (Vec<Plain>, Option<String>) {
     let mut documents = Vec::new();
     let mut first_error = None;
     for (start, document) in split(text) {
@@ -78,7 +81,7 @@ fn split(text: &str) -> Vec<(usize, &str)> {
     documents
 }
 
-fn yaml(document: &str) -> Result<Vec<Value>, String> {
+fn yaml(document: &str) -> Result<Vec<Plain>, String> {
     let options = serde_saphyr::options! {
         // A snippet could show a key.
         with_snippet: false,

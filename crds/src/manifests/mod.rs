@@ -2,6 +2,7 @@
 
 mod documents;
 mod objects;
+mod plain;
 mod revocations;
 mod schema;
 mod warnings;

@@ -108,3 +108,12 @@ fn completions_are_printed() {
     let script = String::from_utf8_lossy(&output.stdout);
     assert!(output.status.success() && script.contains("--admin-listen"), "{output:?}");
 }
+
+#[test]
+fn a_manifest_cannot_hide_json_in_a_string() {
+    for text in
+        [r#"{"a": {"\u0024serde_json::private::RawValue": "1"}}"#, r#"- "\x24serde_json::private::RawValue": "1""#]
+    {
+        fails(run(&["check"], &text), &["is reserved"]);
+    }
+}
