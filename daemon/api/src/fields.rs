@@ -4,6 +4,7 @@ use std::collections::HashMap;
 use std::marker::PhantomData;
 use std::ops::RangeInclusive;
 
+use kvlodge_text::{RESERVED_KEY, has_reserved_key};
 use serde::Deserialize;
 use serde::de::value::SeqAccessDeserializer;
 use serde::de::{DeserializeOwned, Deserializer, SeqAccess, Visitor};
@@ -71,13 +72,18 @@ impl<'a> Fields<'a> {
         Err(ApiError::invalid(name, format!("{value} {problem}")))
     }
 
-    /// Refuses each of these fields unless it is empty or has the value beside it, which changes nothing.
+    /// Whether the field is absent, is empty or has this value, which changes nothing.
+    pub fn is_neutral(&self, name: &str, neutral: &Value) -> Result<bool> {
+        let Some(value) = self.get::<Value>(name)? else { return Ok(true) };
+        let is_empty = value == "" || value.as_array().is_some_and(Vec::is_empty);
+        let is_same_number = value.is_number() && value.as_f64() == neutral.as_f64();
+        Ok(is_empty || is_same_number || value == *neutral)
+    }
+
+    /// Refuses each of these fields unless it is neutral by the value beside it.
     pub fn refuse(&self, unsupported: &[(&str, Value)]) -> Result<()> {
         for (name, neutral) in unsupported {
-            let Some(value) = self.get::<Value>(name)? else { continue };
-            let is_empty = value == "" || value.as_array().is_some_and(Vec::is_empty);
-            let is_same_number = value.is_number() && value.as_f64() == neutral.as_f64();
-            if !(is_empty || is_same_number || value == *neutral) {
+            if !self.is_neutral(name, neutral)? {
                 let what =
                     if neutral.is_null() { "this field".into() } else { format!("a value other than {neutral}") };
                 return Err(ApiError::unsupported(name, &what));
@@ -149,6 +155,9 @@ impl<'de, T: Deserialize<'de>> Deserialize<'de> for TextOrList<T> {
 
 /// serde_json counts neither values nor the depth of what it skips.
 pub fn check_size(body: &[u8]) -> Result<()> {
+    if has_reserved_key(body) {
+        return Err(ApiError::bad_request(format!("the JSON has the key `{RESERVED_KEY}`, which is reserved")));
+    }
     let mut depth = 0usize;
     let mut values = 0;
     let mut objects = 0;

@@ -53,15 +53,22 @@ impl Options {
         if stop_tokens.len() > MAX_STOP_TOKENS {
             return Err(ApiError::invalid("stop_token_ids", format!("it is over the limit of {MAX_STOP_TOKENS} ids")));
         }
+        let ignore_eos = fields.flag("ignore_eos")?;
+        let runs_to_its_length = ignore_eos && stops.is_empty() && stop_tokens.is_empty();
+        let min_tokens = match fields.count("min_tokens", 0..=usize::MAX) {
+            // Load generators send it beside `ignore_eos`, where no value can make the answer longer.
+            Err(_) if runs_to_its_length || fields.is_neutral("min_tokens", &json!(0))? => 0,
+            count => count?.unwrap_or(0),
+        };
         Ok(Self {
             sampling: sampling(fields, defaults)?,
             seed: seed(fields)?,
             stops: Stops::new(stops).map_err(|error| ApiError::invalid(stop_field, error))?,
             stop_tokens,
-            ignore_eos: fields.flag("ignore_eos")?,
-            min_tokens: fields.count("min_tokens", 0..=usize::MAX)?.unwrap_or(0),
+            ignore_eos,
+            min_tokens,
             stream: fields.flag("stream")?,
-            steering: Steering::read(fields)?,
+            steering: Steering::read(fields),
             max_tokens: None,
             choices: 1,
             logprobs: None,
@@ -70,11 +77,9 @@ impl Options {
     }
 
     /// As in vLLM, the model's `end_tokens` are held back with `ignore_eos` too.
-    pub fn minimum(&self, end_tokens: &[Token]) -> Result<Minimum> {
-        if let Some(most) = self.max_tokens.filter(|most| *most < self.min_tokens) {
-            return Err(ApiError::invalid("min_tokens", format!("it is more than `max_tokens`, which is {most}")));
-        }
-        Ok(Minimum { tokens: self.min_tokens, end_tokens: [end_tokens, &self.stop_tokens].concat() })
+    pub fn minimum(&self, end_tokens: &[Token]) -> Minimum {
+        let tokens = self.min_tokens.min(self.max_tokens.unwrap_or(usize::MAX));
+        Minimum { tokens, end_tokens: [end_tokens, &self.stop_tokens].concat() }
     }
 
     /// Every choice repeats its prompt's scores, so a small request can ask for gigabytes of them.

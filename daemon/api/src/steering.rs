@@ -1,13 +1,14 @@
 //! What a request asks of the cache: to keep its prompt, to keep it with others, or only to compute it.
+//!
+//! These are hints, which clients write for many servers. One that cannot be read is ignored, and never refused.
 
 use std::time::Duration;
 
 use kvlodge_cache::{Hints, Retention};
 use kvlodge_text::{Outline, Section};
-use serde::Deserialize;
 use serde_json::Value;
 
-use crate::{ApiError, Fields, Result};
+use crate::Fields;
 
 const MAX_KEY_BYTES: usize = 4096;
 const LONGEST: Duration = Duration::from_secs(24 * 3600);
@@ -29,43 +30,21 @@ pub struct Steering {
     breakpoints: Vec<(Section, Duration)>,
 }
 
-#[derive(Default, Deserialize)]
-struct CacheOptions {
-    mode: Option<Mode>,
-    prewarm: Option<bool>,
-    ttl: Option<String>,
-}
-
-#[derive(Deserialize, PartialEq)]
-#[serde(rename_all = "lowercase")]
-enum Mode {
-    Implicit,
-    Explicit,
-}
-
 impl Steering {
-    pub fn read(fields: &Fields) -> Result<Self> {
-        let key = fields.get::<String>("prompt_cache_key")?.filter(|key| !key.is_empty());
-        if key.as_ref().is_some_and(|key| key.len() > MAX_KEY_BYTES) {
-            return Err(ApiError::invalid(
-                "prompt_cache_key",
-                format!("it is over the limit of {MAX_KEY_BYTES} bytes"),
-            ));
-        }
-        let retention = match fields.get::<String>("prompt_cache_retention")?.as_deref() {
-            None | Some("in_memory" | "in-memory") => None,
-            Some(text) => Some(duration(text, "prompt_cache_retention")?),
-        };
-        let CacheOptions { mode, prewarm, ttl } = fields.get("prompt_cache_options")?.unwrap_or_default();
-        let ttl = ttl.map(|text| duration(&text, "prompt_cache_options.ttl")).transpose()?;
-        let control = ttl_of(&fields.get(CONTROL)?.unwrap_or_default(), CONTROL, CONTROL_TTL)?;
-        let implicit = ttl.filter(|_| mode != Some(Mode::Explicit));
-        Ok(Self {
-            prewarms: prewarm == Some(true),
-            key,
+    pub fn read(fields: &Fields) -> Self {
+        let key = hint(fields, "prompt_cache_key");
+        let key = key.as_str().filter(|key| !key.is_empty());
+        let retention = duration(&hint(fields, "prompt_cache_retention"));
+        let options = hint(fields, "prompt_cache_options");
+        let ttl = duration(&options["ttl"]);
+        let control = ttl_of(&hint(fields, CONTROL), CONTROL_TTL);
+        let implicit = ttl.filter(|_| options["mode"] != "explicit");
+        Self {
+            prewarms: options["prewarm"] == true,
+            key: key.map(|key| key[..key.floor_char_boundary(MAX_KEY_BYTES)].to_owned()),
             whole: retention.max(implicit).max(control),
-            breakpoints: breakpoints(fields, ttl.unwrap_or(BREAKPOINT_TTL))?,
-        })
+            breakpoints: breakpoints(fields, ttl.unwrap_or(BREAKPOINT_TTL)),
+        }
     }
 
     pub fn hints(&self, outline: &Outline) -> Hints {
@@ -76,16 +55,20 @@ impl Steering {
     }
 }
 
-fn breakpoints(fields: &Fields, default_ttl: Duration) -> Result<Vec<(Section, Duration)>> {
+fn hint(fields: &Fields, name: &str) -> Value {
+    fields.get(name).ok().flatten().unwrap_or_default()
+}
+
+fn breakpoints(fields: &Fields, default_ttl: Duration) -> Vec<(Section, Duration)> {
     let mut found: Vec<(Section, Duration)> = Vec::new();
     for list in ["tools", "system", "messages", "input"] {
         // Most requests have none, and are spared a second parsing.
         if ![CONTROL, BREAKPOINT].iter().any(|name| fields.raw(list).contains(name)) {
             continue;
         }
-        let Some(Value::Array(items)) = fields.get(list)? else { continue };
+        let Value::Array(items) = hint(fields, list) else { continue };
         for (index, item) in items.iter().enumerate() {
-            let Some(duration) = longest_in(item, &format!("{list}[{index}]"), default_ttl)? else { continue };
+            let Some(duration) = longest_in(item, default_ttl) else { continue };
             let section = match list {
                 "tools" => Section::Tools,
                 "system" => Section::System,
@@ -96,35 +79,21 @@ fn breakpoints(fields: &Fields, default_ttl: Duration) -> Result<Vec<(Section, D
             found.push((section, duration));
         }
     }
-    Ok(found.split_off(found.len().saturating_sub(MAX_BREAKPOINTS)))
+    found.split_off(found.len().saturating_sub(MAX_BREAKPOINTS))
 }
 
 /// Of the breakpoints on an item and on the blocks in it.
-fn longest_in(item: &Value, field: &str, default_ttl: Duration) -> Result<Option<Duration>> {
-    let mut longest = None;
-    for (name, default) in [(CONTROL, CONTROL_TTL), (BREAKPOINT, default_ttl)] {
-        if let Some(breakpoint) = item.get(name) {
-            longest = longest.max(ttl_of(breakpoint, &format!("{field}.{name}"), default)?);
-        }
-    }
-    for list in ["content", "output"] {
-        for (index, block) in item[list].as_array().into_iter().flatten().enumerate() {
-            longest = longest.max(longest_in(block, &format!("{field}.{list}[{index}]"), default_ttl)?);
-        }
-    }
-    Ok(longest)
+fn longest_in(item: &Value, default_ttl: Duration) -> Option<Duration> {
+    let own = ttl_of(&item[CONTROL], CONTROL_TTL).max(ttl_of(&item[BREAKPOINT], default_ttl));
+    let blocks = ["content", "output"].into_iter().filter_map(|list| item[list].as_array()).flatten();
+    blocks.map(|block| longest_in(block, default_ttl)).fold(own, Option::max)
 }
 
-fn ttl_of(breakpoint: &Value, field: &str, default: Duration) -> Result<Option<Duration>> {
-    match (breakpoint, &breakpoint["ttl"]) {
-        (Value::Null, _) => Ok(None),
-        (Value::Object(_), Value::Null) => Ok(Some(default)),
-        (Value::Object(_), ttl) => duration(ttl.as_str().unwrap_or_default(), &format!("{field}.ttl")).map(Some),
-        _ => Err(ApiError::invalid(field, "it is not an object")),
-    }
+fn ttl_of(breakpoint: &Value, default: Duration) -> Option<Duration> {
+    breakpoint.is_object().then(|| duration(&breakpoint["ttl"]).unwrap_or(default))
 }
 
-fn duration(text: &str, field: &str) -> Result<Duration> {
-    let parsed = humantime::parse_duration(text).ok().filter(|duration| *duration <= LONGEST);
-    parsed.ok_or_else(|| ApiError::invalid(field, "it is not a time of up to `24h`, such as `5m` or `1h`"))
+fn duration(sent: &Value) -> Option<Duration> {
+    let parsed = humantime::parse_duration(sent.as_str()?).ok()?;
+    Some(parsed.min(LONGEST))
 }

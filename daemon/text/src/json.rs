@@ -3,6 +3,8 @@
 use serde::de::DeserializeOwned;
 
 const ESCAPE_BYTES: usize = r"\u0000".len();
+/// A `Value` parses the string under this key as JSON, with a new limit on depth and none on size.
+pub const RESERVED_KEY: &str = "$serde_json::private::RawValue";
 
 /// Turns the escape of each unpaired surrogate into that of U+FFFD.
 pub fn replace_lone_surrogates(json: &mut [u8]) {
@@ -26,8 +28,36 @@ pub fn replace_lone_surrogates(json: &mut [u8]) {
     }
 }
 
-/// Reads an unpaired surrogate as U+FFFD.
+/// Whether any object has [`RESERVED_KEY`], however it is escaped.
+pub fn has_reserved_key(json: &[u8]) -> bool {
+    let mut opening_quote = None;
+    let mut bytes = json.iter().enumerate();
+    while let Some((at, byte)) = bytes.next() {
+        match (opening_quote, byte) {
+            (None, b'"') => opening_quote = Some(at),
+            (Some(_), b'\\') => _ = bytes.next(),
+            (Some(start), b'"') => {
+                let is_key = json[at + 1..].trim_ascii_start().starts_with(b":");
+                if is_key && spells_reserved_key(&json[start..=at]) {
+                    return true;
+                }
+                opening_quote = None;
+            }
+            _ => {}
+        }
+    }
+    false
+}
+
+fn spells_reserved_key(quoted: &[u8]) -> bool {
+    quoted.len() > RESERVED_KEY.len() && serde_json::from_slice::<String>(quoted).is_ok_and(|key| key == RESERVED_KEY)
+}
+
+/// Reads an unpaired surrogate as U+FFFD. A text with [`RESERVED_KEY`] is not taken for JSON.
 pub fn parse_json<T: DeserializeOwned>(text: &str) -> Option<T> {
+    if has_reserved_key(text.as_bytes()) {
+        return None;
+    }
     let mut json = text.as_bytes().to_vec();
     replace_lone_surrogates(&mut json);
     serde_json::from_slice(&json).ok()

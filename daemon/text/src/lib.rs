@@ -38,7 +38,7 @@ pub use answer::{Answer, Reader};
 pub use conversation::{Conversation, Ending, Message, Part, ResponseFormat, Role, Tool, ToolCall, ToolChoice};
 pub use events::Event;
 pub use files::processor_files;
-pub use json::{parse_json, replace_lone_surrogates};
+pub use json::{RESERVED_KEY, has_reserved_key, parse_json, replace_lone_surrogates};
 pub use outline::Outline;
 pub use processor::{Decoded, Processor, Prompt};
 pub use section::{Piece, Section, Sections};

@@ -24,7 +24,10 @@ struct Sent {
 
 /// What the field asks for, or else `stated`, which is the request's `response_format`.
 pub fn or(fields: &Fields, stated: ResponseFormat) -> Result<ResponseFormat> {
-    let Some(Sent { choice, regex, json, json_object, others }) = fields.get(FIELD)? else { return Ok(stated) };
+    if fields.is_neutral(FIELD, &Value::Null)? {
+        return Ok(stated);
+    }
+    let Sent { choice, regex, json, json_object, others } = fields.require(FIELD)?;
     for (key, value) in &others {
         let changes_nothing = value.is_null() || *value == false || IDLE_KEYS.contains(&key.as_str());
         if !changes_nothing {

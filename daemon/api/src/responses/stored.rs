@@ -34,31 +34,56 @@ pub fn recall<'a>(items: impl Iterator<Item = &'a Arc<RawValue>>) -> Result<(Vec
     Ok((Fields::parse(&mut body)?.require("input")?, bytes))
 }
 
-/// One page of a response's `input`, as the query's parameters ask. Those are all strings.
-pub fn input_page(query: &Fields, response_id: &str, input: &[Arc<RawValue>]) -> Result<Value> {
-    let limit = match query.get::<String>("limit")? {
-        Some(text) => text.parse().ok().filter(|limit| (1..=MAX_PAGE_ITEMS).contains(limit)),
-        None => Some(DEFAULT_PAGE_ITEMS),
-    };
-    let limit = limit.ok_or_else(|| ApiError::invalid("limit", format!("it must be from 1 to {MAX_PAGE_ITEMS}")))?;
-    let (mut items, _) = recall(input.iter())?;
-    for (position, item) in items.iter_mut().enumerate() {
-        complete(item, format!("{}_{position}", response_id.replacen("resp", "item", 1)));
+/// One page of a response's `input`.
+pub struct Page {
+    /// Of the items that have no id of their own.
+    id_prefix: String,
+    limit: usize,
+    is_descending: bool,
+    after: Option<String>,
+}
+
+impl Page {
+    /// The query's parameters are all strings.
+    pub fn read(query: &Fields, response_id: &str) -> Result<Self> {
+        let limit = match query.get::<String>("limit")? {
+            Some(text) => text.parse().ok().filter(|limit| (1..=MAX_PAGE_ITEMS).contains(limit)),
+            None => Some(DEFAULT_PAGE_ITEMS),
+        };
+        let limit =
+            limit.ok_or_else(|| ApiError::invalid("limit", format!("it must be from 1 to {MAX_PAGE_ITEMS}")))?;
+        let is_descending = match query.get::<String>("order")?.as_deref() {
+            Some("asc") => false,
+            Some("desc") | None => true,
+            Some(_) => return Err(ApiError::invalid("order", "it must be `asc` or `desc`")),
+        };
+        Ok(Self {
+            id_prefix: response_id.replacen("resp", "item", 1),
+            limit,
+            is_descending,
+            after: query.get("after")?,
+        })
     }
-    match query.get::<String>("order")?.as_deref() {
-        Some("asc") => {}
-        Some("desc") | None => items.reverse(),
-        Some(_) => return Err(ApiError::invalid("order", "it must be `asc` or `desc`")),
+
+    pub fn of(self, input: &[Arc<RawValue>]) -> Result<Value> {
+        let Self { id_prefix, limit, is_descending, after } = self;
+        let (mut items, _) = recall(input.iter())?;
+        for (position, item) in items.iter_mut().enumerate() {
+            complete(item, format!("{id_prefix}_{position}"));
+        }
+        if is_descending {
+            items.reverse();
+        }
+        if let Some(after) = after {
+            // The last with that id, so that paging ends even if a client gave two items the same one.
+            let position = items.iter().rposition(|item| item["id"] == after);
+            items.drain(..=position.ok_or_else(|| ApiError::invalid("after", "no input item has this id"))?);
+        }
+        let has_more = items.len() > limit;
+        items.truncate(limit);
+        let [first_id, last_id] = [items.first(), items.last()].map(|item| item.map(|item| &item["id"]));
+        Ok(json!({"object": "list", "data": items, "first_id": first_id, "last_id": last_id, "has_more": has_more}))
     }
-    if let Some(after) = query.get::<String>("after")? {
-        // The last with that id, so that paging ends even if a client gave two items the same one.
-        let position = items.iter().rposition(|item| item["id"] == after);
-        items.drain(..=position.ok_or_else(|| ApiError::invalid("after", "no input item has this id"))?);
-    }
-    let has_more = items.len() > limit;
-    items.truncate(limit);
-    let [first_id, last_id] = [items.first(), items.last()].map(|item| item.map(|item| &item["id"]));
-    Ok(json!({"object": "list", "data": items, "first_id": first_id, "last_id": last_id, "has_more": has_more}))
 }
 
 /// Adds what a request may leave out of an item, and a listed one always has.

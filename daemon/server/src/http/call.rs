@@ -13,6 +13,7 @@ use kvlodge_peers::Route;
 use kvlodge_text::{Answer, Conversation, Prompt, ResponseFormat, Scope};
 
 use super::forward::{Detour, Work};
+use super::intake::{Intake, Pass, SharedTurn};
 use super::run::Run;
 use super::{ApiError, Fields, Result};
 use crate::meters::unix_seconds;
@@ -36,6 +37,8 @@ pub struct Call {
 
 pub struct Arrival {
     pub replica: Arc<Replica>,
+    pub intake: Arc<Intake>,
+    pub turn: Arc<SharedTurn>,
     pub time: Instant,
     /// At the first replica that it reached.
     pub timestamp: Timestamp,
@@ -78,8 +81,17 @@ impl Call {
         self.provenance
     }
 
-    pub fn replica(&self) -> &Replica {
+    pub fn replica(&self) -> &Arc<Replica> {
         &self.arrival.replica
+    }
+
+    pub fn turn(&self) -> &SharedTurn {
+        &self.arrival.turn
+    }
+
+    /// For work that goes on after the endpoint's turn.
+    pub fn new_pass(&self) -> Pass {
+        self.arrival.intake.enter(self.caller.tenant())
     }
 
     /// The names that this tenant may ask for, each adapter's with its base model's.
@@ -125,10 +137,15 @@ impl Call {
 
     /// A request that a peer would answer sooner is held back. Its first prompt decides.
     pub fn submit(&self, prompts: Vec<Prompt>, options: &Options) -> Result<Run> {
+        self.submit_since(self.provenance.arrived, prompts, options)
+    }
+
+    /// For prompts that draw on a request which arrived at `earliest`. Their blocks are forgotten with that one.
+    pub fn submit_since(&self, earliest: Timestamp, prompts: Vec<Prompt>, options: &Options) -> Result<Run> {
         options.check_scores(&prompts, self.largest_request.tokens)?;
         let Model { engine, processor, .. } = &*self.state.model;
         let end_tokens = if options.ignore_eos { &[] } else { processor.end_tokens() };
-        let sampling = Sampling { minimum: options.minimum(processor.end_tokens())?, ..options.sampling.clone() };
+        let sampling = Sampling { minimum: options.minimum(processor.end_tokens()), ..options.sampling.clone() };
         let Arrival { replica, time, is_forwarded, .. } = &self.arrival;
         let (mut run, relays) = Run::new(&prompts, options, &replica.meters, *time);
         // The prompts of a list share one grammar.
@@ -152,10 +169,14 @@ impl Call {
                 choices: (0..options.choices).map(|_| answer.constraint()).collect(),
                 listener: relay,
             });
-        let requests: Vec<_> = requests.collect();
+        let mut requests: Vec<_> = requests.collect();
         let peers = replica.peers.get();
         let route = peers.zip(requests.first()).map(|(peers, first)| peers.route(first, !is_forwarded));
         let Route { destination, elsewhere } = route.unwrap_or_default();
+        // Only after routing: a peer is told the true arrival, and finds the earlier one itself.
+        for request in &mut requests {
+            request.arrived = earliest;
+        }
         let work = Work { engine: engine.clone(), requests, elsewhere };
         match peers.zip(destination) {
             Some((peers, destination)) => {

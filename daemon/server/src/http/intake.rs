@@ -1,15 +1,17 @@
 //! Bounds the memory and the threads that requests take outside the engine, for each tenant and in all.
 
 use std::collections::HashMap;
+use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
 use axum::body::{Body, Bytes, HttpBody};
 use axum::http::StatusCode;
 use axum::response::Response;
-use futures::TryStreamExt;
+use futures::{FutureExt, TryStreamExt};
 use kvlodge_cache::Tenant;
 use parking_lot::Mutex;
+use tokio::runtime::Handle;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio::time::sleep;
 use tokio_util::sync::CancellationToken;
@@ -28,6 +30,8 @@ const SMALL_BYTES: usize = 64 << 10;
 /// Requests that are being tokenized at once.
 const TENANT_TURNS: usize = 2;
 const TOTAL_TURNS: usize = 8;
+/// Requests that have asked peers for what may be as large as a body.
+const TENANT_LOOKUPS: usize = 4;
 
 pub struct Intake {
     held: Mutex<Held>,
@@ -44,6 +48,7 @@ struct Share {
     requests: usize,
     bytes: usize,
     turns: Arc<Semaphore>,
+    lookups: Arc<Semaphore>,
 }
 
 /// One request's part of its tenant's share.
@@ -57,7 +62,14 @@ pub struct Pass {
 /// The right to one thread.
 pub struct Turn {
     pass: Pass,
-    permits: [OwnedSemaphorePermit; 2],
+    own: OwnedSemaphorePermit,
+    pub shared: Arc<SharedTurn>,
+}
+
+/// The part of a turn that other tenants queue for.
+pub struct SharedTurn {
+    intake: Arc<Intake>,
+    permit: Mutex<Option<OwnedSemaphorePermit>>,
 }
 
 /// An answer, which counts against its tenant until the connection has sent it.
@@ -81,7 +93,12 @@ impl Default for Intake {
 impl Intake {
     pub fn enter(self: &Arc<Self>, tenant: &Tenant) -> Pass {
         let mut held = self.held.lock();
-        let fresh = || Share { requests: 0, bytes: 0, turns: Arc::new(Semaphore::new(TENANT_TURNS)) };
+        let fresh = || Share {
+            requests: 0,
+            bytes: 0,
+            turns: Arc::new(Semaphore::new(TENANT_TURNS)),
+            lookups: Arc::new(Semaphore::new(TENANT_LOOKUPS)),
+        };
         let share = held.tenants.entry(tenant.clone()).or_insert_with(fresh);
         share.requests += 1;
         Pass { intake: self.clone(), tenant: tenant.clone(), turns: share.turns.clone(), bytes: 0 }
@@ -131,8 +148,22 @@ impl Pass {
     /// A tenant queues for its own turns first, so its backlog is never ahead of another's request.
     pub async fn turn(self) -> Result<Turn> {
         let own = self.turns.clone().acquire_owned().await.map_err(ApiError::internal)?;
-        let permits = [own, self.intake.turns.clone().acquire_owned().await.map_err(ApiError::internal)?];
-        Ok(Turn { pass: self, permits })
+        let shared = Arc::new(SharedTurn { intake: self.intake.clone(), permit: Mutex::default() });
+        shared.acquire().await?;
+        Ok(Turn { pass: self, own, shared })
+    }
+
+    /// Holds no turn while it waits for `lookup`, and then takes one to read what was found.
+    pub async fn look_up<T: Send + 'static, U: Send + 'static>(
+        self,
+        lookup: impl Future<Output = Result<T>>,
+        read: impl FnOnce(T) -> Result<U> + Send + 'static,
+    ) -> Result<U> {
+        let lookups = self.intake.held.lock().tenants[&self.tenant].lookups.clone();
+        let _permit = lookups.acquire().await.map_err(ApiError::internal)?;
+        let found = lookup.await?;
+        let (answer, _) = self.turn().await?.take(move |_| read(found)).await?;
+        Ok(answer)
     }
 
     pub fn charge(&mut self, bytes: usize) -> Result<()> {
@@ -171,12 +202,34 @@ impl Turn {
         self,
         work: impl FnOnce(&mut Pass) -> Result<T> + Send + 'static,
     ) -> Result<(T, Pass)> {
-        let Self { mut pass, permits } = self;
+        let Self { mut pass, own, shared } = self;
         let done = tokio::task::spawn_blocking(move || {
-            let _permits = permits;
+            let _permits = (own, shared);
             Ok((work(&mut pass)?, pass))
         });
         done.await.map_err(|_| ApiError::internal("the request could not be prepared"))?
+    }
+}
+
+impl SharedTurn {
+    /// Blocks the turn's thread. If it has to wait, another tenant can have the turn meanwhile.
+    pub fn wait_for<T>(&self, lookup: impl Future<Output = Result<T>>) -> Result<T> {
+        let mut lookup = pin!(lookup);
+        if let Some(found) = lookup.as_mut().now_or_never() {
+            return found;
+        }
+        *self.permit.lock() = None;
+        Handle::current().block_on(async {
+            let found = lookup.await?;
+            self.acquire().await?;
+            Ok(found)
+        })
+    }
+
+    async fn acquire(&self) -> Result<()> {
+        let permit = self.intake.turns.clone().acquire_owned().await.map_err(ApiError::internal)?;
+        *self.permit.lock() = Some(permit);
+        Ok(())
     }
 }
 
@@ -226,7 +279,6 @@ mod tests {
 
     #[tokio::test]
     async fn hanging_up_gives_a_tenant_no_further_turn() {
-        use futures::FutureExt;
         let intake = Arc::new(Intake::default());
         let tenant = Tenant::Listed("a".into());
         let mut unfinished = Vec::new();

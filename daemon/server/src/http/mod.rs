@@ -170,6 +170,8 @@ impl Port {
         record.caller = Some(caller.clone());
         let arrival = Arrival {
             replica: self.replica.clone(),
+            intake: self.intake.clone(),
+            turn: turn.shared.clone(),
             time: record.arrived,
             timestamp,
             is_forwarded: record.guest.is_some(),

@@ -2,7 +2,7 @@ use kvlodge_tests::{merged, prompt};
 use serde_json::json;
 
 use crate::shared::guest;
-use crate::{CHAT, COMPLETIONS, MESSAGES, chat};
+use crate::{CHAT, COMPLETIONS, MESSAGES, RESPONSES, chat};
 
 #[test]
 fn a_bad_completion_is_refused_by_name() {
@@ -25,7 +25,6 @@ fn a_bad_completion_is_refused_by_name() {
         (json!({"cache_salt": ""}), "`cache_salt`"),
         (json!({"suffix": "b"}), "`suffix`"),
         (json!({"best_of": 2}), "`best_of`"),
-        (json!({"min_tokens": 2}), "`min_tokens`: it is more than `max_tokens`"),
         (json!({"min_tokens": -1}), "`min_tokens`"),
         (json!({"guided_regex": "a+"}), "`guided_regex`"),
     ] {
@@ -86,5 +85,57 @@ fn a_bad_conversation_is_refused_by_name() {
     ] {
         let error = client.post(MESSAGES, merged(chat("A", "B"), fields)).refused(400, words);
         assert_eq!((&error["type"], &error["error"]["type"]), (&json!("error"), &json!("invalid_request_error")));
+    }
+}
+
+#[test]
+fn json_cannot_hide_from_the_limits_in_a_string() {
+    const KEY: &str = "$serde_json::private::RawValue";
+    let client = guest("smuggling");
+    let hiding = json!({KEY: "[[1]]"}).to_string();
+    for object in [hiding.clone(), hiding.replace('$', r"\u0024").replace("\":", "\" \n:")] {
+        let tool = format!(r#"{{"type": "function", "name": "f", "parameters": {{"default": {object}}}}}"#);
+        let body = format!(r#"{{"input": "\"\\", "max_output_tokens": 1, "tools": [{tool}]}}"#);
+        client.post(RESPONSES, body).refused(400, "is reserved");
+        let schema = json!({"structured_outputs": {"json": object}});
+        client.post(CHAT, merged(chat("A", "B"), schema)).refused(400, "is reserved");
+    }
+    client.post(CHAT, chat(KEY, &hiding)).ok();
+
+    // A call's arguments stay the text that they are.
+    let prompt_tokens = |arguments: &str| {
+        let call = json!({"id": "a", "type": "function", "function": {"name": "f", "arguments": arguments}});
+        let messages = json!([
+            {"role": "user", "content": "A"},
+            {"role": "assistant", "tool_calls": [call]},
+            {"role": "tool", "tool_call_id": "a", "content": "B"},
+        ]);
+        client.post(CHAT, json!({"messages": messages, "max_tokens": 1})).ok()["usage"]["prompt_tokens"].take()
+    };
+    assert_eq!(prompt_tokens(&hiding), prompt_tokens(&json!(hiding).to_string()));
+}
+
+#[test]
+fn fields_that_the_first_release_ignored_are_not_refused() {
+    let client = guest("loyal");
+    let block = json!([{"type": "text", "text": "A", "cache_control": {"ttl": 5}, "prompt_cache_breakpoint": true}]);
+    for fields in [
+        json!({"ignore_eos": true, "min_tokens": 100}),
+        json!({"ignore_eos": true, "min_tokens": -1}),
+        json!({"min_tokens": ""}),
+        json!({"structured_outputs": ""}),
+        json!({"structured_outputs": []}),
+        json!({"prompt_cache_key": 7}),
+        json!({"prompt_cache_key": "€".repeat(2000)}),
+        json!({"prompt_cache_retention": "forever"}),
+        json!({"prompt_cache_options": {"ttl": 300, "mode": "auto", "prewarm": "yes"}}),
+        json!({"prompt_cache_options": true}),
+        json!({"cache_control": "ephemeral"}),
+        json!({"messages": [{"role": "user", "content": block}]}),
+    ] {
+        for route in [CHAT, MESSAGES] {
+            let usage = client.post(route, merged(chat("A", "B"), fields.clone())).ok()["usage"].take();
+            assert_eq!(usage.get("completion_tokens").unwrap_or(&usage["output_tokens"]), 1, "{fields}");
+        }
     }
 }

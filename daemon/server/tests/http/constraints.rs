@@ -114,6 +114,7 @@ fn no_token_or_stop_string_ends_an_answer_before_min_tokens() {
         };
         assert_eq!(text(json!({})), "");
         assert_eq!(text(json!({"min_tokens": 1})), "x");
+        assert_eq!(text(json!({"min_tokens": 100, "max_tokens": 4})), "xxxx");
         assert_eq!(text(json!({"min_tokens": 20})), "x".repeat(20));
         assert_eq!(text(json!({"min_tokens": 3, "max_tokens": 5, "ignore_eos": true})), "xxx");
         assert_eq!(text(json!({"min_tokens": 3, "logit_bias": eager(comma), "stop_token_ids": [comma]})), "xxx");

@@ -183,6 +183,7 @@ fn what_a_request_marks_outlasts_its_tenant_s_other_blocks() {
         (json!({}), 0),
         (json!({"prompt_cache_retention": "in_memory"}), 0),
         (json!({"prompt_cache_retention": "24h"}), 7),
+        (json!({"prompt_cache_retention": "7d"}), 7),
         (json!({"prompt_cache_options": {"ttl": "30m"}}), 7),
         (json!({"prompt_cache_options": {"ttl": "12h", "mode": "explicit"}}), 0),
         (json!({"prompt_cache_options": {"ttl": "1ms"}}), 0),
@@ -234,24 +235,10 @@ fn a_cache_key_is_no_salt_and_is_shown_nowhere() {
     let reused = |tenant, key| reuse(&guest(tenant).complete(&prompt(1, 20), json!({"prompt_cache_key": key}))).0;
     let asked = [("keyed", "hush-1"), ("keyed", "hush-2"), ("keyed too", "hush-1")];
     assert_eq!(asked.map(|(tenant, key)| reused(tenant, key)), [0, 19, 0]);
-    let refusal = guest("keyed").post(CHAT, merged(chat("A", "B"), json!({"prompt_cache_key": "hush-".repeat(900)})));
-    DAEMON.logged_request(refusal.headers["x-request-id"].to_str().unwrap());
-    let refusal = refusal.refused(400, "`prompt_cache_key`").to_string();
-    for text in [refusal, DAEMON.log(), DAEMON.cache().to_string(), DAEMON.admin().get("/metrics").text] {
+    let answer = guest("keyed").post(CHAT, merged(chat("A", "B"), json!({"prompt_cache_key": "hush-".repeat(900)})));
+    DAEMON.logged_request(answer.headers["x-request-id"].to_str().unwrap());
+    for text in [answer.ok().to_string(), DAEMON.log(), DAEMON.cache().to_string(), DAEMON.admin().get("/metrics").text]
+    {
         assert!(!text.contains("hush-"), "{text}");
-    }
-}
-
-#[test]
-fn bad_steering_is_refused_by_name() {
-    let block = json!([{"type": "text", "text": "A", "cache_control": {"ttl": 5}}]);
-    for (fields, words) in [
-        (json!({"prompt_cache_retention": "forever"}), "`prompt_cache_retention`"),
-        (json!({"prompt_cache_options": {"ttl": "25h"}}), "`prompt_cache_options.ttl`"),
-        (json!({"prompt_cache_options": {"prewarm": "yes"}}), "`prompt_cache_options.prewarm`"),
-        (json!({"cache_control": "on"}), "`cache_control`"),
-        (json!({"messages": [{"role": "user", "content": block}]}), "`messages[0].content[0].cache_control.ttl`"),
-    ] {
-        guest("careless").post(MESSAGES, merged(chat("A", "B"), fields)).refused(400, words);
     }
 }

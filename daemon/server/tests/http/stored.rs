@@ -2,7 +2,7 @@
 
 use std::env;
 
-use kvlodge_tests::{Client, Daemon, Manifests, Signal, eventually, merged};
+use kvlodge_tests::{Client, Daemon, Manifests, Response, Signal, eventually, merged};
 use serde_json::{Value, json};
 
 use crate::flags::small_model;
@@ -115,6 +115,8 @@ fn any_replica_continues_gets_and_deletes_a_response_and_a_stopping_one_passes_t
     let fourth = create(&two, "Four", after(&third));
     let listed = two.get(&format!("{}/input_items?order=asc", path(&fourth))).ok()["data"].take();
     assert_eq!(listed.as_array().unwrap().len(), 7);
+    let unnamed = json!([{"type": "item_reference", "id": listed[0]["id"]}, user("Hi")]);
+    two.post(RESPONSES, request(unnamed, json!({}))).refused(404, LOST);
     assert_prompt(&two, &fourth, listed);
 }
 
@@ -139,6 +141,60 @@ fn a_forwarded_request_is_stored_once_and_a_silent_peer_is_not_taken_for_a_loss(
     fleet[1].signal(Signal::KILL);
     eventually("the peer to leave", || (fleet[0].metric("kvlodge_peers", &[]) == 0.0).then_some(()));
     assert_lost(&entry, &first);
+}
+
+#[test]
+fn requests_that_wait_for_a_silent_peer_hold_up_no_other_tenant() {
+    let model = small_model();
+    let waiting = ["a", "b", "c", "d"];
+    let tenants = json!({"a": {}, "b": {}, "c": {}, "d": {}, "other": {}});
+    let fleet = fleet(&Manifests::of_model(model.path(), 60, tenants), 2);
+    let first = create(&fleet[1].tenant("a"), "Hi", json!({}));
+    fleet[1].signal(Signal::STOP);
+    // These are as many as a replica prepares at once, and the three below are more than one tenant may.
+    let mut connections = Vec::new();
+    for client in waiting.map(|name| fleet[0].tenant(name)) {
+        for _ in 0..2 {
+            connections.push(client.begin(RESPONSES, request("Two", after(&first))));
+        }
+    }
+    let asked = path(&first);
+    let other = &fleet[0].tenant("other");
+    std::thread::scope(|scope| {
+        for path in [asked.clone(), format!("{asked}/input_items")] {
+            scope.spawn(move || other.get(&path).refused(503, "did not answer"));
+        }
+        scope.spawn(|| other.delete(&asked).refused(503, "did not answer"));
+        // Held up, these would be answered only once the peer has been given up.
+        for _ in 0..20 {
+            other.get("/v1/models").ok();
+        }
+        assert_eq!(fleet[0].metric("kvlodge_peers", &[]), 1.0);
+    });
+    for connection in connections {
+        Response::read(connection).refused(503, "did not answer");
+    }
+    fleet[1].signal(Signal::KILL);
+}
+
+#[test]
+fn a_late_forgetting_erases_the_blocks_of_a_conversation_that_went_on_meanwhile() {
+    let model = small_model();
+    let manifests = Manifests::of_model(model.path(), 60, json!({"a": {}}));
+    // They do not know each other. Each lists only an address that confirms nothing.
+    let [unaware, told] = [(); 2].map(|()| fleet(&manifests, 1).remove(0));
+    let client = unaware.tenant("a");
+    let first = create(&client, "One more word. ".repeat(10), json!({}));
+    told.tenant("a").post("/v1/cache/forget", json!({"all": true})).refused(503, "not every replica");
+    let second = create(&client, "Two", after(&first));
+    let retained = || client.get("/v1/cache").ok()["retained_bytes"].as_u64().unwrap();
+    eventually("the blocks to be kept", || (retained() > 0).then_some(()));
+
+    let peers = format!("{},{}", unaware.admin_address, told.admin_address);
+    let _between = Daemon::start_with(PROGRAM, &manifests, &["--threads", "1", "--peers", &peers]);
+    eventually("the responses to go", || (held(&client)[0] == 0).then_some(()));
+    eventually("the blocks to go", || (retained() == 0).then_some(()));
+    assert_lost(&client, &second);
 }
 
 #[test]
