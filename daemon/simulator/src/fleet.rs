@@ -45,10 +45,11 @@ impl Replicas {
     pub fn new(fleet: Fleet, work: usize, span: Duration, eviction: impl Fn() -> Eviction) -> Self {
         let demand_per_replica = work as f64 / span.as_secs_f64().max(1.0) / fleet.replicas as f64;
         let tokens_per_second = (demand_per_replica / UTILISATION).max(1e-9);
-        // No pool can hold more than the trace has.
-        let blocks = fleet.blocks.min(work);
+        // No pool can hold more than the trace has, with a snapshot and a state for each token.
+        let most_needed = work.saturating_mul(1 + 2 * fleet.snapshot_blocks);
+        let pool = Fleet { blocks: fleet.blocks.min(most_needed), ..fleet };
         let mut replicas: Vec<_> =
-            (0..fleet.replicas).map(|_| Replica::new(blocks, eviction(), tokens_per_second)).collect();
+            (0..fleet.replicas).map(|_| Replica::new(pool, eviction(), tokens_per_second)).collect();
         let forwards = replicas.len() > 1 && matches!(fleet.routing, Routing::Forwarding);
         if forwards {
             for replica in &mut replicas {

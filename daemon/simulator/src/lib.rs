@@ -48,6 +48,8 @@ pub struct Fleet {
     /// Of each replica.
     pub blocks: usize,
     pub block_tokens: u64,
+    /// The size of a recurrent state, or zero for plain attention. For one replica only.
+    pub snapshot_blocks: usize,
     pub order: Order,
     pub routing: Routing,
 }
@@ -68,7 +70,8 @@ pub struct Replayed {
 }
 
 pub fn replay(trace: &[TracedPrompt], fleet: Fleet) -> Replayed {
-    let fitting: Vec<_> = trace.iter().filter(|prompt| prompt.block_ids.len() <= fleet.blocks).collect();
+    let fits = |prompt: &&TracedPrompt| prompt.block_ids.len() + fleet.snapshot_blocks <= fleet.blocks;
+    let fitting: Vec<_> = trace.iter().filter(fits).collect();
     let mut ids = FxHashMap::default();
     let prompts: Vec<_> = fitting.iter().map(|prompt| tokenize(prompt, fleet.block_tokens, &mut ids)).collect();
     let eviction = || match fleet.order {

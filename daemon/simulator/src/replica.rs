@@ -2,11 +2,11 @@
 
 use std::time::Duration;
 
-use kvlodge_backend::Token;
+use kvlodge_backend::{States, Token};
 use kvlodge_cache::{Answer, Cache, CacheConfig, Chain, Content, Eviction, Policy, PrefixLookup, Tenant, Terms};
 use kvlodge_routing::{Load, RecentRequests};
 
-use crate::WHOLE;
+use crate::{Fleet, WHOLE};
 
 pub(crate) struct Replica {
     pub cache: Cache,
@@ -18,15 +18,17 @@ pub(crate) struct Replica {
 }
 
 impl Replica {
-    pub fn new(blocks: usize, eviction: Eviction, tokens_per_second: f64) -> Self {
-        let mut cache = Cache::new(CacheConfig {
+    pub fn new(Fleet { blocks, snapshot_blocks, .. }: Fleet, eviction: Eviction, tokens_per_second: f64) -> Self {
+        let config = CacheConfig {
             blocks,
             block_size: WHOLE,
             max_context: usize::MAX,
             pressure_window: Duration::from_secs(300),
             eviction,
             explains_misses: false,
-        });
+        };
+        let states = States { state_blocks: snapshot_blocks, window: None };
+        let mut cache = Cache::new(config).with_states(states, blocks * WHOLE);
         let terms = Terms { salt: [0; 32], guaranteed_blocks: 0, limit_blocks: blocks, ttl: None };
         let policy = Policy { tenants: vec![(String::new(), terms)], ..Policy::default() };
         cache.set_policy(policy).expect("nothing is guaranteed or pinned");
@@ -51,9 +53,12 @@ impl Replica {
         let len = tokens.len();
         self.cache.advance(now);
         let mut chain = self.open(tokens);
+        // A trace has no turns. The next one shares the whole blocks, as if the answer's turn began after them.
+        chain.set_turn_starts(vec![len / WHOLE * WHOLE]);
         let found = self.cache.find(&chain, len);
         let held = found.tokens();
         let (mut lease, _) = self.cache.acquire(&chain, found).expect("the prompt fits the pool");
+        self.cache.prepare_run(&chain, &mut lease, len);
         self.cache.commit(&chain, &mut lease, len);
         chain.set_answer(answer);
         self.cache.release(&chain, lease);

@@ -17,7 +17,8 @@ The last two fields may be left out. With them, eviction knows what it knows in 
 
 Examples:
   kvlodge simulate trace.jsonl.gz --blocks 6000
-  kvlodge simulate trace.jsonl.gz --blocks 2500 --replicas 8 --json"#;
+  kvlodge simulate trace.jsonl.gz --blocks 2500 --replicas 8 --json
+  kvlodge simulate trace.jsonl.gz --blocks 2000 --snapshot-blocks 4"#;
 
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES)]
@@ -29,6 +30,9 @@ pub struct Args {
     /// The tokens that one of the trace's ids stands for
     #[arg(long, value_name = "TOKENS", default_value_t = 512, value_parser = value_parser!(u64).range(1..))]
     block_size: u64,
+    /// For a model with a recurrent state: the size of one snapshot of it
+    #[arg(long, value_name = "BLOCKS", default_value_t = 0)]
+    snapshot_blocks: u32,
     #[arg(long, value_enum, default_value_t)]
     eviction: Eviction,
     #[arg(long, value_name = "N", default_value_t = 1, value_parser = value_parser!(u16).range(1..=512))]
@@ -55,6 +59,11 @@ enum Eviction {
 pub fn run(args: &Args) -> Result<()> {
     let replicas = usize::from(args.replicas);
     ensure!(args.eviction != Eviction::Optimal || replicas == 1, "--eviction optimal is defined for one replica only");
+    let is_one_real_pool = replicas == 1 && args.eviction != Eviction::Optimal;
+    ensure!(
+        args.snapshot_blocks == 0 || is_one_real_pool,
+        "--snapshot-blocks is for one replica, and not for --eviction optimal"
+    );
     let trace = trace::read(&args.trace, args.block_size).with_context(|| args.trace.display().to_string())?;
     let order = match args.eviction {
         Eviction::Default => Order::Learned,
@@ -62,8 +71,9 @@ pub fn run(args: &Args) -> Result<()> {
         Eviction::Optimal => Order::Optimal,
     };
     let routing = if args.no_forwarding { Routing::Random } else { Routing::Forwarding };
+    let (blocks, snapshot_blocks) = (args.blocks as usize, args.snapshot_blocks as usize);
     let totals =
-        replay(&trace, Fleet { replicas, blocks: args.blocks as usize, block_tokens: args.block_size, order, routing });
+        replay(&trace, Fleet { replicas, blocks, block_tokens: args.block_size, snapshot_blocks, order, routing });
 
     let busiest = (totals.most_requests * replicas) as f64 / trace.len() as f64;
     let mut out = std::io::stdout();

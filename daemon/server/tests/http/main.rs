@@ -31,6 +31,7 @@ mod logs;
 mod overflows;
 mod pods;
 mod responses;
+mod resuming;
 mod reuse;
 mod scheduling;
 mod selftest;

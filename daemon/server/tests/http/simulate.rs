@@ -52,6 +52,21 @@ fn every_form_of_a_trace_gives_the_same_figures() {
     assert_eq!(simulate(TRACE.as_bytes(), &["--blocks", "3", "--replicas", "2"]).unwrap()["oversized_requests"], 1);
 }
 
+#[test]
+fn a_recurrent_model_reuses_only_up_to_a_snapshot() {
+    let fourth = r#"{"timestamp": 30, "input_length": 700, "hash_ids": [1, 7]}"#;
+    let trace = format!("{TRACE}{fourth}");
+    let cached = |more: &[&str]| {
+        let figures = simulate(trace.as_bytes(), &[&["--blocks", "90"], more].concat())?;
+        Ok::<_, String>((figures["cached_tokens"].as_u64().unwrap(), figures["oversized_requests"].as_u64().unwrap()))
+    };
+    assert_eq!(cached(&[]), Ok((512 + 1024 + 512, 0)));
+    // The second prompt finds no snapshot after the first block, and leaves one for the fourth.
+    assert_eq!(cached(&["--snapshot-blocks", "4"]), Ok((1024 + 512, 0)));
+    assert_eq!(cached(&["--snapshot-blocks", "88"]).unwrap().1, 2);
+    assert!(cached(&["--snapshot-blocks", "4", "--replicas", "2"]).unwrap_err().contains("for one replica"));
+}
+
 /// The share that is reused of the one prompt in eight that returns, 64 requests later, in a pool that holds 16.
 fn reuse_when_told(field: &str, returning: Value, other: Value) -> f64 {
     let request = |prompt: usize, told: &Value| json!({"input_length": 512, "hash_ids": [prompt], field: told});

@@ -8,7 +8,7 @@ const BLOCK_TOKENS: u64 = 512;
 const REQUESTS: usize = 3000;
 
 pub fn single(blocks: usize, order: Order) -> Fleet {
-    Fleet { replicas: 1, blocks, block_tokens: BLOCK_TOKENS, order, routing: Routing::Forwarding }
+    Fleet { replicas: 1, blocks, block_tokens: BLOCK_TOKENS, snapshot_blocks: 0, order, routing: Routing::Forwarding }
 }
 
 pub struct Maker {
