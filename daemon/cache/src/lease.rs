@@ -195,10 +195,7 @@ impl Cache {
     pub fn reserve(&mut self, chain: &Chain, found: Match) -> Result<(Lease, Vec<BlockCopy>), Shortage> {
         self.check_fit(chain, &found)?;
         let is_new_request = chain.first_hit.get().is_none() && !chain.is_fork;
-        chain.first_hit.get_or_init(|| {
-            let shared_tokens = found.tokens.min(self.shared_len(chain));
-            Hit { tokens: found.tokens, shared_tokens, at: self.pool.reuse.now() }
-        });
+        self.note_first_hit(chain, &found);
         if !self.pool.sizes.is_plain() {
             return Ok(self.resume(chain, found, is_new_request));
         }
@@ -227,6 +224,13 @@ impl Cache {
         let copy = found.partial.map(|(from, slots)| BlockCopy { from, to: lease.blocks[whole], slots });
         self.commit(chain, &mut lease, found.tokens);
         Ok((lease, copy.filter(|copy| copy.from != copy.to).into_iter().collect()))
+    }
+
+    pub(crate) fn note_first_hit(&self, chain: &Chain, found: &Match) {
+        chain.first_hit.get_or_init(|| {
+            let shared_tokens = found.tokens.min(self.shared_len(chain));
+            Hit { tokens: found.tokens, shared_tokens, at: self.pool.reuse.now() }
+        });
     }
 
     /// Reserves blocks for `tokens` positions in all, or changes nothing.
@@ -296,7 +300,6 @@ impl Cache {
         let within_limit = chain.limit.saturating_sub(self.pool.ledger[chain.account].leased());
         let within_pool = self.pool.capacity.saturating_sub(self.pool.ledger.closed_to(chain.account));
         let blocks = (in_use + within_limit.min(within_pool)).min(chain.prompt_len / self.block_size);
-        let blocks = if self.pool.sizes.is_plain() { blocks } else { 0 };
         chain.prompt_len = blocks * self.block_size;
         chain.content.tokens.truncate(chain.prompt_len);
         chain.names.truncate(blocks);
@@ -315,6 +318,13 @@ impl Cache {
     /// Makes the first `computed` positions matchable.
     pub fn commit(&mut self, chain: &Chain, lease: &mut Lease, computed: usize) {
         let start = lease.computed;
+        self.commit_tokens(chain, lease, computed);
+        if !self.pool.sizes.is_plain() {
+            self.commit_states(chain, lease, start);
+        }
+    }
+
+    pub(crate) fn commit_tokens(&mut self, chain: &Chain, lease: &mut Lease, computed: usize) {
         while lease.computed < computed {
             let index = lease.computed / self.block_size;
             let span = index * self.block_size..computed.min((index + 1) * self.block_size);
@@ -340,9 +350,6 @@ impl Cache {
                 }
             }
             lease.computed = span.end;
-        }
-        if !self.pool.sizes.is_plain() {
-            self.commit_states(chain, lease, start);
         }
     }
 

@@ -33,5 +33,5 @@ pub use policy::{Policy, PolicyError, SharedPrefix, Tenant, Terms};
 pub use report::{CacheReport, CurvePoint, Departure, MissReason, TenantReport};
 pub use reuse::Eviction;
 pub use spill::Export;
-pub use states::{AttachedHolding, Sizes};
+pub use states::{AttachedHolding, PointSearch, Sizes};
 pub use transfer::{BlockEvent, BlockMeta, HandoverChain, Name, PrefixLookup};

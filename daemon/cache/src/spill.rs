@@ -8,7 +8,7 @@ use std::ops::Bound::{Excluded, Unbounded};
 use std::time::Duration;
 
 use kvlodge_backend::BlockId;
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 
 use crate::ledger::AccountId;
 use crate::pool::Pool;
@@ -34,6 +34,8 @@ pub struct Export {
 pub(crate) struct Spilling {
     /// Their slots have not been written since.
     evicted: Vec<Export>,
+    /// Blocks that are to be copied or imported into, and cannot be read before that.
+    unfilled: FxHashSet<BlockId>,
     /// Each with its last use, by which a block that has been used again since is told.
     victims: BTreeMap<AccountId, VecDeque<(BlockId, Duration)>>,
     /// The accounts with evictions since [`Cache::list_victims`].
@@ -60,12 +62,35 @@ impl Pool {
         if self.spilling.is_none() {
             return;
         }
+        self.queue_points(block);
         let Some(meta) = self.block_meta(block) else { return };
         let node = &self.tree[block];
         let spilling = self.spilling.get_or_insert_default();
         spilling.evicted.push(Export { block, meta, was_written_ahead: !is_unwritten(node) });
         spilling.evicting.insert(node.account);
         self.ledger.update(node.account, |account| account.spilled_since_listing += 1);
+    }
+
+    /// A resume point goes with any of its attachments, so all its parts are written then.
+    fn queue_points(&mut self, block: BlockId) {
+        let points = self.tree[block].attachment.iter().flat_map(|attachment| &attachment.points);
+        let points: Vec<_> = points.map(|point| self.exported_parts(*point)).collect();
+        let spilling = self.spilling.get_or_insert_default();
+        for parts in points {
+            if parts.iter().all(|(block, _)| !spilling.unfilled.contains(block)) {
+                spilling.evicted.extend(parts.into_iter().map(|(block, meta)| Export {
+                    block,
+                    meta,
+                    was_written_ahead: false,
+                }));
+            }
+        }
+    }
+
+    pub fn note_unfilled(&mut self, block: BlockId) {
+        if let Some(spilling) = &mut self.spilling {
+            spilling.unfilled.insert(block);
+        }
     }
 
     /// The first `count` of an account's blocks, in the order in which they would be evicted if none were used.
@@ -109,9 +134,12 @@ impl Cache {
         self.pool.spilling = Some(Spilling::default());
     }
 
-    /// The blocks evicted since the last call. Their slots must be read before anything is written.
+    /// The blocks evicted since the last call. Their slots must be read before anything is written. Those of the next
+    /// call are read after the copies and imports that have been given out by now.
     pub fn take_spilled(&mut self) -> Vec<Export> {
-        self.pool.spilling.as_mut().map(|spilling| std::mem::take(&mut spilling.evicted)).unwrap_or_default()
+        let Some(spilling) = &mut self.pool.spilling else { return Vec::new() };
+        spilling.unfilled.clear();
+        std::mem::take(&mut spilling.evicted)
     }
 
     /// Lists the next victims of the tenants that have lost blocks, looking at `most` blocks of each at most.

@@ -9,10 +9,10 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use crate::chain::{OwnerSource, digest_words};
 use crate::pool::Pool;
 use crate::tree::{Node, ROOT};
-use crate::{Cache, Chain, Content, Refusal, Tenant, Timestamp};
+use crate::{Cache, Chain, Content, PointSearch, Refusal, Tenant, Timestamp};
 
 /// Each chain is listed with all its tokens, so this bounds the memory and the time that listing them takes.
-const MOST_HANDOVER_TOKENS: usize = 8 << 20;
+pub(crate) const MOST_HANDOVER_TOKENS: usize = 8 << 20;
 /// Keeps the names of keys apart from those of blocks.
 const BEFORE_KEY: Name = Name([u8::MAX; 16]);
 
@@ -55,7 +55,7 @@ pub struct BlockMeta {
     pub arrived: Timestamp,
 }
 
-/// A chain of whole blocks that a stopping replica hands over to another.
+/// What a stopping replica hands over to another: a chain of whole blocks, or one that ends at a resume point.
 #[derive(Clone)]
 pub struct HandoverChain {
     pub tenant: Tenant,
@@ -85,6 +85,8 @@ pub struct PrefixLookup {
     pub forgotten: Timestamp,
     /// Stands for the request's key. Like a block's name, it is keyed by the owner.
     pub key: Option<Name>,
+    /// For a model that cannot resume after just any block.
+    pub points: Option<PointSearch>,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -115,7 +117,7 @@ impl NameIndex {
         }
     }
 
-    fn publish(&mut self, event: BlockEvent) {
+    pub fn publish(&mut self, event: BlockEvent) {
         if let Some(events) = &mut self.events {
             events.push(event);
         }
@@ -158,12 +160,13 @@ impl Cache {
     }
 
     pub fn block_named(&self, name: &Name) -> Option<BlockId> {
-        self.pool.tree.by_name.blocks.get(name).copied()
+        self.pool.tree.by_name.blocks.get(name).copied().or_else(|| self.pool.part_named(*name))
     }
 
     /// Every block that can be transferred, each after its parent.
     pub fn transferable_blocks(&self) -> Vec<BlockMeta> {
         let mut all: Vec<_> = self.pool.tree.iter().filter_map(|(id, _)| self.pool.block_meta(id)).collect();
+        all.extend(self.pool.points.ids().flat_map(|id| self.pool.exported_parts(id)).map(|(_, meta)| meta));
         all.sort_by_key(|block| (block.idle, block.depth));
         all
     }
@@ -179,13 +182,14 @@ impl Cache {
             is_pool_full: self.free_blocks() * self.block_size < chain.prompt_len,
             forgotten: self.forgettings.until(&chain.provenance),
             key: chain.key.map(|key| Name::after(Some(&BEFORE_KEY), &chain.owner, &digest_words(&key))),
+            points: self.point_search(chain, 0, last),
         }
     }
 
     /// The held chains, those that eviction would keep longest first, until they have `blocks` blocks together.
     pub fn handover_chains(&self, mut blocks: usize) -> Vec<HandoverChain> {
         if !self.pool.sizes.is_plain() {
-            return Vec::new();
+            return self.handover_points(blocks);
         }
         let tree = &self.pool.tree;
         let mut named: Vec<(BlockId, &Node, usize)> =

@@ -7,7 +7,7 @@ use std::time::Duration;
 use futures::channel::oneshot;
 use futures::stream::BoxStream;
 use kvlodge_backend::Digest;
-use kvlodge_cache::{BlockMeta, Name, Policy, TenantRecord};
+use kvlodge_cache::{BlockMeta, Name, PointSearch, Policy, TenantRecord};
 
 /// The next blocks of one sequence.
 pub struct Wanted<'a> {
@@ -28,6 +28,11 @@ pub struct Offer {
 /// Called on the engine's thread, so no method may wait for a disk or a network.
 pub trait Supplier: Send + Sync {
     fn offer(&self, wanted: &Wanted) -> Option<Offer>;
+
+    /// For a model with a state or a window: the latest position that it has a resume point for.
+    fn latest_point(&self, _search: &PointSearch) -> Option<usize> {
+        None
+    }
 }
 
 /// Keeps evicted blocks under the same policy.

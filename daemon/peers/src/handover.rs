@@ -135,7 +135,13 @@ pub async fn accept_handover(
 ) -> Result<Json<Receipt>, StatusCode> {
     let chain = HandoverChain::from(message);
     let offered = chain.content.tokens.len() / peers.config.block_size;
-    let holder = Holder { peers: peers.clone(), address, blocks: usize::MAX, speed: None };
+    let holder = Holder {
+        peers: peers.clone(),
+        address,
+        blocks: usize::MAX,
+        point: Some(chain.content.tokens.len()),
+        speed: None,
+    };
     // Told here too, since a stopping replica's log often goes with its pod.
     let blocks = match peers.engine.accept_handover(chain, Arc::new(holder)).await {
         Ok(blocks) => blocks,

@@ -1,5 +1,6 @@
 //! Where a request runs, and where its prefix can be copied from.
 
+use std::cmp::Reverse;
 use std::net::SocketAddr;
 use std::sync::Arc;
 
@@ -11,6 +12,9 @@ use tokio_util::sync::CancellationToken;
 
 use crate::blocks::Holder;
 use crate::{Peers, REVISION};
+
+/// Finding a peer's resume point takes many hashes, so only those that hold the most tokens are searched.
+const PEERS_SEARCHED: usize = 4;
 
 #[derive(Default)]
 pub struct Route {
@@ -44,15 +48,25 @@ impl Peers {
         // One that has not told of the owner's last forgetting may still hold what that covers.
         let known = known.filter(|(_, peer)| peer.status.forgotten >= lookup.forgotten);
         let mut known: Vec<_> = known.map(|(address, peer)| (peer.directory.held(&lookup), address, peer)).collect();
+        if lookup.points.is_some() {
+            known.sort_by_key(|(held, _, peer)| (Reverse(*held), peer.load.queued_tokens));
+            for (rank, (held, _, peer)) in known.iter_mut().enumerate() {
+                let point =
+                    (rank < PEERS_SEARCHED).then(|| peer.directory.latest_point(&lookup, peer.status.pool_blocks));
+                *held = point.flatten().unwrap_or(0).max(lookup.held_everywhere);
+            }
+        }
 
         let held_tokens = known.iter().map(|(held, ..)| *held).max().unwrap_or(0);
         let holders =
             known.iter().filter(|(.., peer)| agreement.is_some() && peer.status.numerics == self.config.numerics);
-        let holder = holders.max_by_key(|(held, _, peer)| (*held, std::cmp::Reverse(peer.load.queued_tokens)));
-        let supplier = holder.map(|(_, address, peer)| {
-            let blocks = peer.directory.told_blocks(&lookup);
+        let holder = holders.max_by_key(|(held, _, peer)| (*held, Reverse(peer.load.queued_tokens)));
+        let supplier = holder.map(|(held, address, peer)| {
+            let point = lookup.points.as_ref().map(|_| *held);
+            let blocks = if point.is_some() { usize::MAX } else { peer.directory.told_blocks(&lookup) };
+            let point = point.filter(|position| *position > lookup.held_everywhere);
             let speed = Some(peer.speed.clone());
-            Arc::new(Holder { peers: self.clone(), address: *address, blocks, speed }) as Arc<dyn Supplier>
+            Arc::new(Holder { peers: self.clone(), address: *address, blocks, point, speed }) as Arc<dyn Supplier>
         });
         let elsewhere = Elsewhere { held_tokens, supplier };
 

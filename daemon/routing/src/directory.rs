@@ -5,6 +5,8 @@ use rustc_hash::FxHashSet;
 
 /// A larger pool tells its peers of an even sample of its blocks, so they see a prefix short by about its stride.
 pub(crate) const MOST_TOLD: usize = 65_536;
+/// A gap in that sample is hardly ever longer than this many strides.
+const STRIDES_UNTOLD: usize = 8;
 
 /// Changes to a replica's blocks, as the beginnings of their names.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -28,11 +30,14 @@ impl News {
         let mut told = FxHashSet::default();
         let mut news = Self::default();
         for event in events.iter().rev() {
-            let (list, name) = match event {
-                BlockEvent::Stored(name) => (&mut news.gained, short(name)),
-                BlockEvent::Removed(name) => (&mut news.lost, short(name)),
+            let (list, full_name) = match event {
+                BlockEvent::Stored(name) => (&mut news.gained, name),
+                BlockEvent::Removed(name) => (&mut news.lost, name),
             };
-            if name.is_multiple_of(stride) && !told.contains(&name) {
+            let name = short(full_name);
+            // No neighbour stands in for a resume point.
+            let is_sampled = name.is_multiple_of(stride) || full_name.is_point();
+            if is_sampled && !told.contains(&name) {
                 told.insert(name);
                 list.push(name);
             }
@@ -60,6 +65,14 @@ impl Directory {
         let told = self.told_blocks(lookup) * lookup.block_size;
         let reusable = lookup.prompt_tokens.saturating_sub(1);
         told.min(reusable).max(lookup.held_everywhere)
+    }
+
+    /// The latest position at which the replica can resume the prompt, for a model with a state or a window.
+    pub fn latest_point(&self, lookup: &PrefixLookup, pool_blocks: usize) -> Option<usize> {
+        // Only a sample of a large pool's blocks is told, so it may hold more than that shows.
+        let untold = STRIDES_UNTOLD * (pool_blocks.div_ceil(MOST_TOLD).max(1) - 1);
+        let blocks = self.told_blocks(lookup).max(lookup.held_everywhere / lookup.block_size).saturating_add(untold);
+        lookup.points.as_ref()?.latest(blocks, |name| self.0.contains(&short(name)))
     }
 
     /// The prompt's leading blocks, up to the last that the replica has told of. It has all that come before that one.

@@ -13,6 +13,7 @@ fn lookup(blocks: u64) -> PrefixLookup {
     let names = (0..blocks).map(name).collect();
     let prompt_tokens = blocks as usize * 16 + 5;
     PrefixLookup {
+        points: None,
         names,
         block_size: 16,
         prompt_tokens,

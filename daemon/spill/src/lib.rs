@@ -22,7 +22,7 @@ use std::thread;
 use futures::StreamExt;
 use futures::channel::oneshot;
 use kvlodge_backend::Digest;
-use kvlodge_cache::{BlockMeta, Name, Policy, TenantRecord};
+use kvlodge_cache::{BlockMeta, Name, PointSearch, Policy, TenantRecord};
 use kvlodge_engine::{Offer, Supplier, Tier, Wanted};
 use parking_lot::Mutex;
 
@@ -173,6 +173,11 @@ impl Supplier for Spill {
         let (supply, supplied) = futures::channel::mpsc::channel(self.read_queue);
         self.fetches.send(Fetch { owner: *wanted.owner, names, supply }).ok()?;
         Some(Offer { blocks, supply: supplied.boxed() })
+    }
+
+    fn latest_point(&self, search: &PointSearch) -> Option<usize> {
+        let now = self.disk.clock.now();
+        search.latest_stored(|name| self.disk.index.lock().holds(name, now))
     }
 }
 

@@ -18,7 +18,7 @@ impl Cache {
     }
 
     /// The shared prefix, and each branch of the tenant's own. The longest need not be the one that resumes latest.
-    fn held_paths(&self, chain: &Chain, at_most: usize) -> Vec<Match> {
+    pub(super) fn held_paths(&self, chain: &Chain, at_most: usize) -> Vec<Match> {
         let shared = self.find_shared(chain, at_most);
         let mut paths = Vec::new();
         for depth in 0..=shared.whole.len() {

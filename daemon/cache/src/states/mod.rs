@@ -4,7 +4,10 @@
 //! of the pool. So it is paid for, evicted, expired and forgotten as any leaf is, and before the block that it hangs on.
 
 mod attachment;
+mod export;
 mod find;
+mod import;
+mod names;
 mod odds;
 mod places;
 mod points;
@@ -15,6 +18,7 @@ mod worth;
 
 pub use self::attachment::AttachedHolding;
 pub(crate) use self::attachment::Attachment;
+pub use self::names::PointSearch;
 pub(crate) use self::places::Place;
 pub(crate) use self::points::Points;
 pub(crate) use self::runs::LeasedStates;

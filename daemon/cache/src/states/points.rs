@@ -12,10 +12,10 @@ use rustc_hash::FxHashMap;
 
 use super::Place;
 use super::odds::{Class, Odds};
-use crate::Chain;
 use crate::chain::{common_len, digest_words};
 use crate::pool::Pool;
 use crate::tree::{ROOT, block_key};
+use crate::{BlockEvent, Chain, Name};
 
 /// Never given out twice.
 pub(crate) type PointId = u64;
@@ -25,10 +25,17 @@ pub(crate) struct Point {
     /// The last whole block before it, or the root.
     pub anchor: BlockId,
     /// The owner, and the tokens after the anchor.
-    key: Vec<u32>,
+    pub(super) key: Vec<u32>,
+    /// Only if blocks are transferred.
+    pub(super) label: Option<PointLabel>,
     /// A snapshot, or the windowed KV of each block in the window. The point goes with any of them.
     pub attachments: Vec<BlockId>,
     pub(super) class: Class,
+}
+
+pub(super) struct PointLabel {
+    pub name: Name,
+    pub adapter: Option<Digest>,
 }
 
 impl Point {
@@ -41,6 +48,7 @@ impl Point {
 pub(crate) struct Points {
     all: FxHashMap<PointId, Point>,
     by_anchor: FxHashMap<BlockId, BTreeMap<Vec<u32>, PointId>>,
+    by_name: FxHashMap<Name, PointId>,
     last_id: PointId,
     pub(super) odds: Odds,
 }
@@ -53,6 +61,14 @@ pub(super) fn anchor_of(blocks: &[BlockId], index: usize) -> BlockId {
 impl Points {
     pub fn get(&self, id: PointId) -> Option<&Point> {
         self.all.get(&id)
+    }
+
+    pub fn ids(&self) -> impl Iterator<Item = PointId> {
+        self.all.keys().copied()
+    }
+
+    pub fn named(&self, name: Name) -> Option<PointId> {
+        self.by_name.get(&name).copied()
     }
 
     pub fn has_any_after(&self, anchor: BlockId) -> bool {
@@ -139,7 +155,15 @@ impl Pool {
             self.attachment_mut(*attachment).points.push(id);
         }
         self.points.by_anchor.entry(anchor).or_default().insert(key.clone(), id);
-        self.points.all.insert(id, Point { position, anchor, key, attachments, class: Class::new(place) });
+        let label = chain.named_size.map(|size| PointLabel {
+            name: Name::of_point(&chain.owner, &chain.content, &chain.names, size, position),
+            adapter: chain.content.adapter.filter(|(from, _)| *from < position).map(|(_, digest)| digest),
+        });
+        if let Some(PointLabel { name, .. }) = label {
+            self.points.by_name.insert(name, id);
+            self.tree.by_name.publish(BlockEvent::Stored(name));
+        }
+        self.points.all.insert(id, Point { position, anchor, key, label, attachments, class: Class::new(place) });
     }
 
     fn address(&self, chain: &Chain, blocks: &[BlockId], position: usize) -> (BlockId, Vec<u32>) {
@@ -150,6 +174,11 @@ impl Pool {
     /// Those of its attachments that are still held lose the worth that it gave them.
     pub fn remove_point(&mut self, id: PointId) {
         let point = self.points.all.remove(&id).expect("the point is kept");
+        // As with blocks, two have one name if only one of them follows a shared prefix.
+        if let Some(PointLabel { name, .. }) = point.label.filter(|label| self.points.named(label.name) == Some(id)) {
+            self.points.by_name.remove(&name);
+            self.tree.by_name.publish(BlockEvent::Removed(name));
+        }
         let siblings = self.points.by_anchor.get_mut(&point.anchor).expect("the point is indexed");
         siblings.remove(&point.key);
         if siblings.is_empty() {

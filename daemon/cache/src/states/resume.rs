@@ -81,6 +81,7 @@ impl Cache {
         } else if has_partial {
             lease.states.windowed.push_back(self.pool.bundle(attached));
         }
+        targets.iter().for_each(|block| self.pool.note_unfilled(*block));
         let moves = sources.iter().zip(&targets).filter(|(from, to)| from != to);
         moves.map(|(&from, &to)| BlockCopy { from, to, slots: self.block_size }).collect()
     }

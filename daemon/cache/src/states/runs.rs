@@ -6,6 +6,7 @@ use std::time::Duration;
 use kvlodge_backend::{BlockId, RunStates, Snapshot};
 
 use super::Place;
+use super::import::Import;
 use super::places::follows_turn_start;
 use crate::ledger::AccountId;
 use crate::{Cache, Chain, Lease};
@@ -13,6 +14,8 @@ use crate::{Cache, Chain, Lease};
 /// All its blocks are named by their attachments.
 #[derive(Default)]
 pub(crate) struct LeasedStates {
+    /// Until it is `None`, the state or the window holds leftovers.
+    pub import: Option<Import>,
     pub state: Option<BlockId>,
     /// The position that the state is at once the latest run is done. It cannot go back.
     pub advanced_to: usize,
@@ -162,7 +165,7 @@ impl Cache {
     /// Comes before the lease's blocks of tokens are let go. Its state becomes a snapshot, which takes no more memory.
     pub(crate) fn let_go_states(&mut self, chain: &Chain, lease: &mut Lease, place: Place, used: Duration) {
         let end = (lease.computed, place);
-        if lease.computed > 0 && chain.account != AccountId::SHARED {
+        if lease.computed > 0 && !lease.is_importing() && chain.account != AccountId::SHARED {
             match lease.states.state {
                 // A sequence can be ended between a run and its commit.
                 Some(state) if lease.states.advanced_to == lease.computed => {

@@ -37,7 +37,7 @@ impl Pool {
     }
 
     /// `None` if the point is being removed.
-    fn rank_of_point(&self, id: PointId) -> Option<Rank> {
+    pub(super) fn rank_of_point(&self, id: PointId) -> Option<Rank> {
         let point = self.points.get(id)?;
         let holder = self.tree.get(self.tree.get(point.last_attachment())?.parent)?;
         let block = self.tree.get(point.anchor).filter(|anchor| anchor.account == holder.account).unwrap_or(holder);

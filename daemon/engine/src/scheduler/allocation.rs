@@ -11,7 +11,6 @@ use kvlodge_cache::{AccountId, BlockCopy, Match, MissReason, Shortage};
 use super::job::{Key, Running, Sequence, Ticket};
 use super::order::Remaining;
 use super::queue::Queue;
-use super::restore::Restore;
 use super::{Scheduler, Source};
 use crate::Admission;
 
@@ -233,18 +232,18 @@ impl Scheduler {
         // Under another adapter the state differs, and the prompt does not.
         let is_placed = miss_reason.is_some_and(|reason| reason != MissReason::Adapter);
         let diverges_at = if is_placed { self.cache.divergence(&sequence.chain, &found) } else { None };
-        let (lease, copies) = self.cache.reserve(&sequence.chain, found).expect("there is room");
+        let cached_tokens = found.tokens();
+        let (lease, copies, restore) =
+            self.lease(&sequence, found, self.jobs[&sequence.job].elsewhere.supplier.clone());
 
         let job = self.jobs.get_mut(&sequence.job).expect("a sequence has its job");
         if let Some(miss_reason) = miss_reason {
             job.is_admitted = true;
             let prompt_tokens = sequence.chain.prompt_len();
             let queued = self.now - job.submitted;
-            let cached_tokens = lease.computed();
             job.unannounced = Some(Admission { prompt_tokens, cached_tokens, miss_reason, diverges_at, queued });
         }
-        let restore = Some(Restore::new(job.elsewhere.supplier.clone(), self.tier.clone()));
-        self.running.insert(ticket, Running { sequence, lease, restore });
+        self.running.insert(ticket, Running { sequence, lease, restore: Some(restore) });
         self.expect_waiting(ticket);
         copies
     }

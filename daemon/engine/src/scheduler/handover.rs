@@ -7,11 +7,11 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures::channel::oneshot;
+use kvlodge_backend::States;
 use kvlodge_cache::{BlockCopy, Chain, HandoverChain};
 
 use super::Scheduler;
 use super::job::{Job, JobId, Kind, Running, Sequence};
-use super::restore::Restore;
 use crate::{Rejection, Supplier};
 
 /// How many of a chain's leading blocks are held now.
@@ -69,21 +69,24 @@ impl Scheduler {
     }
 
     fn start_handover(&mut self, handover: Handover, mut chain: Chain) -> Vec<BlockCopy> {
-        self.cache.cut_to_fit(&mut chain);
+        if self.states == States::default() {
+            self.cache.cut_to_fit(&mut chain);
+        }
         let size = chain.tokens().len();
-        let Ok((lease, copies)) = self.cache.reserve(&chain, self.cache.find(&chain, size)) else {
+        let found = self.cache.find(&chain, size);
+        if self.cache.check_fit(&chain, &found).is_err() {
             self.cache.close(chain);
             _ = handover.done.send(Ok(0));
             return Vec::new();
-        };
+        }
         let id = self.next_serial();
         let job = Job::new(Kind::Handover(handover.done), handover.chain.tenant, chain.account(), size, self.now);
         self.jobs.insert(id, Job { is_admitted: true, ..job });
 
         let ticket = self.next_serial();
         let sequence = Sequence { ticket: Some(ticket), ..Sequence::new(id, 0, chain) };
-        let restore = Some(Restore::new(Some(handover.supplier), self.tier.clone()));
-        self.running.insert(ticket, Running { sequence, lease, restore });
+        let (lease, copies, restore) = self.lease(&sequence, found, Some(handover.supplier));
+        self.running.insert(ticket, Running { sequence, lease, restore: Some(restore) });
         copies
     }
 

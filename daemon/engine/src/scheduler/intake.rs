@@ -1,6 +1,6 @@
 //! Taking a request, or saying at once why not.
 
-use kvlodge_backend::{States, Token};
+use kvlodge_backend::Token;
 use kvlodge_cache::{Chain, Content, LargestRequest, PrefixLookup, Refusal, Tenant, TenantReport};
 
 use super::job::{Job, JobId, Kind, Sequence};
@@ -31,13 +31,9 @@ impl Scheduler {
         self.cache.tenant_report(tenant)
     }
 
-    pub fn submit(&mut self, mut request: Request, mut elsewhere: Elsewhere) -> Result<(), Rejection> {
+    pub fn submit(&mut self, mut request: Request, elsewhere: Elsewhere) -> Result<(), Rejection> {
         let (mut chain, size) = self.open(&request)?;
         chain.set_turn_starts(request.turn_starts.clone());
-        // Blocks of tokens alone are of no use to such a model.
-        if self.states != States::default() {
-            elsewhere = Elsewhere::default();
-        }
         let choices = request.choices.len().max(1);
         let mut job = Job {
             media: std::mem::take(&mut request.media),

@@ -64,12 +64,24 @@ pub(super) struct Sequence {
     pub unmet_need: Option<usize>,
     /// When it last advanced, as a serial number. Zero until it has.
     pub last_turn: u64,
+    /// False once a resume point has failed to arrive.
+    pub may_import: bool,
 }
 
 impl Sequence {
     pub fn new(job: JobId, choice: usize, chain: Chain) -> Self {
         let remaining = Remaining::default();
-        Self { job, choice, chain, ticket: None, awaits: None, remaining, unmet_need: None, last_turn: 0 }
+        Self {
+            job,
+            choice,
+            chain,
+            ticket: None,
+            awaits: None,
+            remaining,
+            unmet_need: None,
+            last_turn: 0,
+            may_import: true,
+        }
     }
 
     pub fn key(&self) -> Key {

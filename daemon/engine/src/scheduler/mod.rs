@@ -12,6 +12,7 @@ mod cost;
 mod demand;
 mod erasures;
 mod handover;
+mod import;
 mod intake;
 mod job;
 mod order;
@@ -166,10 +167,6 @@ impl Scheduler {
     }
 
     pub fn spill_to(&mut self, tier: Arc<dyn Tier>) {
-        // Blocks of tokens alone are of no use to such a model.
-        if self.states != States::default() {
-            return;
-        }
         self.cache.start_spilling();
         self.tier = Some(tier);
     }
@@ -224,6 +221,7 @@ impl Scheduler {
             self.pins.drop_unwanted(&mut self.cache, self.shape.block_size);
             self.recheck_waiting();
         }
+        self.abandon_imports();
         self.assign_blocks(&mut batch.copies);
         self.start_handovers(&mut batch.copies);
         self.restore_blocks(batch, waker);
@@ -253,7 +251,7 @@ impl Scheduler {
         let ended = self.running.extract_if(.., |_, running| running.sequence.job == id);
         let mut held_tokens = 0;
         for (_, Running { sequence, lease, .. }) in ended {
-            held_tokens = lease.computed();
+            held_tokens = if lease.is_importing() { 0 } else { lease.computed() };
             self.cache.release(&sequence.chain, lease);
             self.cache.close(sequence.chain);
         }

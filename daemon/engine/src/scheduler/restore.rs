@@ -5,38 +5,61 @@ use std::task::{Context, Poll, Waker};
 use std::time::Duration;
 
 use futures::StreamExt;
-use kvlodge_cache::MissReason;
+use kvlodge_backend::States;
+use kvlodge_cache::{BlockCopy, Lease, Match, MissReason};
 
-use super::job::{Running, Ticket};
+use super::import::Import;
+use super::job::{Running, Sequence, Ticket};
 use super::{Batch, Event, Scheduler};
-use crate::{Offer, Supplier, Tier, Wanted};
+use crate::{Offer, Supplier, Wanted};
 
 /// Added to the time that a supply may take, for a round trip or a seek.
-const PATIENCE: Duration = Duration::from_secs(1);
+pub(super) const PATIENCE: Duration = Duration::from_secs(1);
 /// A handover has nothing else to do, so it is given up only when no block has come for this long.
-const HANDOVER_PATIENCE: Duration = Duration::from_secs(10);
+pub(super) const HANDOVER_PATIENCE: Duration = Duration::from_secs(10);
 /// Copying in this many steps' worth of tokens takes far less than computing one step.
-const STEPS_OF_IMPORTS: usize = 8;
+pub(super) const STEPS_OF_IMPORTS: usize = 8;
 
+#[derive(Default)]
 pub(super) struct Restore {
     /// The next to ask is last.
     suppliers: Vec<Arc<dyn Supplier>>,
     /// With the time at which waiting for it has cost half of what it could save.
     offer: Option<(Offer, Duration)>,
-}
-
-impl Restore {
-    pub fn new(peer: Option<Arc<dyn Supplier>>, tier: Option<Arc<dyn Tier>>) -> Self {
-        let disk = tier.map(|tier| tier as Arc<dyn Supplier>);
-        Self { suppliers: peer.into_iter().chain(disk).collect(), offer: None }
-    }
+    /// In place of those, for a model with a state or a window.
+    pub import: Option<Import>,
 }
 
 impl Scheduler {
+    /// Leases the match, for which there is room, or a later resume point that `peer` or the disk has.
+    pub(super) fn lease(
+        &mut self,
+        sequence: &Sequence,
+        found: Match,
+        peer: Option<Arc<dyn Supplier>>,
+    ) -> (Lease, Vec<BlockCopy>, Restore) {
+        let disk = self.tier.clone().map(|tier| tier as Arc<dyn Supplier>);
+        let mut restore = Restore { suppliers: peer.into_iter().chain(disk).collect(), ..Restore::default() };
+        if self.states != States::default() {
+            let suppliers = std::mem::take(&mut restore.suppliers);
+            let started = self.start_import(sequence, &found, &suppliers);
+            if let Some((lease, import)) = started {
+                return (lease, Vec::new(), Restore { import: Some(import), ..restore });
+            }
+        }
+        let (lease, copies) = self.cache.reserve(&sequence.chain, found).expect("there is room");
+        (lease, copies, restore)
+    }
+
     pub(super) fn restore_blocks(&mut self, batch: &mut Batch, waker: &Waker) {
         let restoring = self.running.iter().filter(|(_, running)| running.restore.is_some()).map(|(ticket, _)| *ticket);
         for ticket in restoring.collect::<Vec<_>>() {
-            let progress = self.take_supplies(ticket, batch, waker);
+            let is_importing = self.running[&ticket].lease.is_importing();
+            let progress = if is_importing {
+                self.take_parts(ticket, batch, waker)
+            } else {
+                self.take_supplies(ticket, batch, waker)
+            };
             if progress.is_pending() {
                 batch.awaits_input = true;
                 continue;
@@ -95,11 +118,15 @@ impl Scheduler {
     pub(super) fn end_restore(&mut self, ticket: Ticket) {
         let running = self.running.get_mut(&ticket).expect("the sequence runs");
         running.restore = None;
+        // It will start again.
+        if running.lease.is_importing() {
+            return;
+        }
         let id = running.sequence.job;
         let cached = running.lease.computed();
         let unannounced = self.jobs.get_mut(&id).and_then(|job| job.unannounced.take());
         let Some(mut admission) = unannounced else { return };
-        if cached > admission.cached_tokens {
+        if cached != admission.cached_tokens {
             admission.cached_tokens = cached;
             admission.diverges_at = admission.diverges_at.filter(|token| *token >= cached);
             admission.miss_reason = self.miss_reason(&self.running[&ticket].sequence, cached);

@@ -12,7 +12,7 @@ use futures::channel::mpsc;
 use futures::{FutureExt, SinkExt, StreamExt, TryStreamExt};
 use hyper::client::conn::http1;
 use hyper_util::rt::TokioIo;
-use kvlodge_cache::Name;
+use kvlodge_cache::{Name, PointSearch};
 use kvlodge_engine::{Offer, Supplier, Wanted};
 use parking_lot::Mutex;
 use tokio::io::{AsyncReadExt, BufReader};
@@ -35,11 +35,17 @@ pub struct Holder {
     pub peers: Arc<Peers>,
     pub address: SocketAddr,
     pub blocks: usize,
+    /// The position of its resume point, for a model with a state or a window.
+    pub point: Option<usize>,
     /// `None` for a handover, whose blocks nobody would compute instead.
     pub speed: Option<Arc<Mutex<Speed>>>,
 }
 
 impl Supplier for Holder {
+    fn latest_point(&self, _: &PointSearch) -> Option<usize> {
+        self.point
+    }
+
     fn offer(&self, wanted: &Wanted) -> Option<Offer> {
         let held = self.blocks.saturating_sub(wanted.depth);
         let blocks = held.min(wanted.names.len());

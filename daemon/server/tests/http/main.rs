@@ -30,6 +30,7 @@ mod limits;
 mod logs;
 mod overflows;
 mod pods;
+mod points;
 mod responses;
 mod resuming;
 mod reuse;

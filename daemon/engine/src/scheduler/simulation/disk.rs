@@ -6,7 +6,7 @@ use std::task::Poll;
 use futures::StreamExt;
 use futures::channel::oneshot;
 use kvlodge_backend::Digest;
-use kvlodge_cache::{BlockMeta, Forgettings, Name, Policy, Provenance, TenantRecord, Terms, owner_alias};
+use kvlodge_cache::{BlockMeta, Forgettings, Name, PointSearch, Policy, Provenance, TenantRecord, Terms, owner_alias};
 use parking_lot::Mutex;
 
 use crate::{Offer, Supplier, Tier, Wanted};
@@ -17,6 +17,8 @@ pub struct Disk {
     pub queue_limit: usize,
     pub writes_per_step: usize,
     pub is_reliable: bool,
+    /// Then blocks have leftovers, which can differ under one name.
+    pub has_points: bool,
     pub state: Mutex<DiskState>,
 }
 
@@ -46,7 +48,7 @@ impl DiskState {
 impl Disk {
     pub fn reliable() -> Self {
         let state = Mutex::default();
-        Self { capacity: 1000, queue_limit: 1000, writes_per_step: 1000, is_reliable: true, state }
+        Self { capacity: 1000, queue_limit: 1000, writes_per_step: 1000, is_reliable: true, has_points: false, state }
     }
 
     pub fn refuses(&self, block: &BlockMeta) -> bool {
@@ -64,7 +66,10 @@ impl Disk {
                 continue;
             }
             let earlier = state.blocks.insert(name, slots.clone());
-            assert!(earlier.is_none_or(|earlier| earlier == slots), "Spill: one name has two contents");
+            assert!(
+                self.has_points || earlier.is_none_or(|earlier| earlier == slots),
+                "Spill: one name has two contents"
+            );
         }
     }
 }
@@ -73,7 +78,7 @@ impl Supplier for Disk {
     /// Takes a step or more, and unless it is reliable, some blocks fail to arrive.
     fn offer(&self, wanted: &Wanted) -> Option<Offer> {
         let blocks = &self.state.lock().blocks;
-        let held = wanted.names.iter().map_while(|name| Some((name.0[0], blocks.get(name)?.clone())));
+        let held = wanted.names.iter().map_while(|name| Some((name.0[0] ^ name.0[12], blocks.get(name)?.clone())));
         let polls = held.flat_map(|(luck, slots)| {
             let arrival = Poll::Ready((self.is_reliable || luck % 8 > 0).then_some(slots));
             (luck % 3 == 0).then_some(Poll::Pending).into_iter().chain([arrival])
@@ -83,6 +88,10 @@ impl Supplier for Disk {
         let mut polls = [Poll::Pending].into_iter().chain(polls);
         let supply = futures::stream::poll_fn(move |_| polls.next().unwrap_or(Poll::Ready(None))).boxed();
         (blocks > 0).then_some(Offer { blocks, supply })
+    }
+
+    fn latest_point(&self, search: &PointSearch) -> Option<usize> {
+        search.latest_stored(|name| self.state.lock().blocks.contains_key(name))
     }
 }
 

@@ -77,7 +77,7 @@ fn simulate(seed: u64, states: impl Fn(&mut Dice) -> States) -> BTreeMap<&'stati
     let mut world = World::with_states(shape, states, 8 + dice.up_to(60), 1 + dice.up_to(40));
     world.device = dice.device();
     world.reschedule(dice.scheduling());
-    if seed % 4 == 3 && world.rules.is_plain() {
+    if seed % 4 == 3 {
         let capacity = 1 + dice.up_to(100);
         let (queue_limit, writes_per_step) = (2 + dice.up_to(60), dice.up_to(3));
         world.spill_to(Disk { capacity, queue_limit, writes_per_step, is_reliable: false, ..Disk::reliable() });

@@ -23,7 +23,7 @@ pub struct Spills {
 
 impl World {
     pub fn spill_to(&mut self, disk: Disk) {
-        let disk = Arc::new(disk);
+        let disk = Arc::new(Disk { has_points: !self.rules.is_plain(), ..disk });
         self.scheduler.spill_to(disk.clone());
         self.spills = Some(Spills {
             disk,
@@ -62,12 +62,20 @@ impl World {
         for (ticket, running) in &self.scheduler.running {
             let planned = self.batch.planned.iter().find(|planned| planned.source == Source::Sequence(*ticket));
             let end = planned.map_or(running.lease.computed(), |planned| planned.known_end + planned.guesses.len());
+            let end = end + usize::from(running.lease.is_importing());
             let had = before.leases.get(ticket).map_or(0, |(_, blocks, _)| blocks.len());
             let taken = running.lease.blocks().len();
             assert!(taken <= had.max(end.div_ceil(self.rules.shape.block_size)), "a block is taken before its time");
             reservations += usize::from(running.lease.capacity() > taken);
         }
         self.see("a prompt with blocks still to take", reservations);
+        for ticket in &before.importing {
+            let running = self.scheduler.running.get(ticket).filter(|running| !running.lease.is_importing());
+            let has_come = running.is_some_and(|running| running.sequence.may_import);
+            let has_failed = running.is_some() && !has_come;
+            self.see("a resume point from the disk", has_come);
+            self.see("a resume point that fails to come", has_failed);
+        }
     }
 
     /// Carries out the step's exports, copies and imports.

@@ -17,6 +17,8 @@ type Leases = BTreeMap<Ticket, (JobId, Vec<BlockId>, Tenant)>;
 
 pub struct Observation {
     pub leases: Leases,
+    /// Those that await a resume point.
+    pub importing: Vec<Ticket>,
     /// The running sequences that need another block.
     growing: Vec<Ticket>,
     /// Each running sequence's blocks, with those that it has reserved.
@@ -82,8 +84,10 @@ impl World {
         let growing = self.scheduler.running.iter().filter(|(_, running)| {
             running.sequence.chain.tokens().len() > running.lease.reach() * self.rules.shape.block_size
         });
+        let importing = self.scheduler.running.iter().filter(|(_, running)| running.lease.is_importing());
         Observation {
             leases: leases.collect(),
+            importing: importing.map(|(ticket, _)| *ticket).collect(),
             growing: growing.map(|(ticket, _)| *ticket).collect(),
             capacities: self
                 .scheduler
