@@ -194,7 +194,7 @@ impl Cache {
     /// Leases the match and reserves blocks for the rest of the chain, or changes nothing.
     pub fn reserve(&mut self, chain: &Chain, found: Match) -> Result<(Lease, Vec<BlockCopy>), Shortage> {
         self.check_fit(chain, &found)?;
-        let is_new_request = chain.first_hit.get().is_none() && !chain.is_fork;
+        let is_new_request = chain.first_hit.get().is_none() && !chain.is_fork && !chain.is_handed_over();
         self.note_first_hit(chain, &found);
         if !self.pool.sizes.is_plain() {
             return Ok(self.resume(chain, found, is_new_request));

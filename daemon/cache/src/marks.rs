@@ -96,6 +96,11 @@ impl Pool {
         victim
     }
 
+    /// Whether evicting `due` would take a leaf that this account has marked, for want of an unmarked one.
+    pub fn would_cost_a_mark(&mut self, account: AccountId, due: BlockId) -> bool {
+        self.tree[due].account == account && self.marked_until(due) > self.now && self.first_unmarked(account).is_none()
+    }
+
     /// An attachment is marked with its block of tokens. What no request could resume from is not worth keeping.
     fn marked_until(&self, leaf: BlockId) -> Duration {
         let node = &self.tree[leaf];

@@ -91,6 +91,11 @@ impl Engine {
         self.state.lock().scheduler.has_work()
     }
 
+    /// The most blocks that a snapshot or a window leaves the pool with, or zero.
+    pub fn point_blocks(&self) -> usize {
+        self.state.lock().scheduler.cache.most_point_blocks()
+    }
+
     /// The most blocks that one step's tokens fill.
     pub fn step_blocks(&self) -> usize {
         self.state.lock().scheduler.step_blocks()

@@ -174,14 +174,18 @@ impl Layout {
         BlockTable { blocks: &run.states.windowed[nth..(end - skipped) * stride], skipped, stride }
     }
 
-    /// The blocks of keys and values whose first slot a run writes.
+    /// Those that must be cleared, so that nothing of their last user leaves with them: the blocks of keys and values
+    /// whose first slot a run writes, and the last of each new state, which it may not fill.
     pub(crate) fn begun_blocks<'a>(&'a self, run: &'a Run) -> impl Iterator<Item = BlockId> + 'a {
         let firsts =
             (run.start.next_multiple_of(self.block_size)..run.start + run.tokens.len()).step_by(self.block_size);
-        firsts.flat_map(move |position| {
+        let of_tokens = firsts.flat_map(move |position| {
             let all = (0..self.window_blocks()).map(Some).chain([None]);
             all.map(move |window_block| self.table(run, window_block).block(position, self.block_size))
-        })
+        });
+        let new_state = run.states.state.last().filter(|_| run.start == 0);
+        let snapshots = run.states.snapshots.iter().filter_map(|snapshot| snapshot.blocks.last());
+        of_tokens.chain(new_state.into_iter().chain(snapshots).copied())
     }
 }
 

@@ -52,7 +52,7 @@ pub struct Config<'a> {
     pub block_bytes: usize,
     /// A tenant's share of the disk is its share of these.
     pub pool_blocks: usize,
-    /// The most blocks that one step's tokens fill. The queues grow with it.
+    /// The most blocks that one step's tokens fill, and a resume point's. The queues grow with it.
     pub step_blocks: usize,
 }
 

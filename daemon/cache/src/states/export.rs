@@ -31,7 +31,9 @@ impl Pool {
     fn point_meta(&self, id: PointId) -> Option<BlockMeta> {
         let point = &self.points[id];
         let label = point.label.as_ref()?;
-        if !self.is_usable(id) || self.points.odds.share(point.class) < LEAST_SHARE {
+        // The odds are learned from all tenants, and none may keep another's points from its own share of a disk.
+        let share = self.points.odds.share(point.class).max(point.class.first_guess());
+        if !self.is_usable(id) || share < LEAST_SHARE {
             return None;
         }
         let (holder, attachment) = (&self.tree[self.holder_of(id)], &self.tree[point.last_attachment()]);
@@ -57,6 +59,14 @@ impl Pool {
 }
 
 impl Cache {
+    /// The most parts that a resume point has.
+    pub fn most_point_blocks(&self) -> usize {
+        let sizes = self.pool.sizes;
+        // Far into a sequence, and one token into a block.
+        let position = sizes.span * sizes.block_size + 1;
+        if sizes.is_plain() { 0 } else { sizes.blocks_to_resume(position) + sizes.windowed + 1 }
+    }
+
     /// [`Self::handover_chains`] for a model with a state or a window: each chain ends at a resume point.
     pub(crate) fn handover_points(&self, mut blocks: usize) -> Vec<HandoverChain> {
         let (pool, tree) = (&self.pool, &self.pool.tree);

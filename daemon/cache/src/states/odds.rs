@@ -39,7 +39,7 @@ impl Class {
     }
 
     /// Of [`Odds::share`].
-    fn first_guess(self) -> f64 {
+    pub fn first_guess(self) -> f64 {
         const UNLIKELY: f64 = 0.005;
         match (self.place, self.uses, self.was_passed) {
             (_, MOST_USES, _) => 0.25,

@@ -57,7 +57,7 @@ impl Cache {
         let copies = self.take_first_blocks(chain, &mut lease, &sources, found.partial.is_some());
         self.commit(chain, &mut lease, found.tokens);
         if let Some(point) = point {
-            self.adopt(point, &lease);
+            self.adopt(point, chain, &lease);
         }
         (lease, copies)
     }
@@ -140,7 +140,7 @@ impl Cache {
     }
 
     /// Moves the point that a lease started from onto its blocks, so that it lasts as long as its latest user's.
-    fn adopt(&mut self, id: PointId, lease: &Lease) {
+    fn adopt(&mut self, id: PointId, chain: &Chain, lease: &Lease) {
         let Some(point) = self.pool.points.get(id) else { return };
         let index = (point.position - 1) / self.block_size;
         let attachment = point.last_attachment();
@@ -149,11 +149,17 @@ impl Cache {
         if tree[holder].stale || tree[attachment].stale || tree[holder].account != tree[attachment].account {
             return;
         }
-        if self.pool.sizes.state > 0 {
-            if tree[attachment].parent != holder {
+        let (old_holder, is_snapshot) = (tree[attachment].parent, self.pool.sizes.state > 0);
+        // It is marked with its holder.
+        self.pool.tree[holder].mark.until = tree[holder].mark.until.max(tree[old_holder].mark.until);
+        if is_snapshot {
+            if old_holder != holder {
                 self.pool.rehang(attachment, holder);
             }
-            self.pool.refresh(attachment, self.pool.now);
+            // A handover is no use.
+            if !chain.is_handed_over() {
+                self.pool.refresh(attachment, self.pool.now);
+            }
         } else if let Some(own) = lease.states.windowed_at(index).filter(|own| *own != attachment) {
             self.pool.swap_attachment(id, attachment, own);
         }

@@ -78,7 +78,10 @@ impl Pool {
             if !is_lent && !self.is_worth_less(victim, factor) {
                 return false;
             }
-            if is_at_limit && account.limit() < self.capacity {
+            if self.would_cost_a_mark(taker, victim) {
+                return false;
+            }
+            if is_at_limit && self.ledger[taker].limit() < self.capacity {
                 self.evict(victim, Departure::Limit);
             } else {
                 self.evict_for(taker, victim);

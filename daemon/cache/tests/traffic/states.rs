@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use kvlodge_backend::{States, Token, Window};
-use kvlodge_cache::{Cache, CacheConfig, Chain, Content, Eviction, Policy, Tenant, Terms};
+use kvlodge_cache::{Cache, CacheConfig, Chain, Content, Eviction, Hints, Policy, Retention, Tenant, Terms};
 
 const STEP_TOKENS: usize = 512;
 const ANSWER_TOKENS: usize = 200;
@@ -13,6 +13,7 @@ const HEADER_TOKENS: usize = 3;
 struct Conversation {
     tokens: Vec<Token>,
     turn_starts: Vec<usize>,
+    hints: Hints,
 }
 
 struct Replica {
@@ -47,6 +48,7 @@ impl Replica {
         let content = Content { tokens: conversation.tokens.clone(), ..Content::default() };
         let mut chain = self.cache.open(&Tenant::Listed("a".into()), None, content).unwrap();
         chain.set_turn_starts(conversation.turn_starts.clone());
+        chain.set_hints(&conversation.hints);
         chain
     }
 
@@ -156,4 +158,42 @@ fn pressure_counts_one_snapshot_for_each_conversation() {
     // Their tokens come to between 200 and 800 blocks, and their snapshots to 1,000.
     let pressure = replica.cache.report().pressure;
     assert!((1.2..1.8).contains(&pressure), "{pressure}");
+}
+
+#[test]
+fn a_marked_snapshot_outlasts_unmarked_requests_that_use_it_or_want_its_room() {
+    let mut replica = Replica::new(400, States { state_blocks: 100, window: None });
+    // It ends within a block.
+    let system = Conversation { tokens: replica.new_text(1000), turn_starts: vec![0], ..Conversation::default() };
+    let retentions = vec![Retention { tokens: 1000, duration: Duration::from_secs(3600) }];
+    replica.take_turn(&mut Conversation { hints: Hints { retentions, key: None }, ..system.clone() }, 300);
+    assert_eq!(replica.take_turn(&mut system.clone(), 300), 1000);
+    for _ in 0..100 {
+        replica.take_turn(&mut Conversation::default(), 2000);
+    }
+    assert_eq!(replica.take_turn(&mut system.clone(), 300), 1000);
+}
+
+#[test]
+fn a_snapshot_that_is_handed_over_to_a_replica_that_has_it_still_expires() {
+    let mut replica = Replica::new(1000, States { state_blocks: 100, window: None });
+    let terms = Terms { salt: [0; 32], guaranteed_blocks: 0, limit_blocks: 1000, ttl: Some(Duration::from_secs(600)) };
+    replica.cache.set_policy(Policy { tenants: vec![("a".into(), terms)], ..Policy::default() }).unwrap();
+    replica.cache.start_events();
+    let mut conversation = Conversation::default();
+    replica.take_turn(&mut conversation, 300);
+
+    replica.cache.advance(Duration::from_secs(540));
+    let handovers = replica.cache.handover_chains(1000);
+    assert!(handovers.iter().any(|handover| handover.content.tokens == conversation.tokens));
+    for handover in handovers {
+        let chain = replica.cache.open_handover(handover).unwrap();
+        let found = replica.cache.find(&chain, chain.prompt_len());
+        let (lease, _) = replica.cache.reserve(&chain, found).unwrap();
+        replica.cache.release(&chain, lease);
+        replica.cache.close(chain);
+    }
+    assert!(replica.can_resume(&conversation));
+    replica.cache.advance(Duration::from_secs(610));
+    assert!(!replica.can_resume(&conversation));
 }

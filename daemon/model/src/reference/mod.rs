@@ -90,6 +90,12 @@ impl Backend for ReferenceBackend {
 
     fn forward(&mut self, runs: &[Run], logits: &mut LogitSink) -> Result<(), BackendError> {
         step::check_runs(runs, self.shape, self.states(), self.decoder.hidden, |_: &ReferenceAdapter| true)?;
+        let layout = &self.pool.layout;
+        let begun: Vec<_> =
+            runs.iter().flat_map(|run| layout.begun_blocks(run)).filter(|_| !layout.is_plain()).collect();
+        for block in begun {
+            self.pool.import(block, &vec![0; self.pool.layout.block_bytes()]);
+        }
         let outcome = step::passes(runs, step::PASS_ROWS, &mut Vec::new(), |rows| {
             forward(&self.decoder, &mut Pass::new(self, runs, rows, logits)?)
         });

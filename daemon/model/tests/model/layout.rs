@@ -260,6 +260,29 @@ fn blocks_that_held_states_hold_keys_and_values_next_and_the_other_way_round() {
 }
 
 #[test]
+fn on_the_cpu_nothing_of_a_blocks_last_user_leaves_with_a_snapshot() {
+    const TOKENS: usize = 5;
+    let folder = REFERENCES.models["qwen3_5"].as_model();
+    let config = Config::read(folder.path()).unwrap();
+    let blocks = 1 + 2 * config.layout(16, KvDtype::Int8).states().state_blocks;
+    for way in Way::all().into_iter().filter(|way| !matches!(way, Way::Gpu { .. })) {
+        let exported_after = |leftover: u8| {
+            let backend = &mut way.load(folder.path(), &config, blocks, 16).backend;
+            let state_blocks = backend.states().state_blocks;
+            let used: Vec<BlockId> = (0..=2 * state_blocks as BlockId).collect();
+            let leftovers = vec![leftover; backend.export(0).unwrap().len()];
+            used.iter().for_each(|block| backend.import(*block, &leftovers).unwrap());
+            let (state, saved) = used[1..].split_at(state_blocks);
+            let snapshots = vec![Snapshot { position: TOKENS - 1, blocks: saved.into() }];
+            let states = RunStates { state: state.into(), snapshots, ..RunStates::default() };
+            backend.forward(&[Run { states, ..whole(&REFERENCES.tokens[..TOKENS]) }], &mut |_, _, _| ()).unwrap();
+            backend.export_all(&used).unwrap()
+        };
+        assert!(exported_after(1) == exported_after(2), "{way:?}");
+    }
+}
+
+#[test]
 fn a_run_without_its_window_is_refused_and_the_numerics_tell_the_layouts_apart() {
     let folder = REFERENCES.models["gpt_oss"].as_model();
     for way in Way::all() {

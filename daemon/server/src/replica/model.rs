@@ -110,7 +110,7 @@ impl Model {
                 numerics,
                 block_bytes,
                 pool_blocks: blocks,
-                step_blocks: engine.step_blocks(),
+                step_blocks: engine.step_blocks() + engine.point_blocks(),
             };
             Spill::open(&config).map(Arc::new).with_context(|| format!("spec.kvCache.spill: {}", path.display()))
         });
