@@ -103,13 +103,13 @@ fn the_promises_hold_after_every_step() {
 
 #[test]
 fn the_promises_hold_with_a_recurrent_state() {
-    simulate_all("0..100", |dice| States { state_blocks: 1 + dice.up_to(3), window: None }, 31);
+    simulate_all("0..240", |dice| States { state_blocks: 1 + dice.up_to(3), window: None }, 40);
 }
 
 #[test]
 fn the_promises_hold_with_a_window() {
     let window = |dice: &mut Dice| Window { tokens: 1 + dice.up_to(8), blocks: 1 + dice.up_to(2) };
-    simulate_all("0..100", |dice| States { state_blocks: 0, window: Some(window(dice)) }, 30);
+    simulate_all("0..240", |dice| States { state_blocks: 0, window: Some(window(dice)) }, 39);
 }
 
 fn simulate_all(seeds: &str, states: impl Fn(&mut Dice) -> States + RefUnwindSafe, situations: usize) {
