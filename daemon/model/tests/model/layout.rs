@@ -265,7 +265,7 @@ fn on_the_cpu_nothing_of_a_blocks_last_user_leaves_with_a_snapshot() {
     let folder = REFERENCES.models["qwen3_5"].as_model();
     let config = Config::read(folder.path()).unwrap();
     let blocks = 1 + 2 * config.layout(16, KvDtype::Int8).states().state_blocks;
-    for way in Way::all().into_iter().filter(|way| !matches!(way, Way::Gpu { .. })) {
+    for way in Way::all().filter(|way| !matches!(way, Way::Gpu { .. })) {
         let exported_after = |leftover: u8| {
             let backend = &mut way.load(folder.path(), &config, blocks, 16).backend;
             let state_blocks = backend.states().state_blocks;
