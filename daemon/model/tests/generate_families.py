@@ -131,7 +131,14 @@ DELTA_NET = {
 }
 MROPE = {"mrope_interleaved": True, "mrope_section": [2, 1, 1], "rope_type": "default", "rope_theta": 100}
 QWEN3_5 = {**DELTA_NET, "model_type": "qwen3_5_text", "rope_parameters": {**MROPE, "partial_rotary_factor": 0.5}}
-QWEN3_5_TOWER = {"depth": 0, "hidden_size": 4, "num_heads": 1, "out_hidden_size": 4, "patch_size": 2, "num_position_embeddings": 4}
+QWEN3_5_TOWER = {
+    "depth": 0,
+    "hidden_size": 4,
+    "num_heads": 1,
+    "out_hidden_size": 4,
+    "patch_size": 2,
+    "num_position_embeddings": 4,
+}
 GATED_SHARED = {
     "num_experts": 5,
     "num_experts_per_tok": 2,
@@ -243,7 +250,9 @@ FAMILIES = {
         "original_format": False,
     },
     "qwen3_next": {"config": QWEN3_NEXT, "factors": QWEN_FACTORS},
-    "lfm2": {"config": {**LFM2, "full_attn_idxs": [1], "block_ff_dim": 100, "block_multiple_of": 24, "conv_bias": True}},
+    "lfm2": {
+        "config": {**LFM2, "full_attn_idxs": [1], "block_ff_dim": 100, "block_multiple_of": 24, "conv_bias": True}
+    },
     "lfm2_moe": {"config": LFM2_MOE},
     "granitemoehybrid-mamba": {"config": GRANITE_H, "factors": MAMBA_FACTORS},
     "nemotron_h": {"config": NEMOTRON_H, "factors": NEMOTRON_FACTORS},
@@ -377,7 +386,12 @@ FULL_SIZE = {
             "attn_output_gate": True,
             "linear_num_value_heads": 16,
             "mamba_ssm_dtype": "float32",
-            "rope_parameters": {**MROPE, "mrope_section": [11, 11, 10], "rope_theta": 1e7, "partial_rotary_factor": 0.25},
+            "rope_parameters": {
+                **MROPE,
+                "mrope_section": [11, 11, 10],
+                "rope_theta": 1e7,
+                "partial_rotary_factor": 0.25,
+            },
             "tie_word_embeddings": True,
         },
     },
