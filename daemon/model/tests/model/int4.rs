@@ -9,7 +9,7 @@ use kvlodge_backend::Run;
 use kvlodge_model::{Kernels, Options, Quantization};
 
 use crate::common::{BLOCK_SIZE, distance, kernel_sets, load, log_probabilities, options, whole, with_states};
-use crate::generated::REFERENCES;
+use crate::generated::{Case, REFERENCES};
 use crate::kv_dtype::{LICENCE, with_weights};
 use crate::real::{FOLDER, TEXT, divergence, tokenize, weights};
 
@@ -23,11 +23,22 @@ fn answer(folder: &Path, options: &Options, run: &Run) -> Vec<Vec<f32>> {
     log_probabilities(&mut model, run)
 }
 
+/// Rounding moves a router's logits, and a choice that is then close could go either way.
+fn through_all_experts(case: &Case) -> Case {
+    const EXPERTS: usize = 5;
+    let mut case = case.clone();
+    let section = if case.config.get("text_config").is_some() { "/text_config" } else { "" };
+    let config = case.config.pointer_mut(section).unwrap();
+    config["num_experts_per_tok"] = EXPERTS.into();
+    config["top_k_experts"] = EXPERTS.into();
+    case
+}
+
 /// The reference is held to transformers on these models, and gets the same rounded weights.
 #[test]
 fn every_family_agrees_with_the_reference_as_closely_as_in_int8() {
     for (name, case) in &REFERENCES.models {
-        let folder = case.as_model();
+        let folder = through_all_experts(case).as_model();
         let chosen = |options: &Options| {
             let rows = answer(folder.path(), options, &whole(&REFERENCES.tokens));
             REFERENCES.positions.iter().map(|&at| rows[at][REFERENCES.tokens[at + 1] as usize]).collect::<Vec<_>>()
