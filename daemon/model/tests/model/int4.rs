@@ -8,7 +8,7 @@ use half::f16;
 use kvlodge_backend::Run;
 use kvlodge_model::{Kernels, Options, Quantization};
 
-use crate::common::{BLOCK_SIZE, distance, kernel_sets, load, log_probabilities, options, whole, with_states};
+use crate::common::{BLOCK_SIZE, kernel_sets, load, log_probabilities, options, whole, with_states};
 use crate::generated::{Case, REFERENCES};
 use crate::kv_dtype::{LICENCE, with_weights};
 use crate::real::{FOLDER, TEXT, divergence, tokenize, weights};
@@ -34,21 +34,28 @@ fn through_all_experts(case: &Case) -> Case {
     case
 }
 
-/// The reference is held to transformers on these models, and gets the same rounded weights.
+/// The reference is held to transformers on these models, and gets the same rounded weights. What is left is the rounding
+/// of inputs, which int8 has too. Some models are far more sensitive than others, so int8 is the yardstick for each.
 #[test]
 fn every_family_agrees_with_the_reference_as_closely_as_in_int8() {
+    let mut failures = Vec::new();
     for (name, case) in &REFERENCES.models {
         let folder = through_all_experts(case).as_model();
-        let chosen = |options: &Options| {
-            let rows = answer(folder.path(), options, &whole(&REFERENCES.tokens));
-            REFERENCES.positions.iter().map(|&at| rows[at][REFERENCES.tokens[at + 1] as usize]).collect::<Vec<_>>()
-        };
-        let expected = chosen(&int4(Kernels::Portable));
+        let rows = |options: Options| answer(folder.path(), &options, &whole(&REFERENCES.tokens));
+        let (exact, rounded) = (rows(options(Kernels::Portable)), rows(int4(Kernels::Portable)));
         for kernels in kernel_sets() {
-            let error = distance(&chosen(&int4(kernels)), &expected);
-            assert!(error < 4.0 * case.bf16_error, "{name} is off by {error} on {kernels}");
+            let in_int8 = divergence(&exact, &rows(Options { quantization: Quantization::Int8, ..options(kernels) }));
+            let in_int4 = divergence(&rounded, &rows(int4(kernels)));
+            println!(
+                "{name} on {kernels}: {in_int4} in int4, {in_int8} in int8, {} by rounding",
+                divergence(&exact, &rounded)
+            );
+            if in_int4.is_nan() || in_int4 > 2.0 * in_int8 {
+                failures.push((name, kernels));
+            }
         }
     }
+    assert!(failures.is_empty(), "{failures:?}");
 }
 
 /// Q4_0's rule: the value of the greatest size in each group of 32 is level -8 of 16.
