@@ -40,7 +40,7 @@ impl Metrics {
     pub fn reconciled(&self, kind: Kind, succeeded: bool, time: Duration) {
         let kind = format!("{kind:?}");
         for (result, happened) in [("ok", succeeded), ("error", !succeeded)] {
-            self.reconciles.with_label_values(&[&kind, result]).inc_by(happened.into());
+            self.reconciles.with_label_values(&[kind.as_str(), result]).inc_by(happened.into());
         }
         self.seconds.with_label_values(&[&kind]).observe(time.as_secs_f64());
     }

@@ -90,7 +90,7 @@ impl Meters {
         // A series that starts above zero hides its first requests from `rate`.
         for (least, prefix) in PREFIXES {
             for cache in if least == 0 { &["cold"][..] } else { &["cold", "warm"] } {
-                first_token.with_label_values(&[cache, prefix]);
+                first_token.with_label_values(&[*cache, prefix]);
             }
         }
         Ok(Self {
