@@ -37,7 +37,7 @@ pub use cpu::{Cpu, Error};
 pub use experts::{Choice, Experts, Mixture, MixtureSize, Routed};
 pub use int4::{Levels, OutOfRange, round_to_int4};
 pub use joined::Selection;
-pub use kv::{Blocks, Heads, KvDtype, KvPool, Projected, Rotation, StateMemory, StatePart, hadamard_order};
+pub use kv::{Blocks, Heads, KvDtype, KvPool, Projected, Rotation, StateMemory, hadamard_order};
 pub use matrix::Matrix;
 pub use memory::Arena;
 pub use multiply::{Output, Product, Update, Updates, gated_row};

@@ -14,7 +14,7 @@ pub(crate) use self::layout::LayerLayout;
 use self::layout::Order;
 pub use self::page::KvDtype;
 pub(crate) use self::page::{PAGE, PageLayout};
-pub use self::state::{StateMemory, StatePart};
+pub use self::state::StateMemory;
 pub use self::store::{Projected, Rotation};
 use crate::cpu::{Cpu, Error};
 use crate::memory::{Buffer, Parts};

@@ -1,6 +1,6 @@
 //! A recurrent state in blocks of the pool: one array of floats, laid end to end over its blocks.
 
-use std::ops::{Deref, DerefMut, Range};
+use std::ops::Range;
 
 use crate::memory::Parts;
 
@@ -48,62 +48,6 @@ impl StateMemory<'_> {
             done += stored.len();
         }
     }
-
-    /// Gives some floats of a state as one slice: in place if they lie in one block, or else as a copy in `spare`, which
-    /// goes back when it is dropped.
-    ///
-    /// # Safety
-    ///
-    /// Until then, nothing else may use these floats of these blocks.
-    #[inline(always)]
-    pub unsafe fn open<'p>(&'p self, blocks: &'p [u32], floats: Range<usize>, spare: &'p mut [f32]) -> StatePart<'p> {
-        if let Some(whole) = self.pieces(blocks, floats.clone()).next().filter(|piece| piece.len() == floats.len()) {
-            // SAFETY: the caller has them alone.
-            return StatePart { values: unsafe { self.floats.part(whole) }, origin: None };
-        }
-        let values = &mut spare[..floats.len()];
-        // SAFETY: as above.
-        unsafe { self.read(blocks, floats.start, values) };
-        StatePart { values, origin: Some(Origin { memory: self, blocks, first: floats.start }) }
-    }
-}
-
-/// What [`StateMemory::open`] gives.
-pub struct StatePart<'a> {
-    values: &'a mut [f32],
-    /// Of a copy.
-    origin: Option<Origin<'a>>,
-}
-
-struct Origin<'a> {
-    memory: &'a StateMemory<'a>,
-    blocks: &'a [u32],
-    first: usize,
-}
-
-impl Deref for StatePart<'_> {
-    type Target = [f32];
-
-    #[inline(always)]
-    fn deref(&self) -> &[f32] {
-        self.values
-    }
-}
-
-impl DerefMut for StatePart<'_> {
-    #[inline(always)]
-    fn deref_mut(&mut self) -> &mut [f32] {
-        self.values
-    }
-}
-
-impl Drop for StatePart<'_> {
-    fn drop(&mut self) {
-        if let Some(Origin { memory, blocks, first }) = self.origin {
-            // SAFETY: the caller of `open` has these floats alone until now.
-            unsafe { memory.write(blocks, first, self.values) };
-        }
-    }
 }
 
 #[cfg(test)]
@@ -122,13 +66,14 @@ mod tests {
             }
 
             let memory = StateMemory { floats: Parts::new(&mut floats), block_floats: 4 };
-            let mut spare = [0.0; 12];
-            // SAFETY: there is one thread, and one part.
-            let mut opened = unsafe { memory.open(&blocks, part.clone(), &mut spare) };
-            for (value, float) in opened.iter_mut().zip(part) {
+            let mut values = vec![0.0; part.len()];
+            // SAFETY: there is one thread.
+            unsafe { memory.read(&blocks, part.start, &mut values) };
+            for (value, float) in values.iter_mut().zip(part.clone()) {
                 *value *= (float + 2) as f32;
             }
-            drop(opened);
+            // SAFETY: as above.
+            unsafe { memory.write(&blocks, part.start, &values) };
             assert_eq!(floats, expected);
         }
     }
